@@ -1,0 +1,70 @@
+"""A multi-stream compiler for PyTorch, over pluggable device backends."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from devabs.errors import (
+    BackendUnavailable,
+    CompileError,
+    DevabsError,
+    DeviceError,
+    PluginError,
+    ReplayError,
+    StreamRaceError,
+    StreamRaceWarning,
+    UsageError,
+)
+from devabs.overrides import BackendInfo, hookimpl, list_backends, register, unregister
+
+if TYPE_CHECKING:
+    from devabs.api import compile, declare_op, explain
+    from devabs.runtime.device import current_device, device_count, device_guard, set_device, synchronize
+    from devabs.runtime.streams import Event, Stream, current_stream, default_stream, record_stream, set_stream, stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendInfo",
+    "BackendUnavailable",
+    "CompileError",
+    "DevabsError",
+    "DeviceError",
+    "Event",
+    "PluginError",
+    "ReplayError",
+    "Stream",
+    "StreamRaceError",
+    "StreamRaceWarning",
+    "UsageError",
+    "compile",
+    "current_device",
+    "current_stream",
+    "declare_op",
+    "default_stream",
+    "device_count",
+    "device_guard",
+    "explain",
+    "hookimpl",
+    "list_backends",
+    "record_stream",
+    "register",
+    "set_device",
+    "set_stream",
+    "stream",
+    "synchronize",
+    "unregister",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The rest imports torch, which the pytest plugin and the command line must not pay for.
+    if name not in __all__:
+        raise AttributeError(f"module 'devabs' has no attribute {name!r}")
+    for home in ("devabs.runtime.device", "devabs.runtime.streams", "devabs.api"):
+        found = vars(importlib.import_module(home))
+        globals().update({public: found[public] for public in __all__ if public in found})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

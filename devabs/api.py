@@ -1,0 +1,98 @@
+"""``compile``, ``explain`` and ``declare_op``. The compiler is imported on first use."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from devabs.errors import CompileError, UsageError
+from devabs.execution.options import Options
+from devabs.frontend import declarations
+from devabs.runtime.device import DeviceLike, parse
+
+if TYPE_CHECKING:
+    from devabs.execution.report import Report
+
+OLDEST_TORCH = "2.11"
+
+
+def compile(
+    fn: Callable[..., Any] | None = None,
+    *,
+    device: DeviceLike = None,
+    streams: Literal["auto"] | int = "auto",
+    replay: Literal["auto", "require", False] = "auto",
+    on_race: Literal["auto", "repair", "raise"] = "auto",
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    **unknown: Any,
+) -> Any:
+    """Compile a function or a module. Without one, return a decorator.
+
+    Args:
+        device: ``"name"``, ``"name:index"`` or a ``torch.device``. None follows the inputs.
+        streams: ``"auto"``, or the most streams to spread over. 1 adds none to the function's own.
+        replay: ``"auto"`` captures and replays where it can, ``"require"`` raises where it cannot, False never does.
+        on_race: ``"auto"`` repairs an unordered read of a fresh result and raises on a racing in-place write.
+            ``"repair"`` puts both in source order, and ``"raise"`` raises on both.
+        fullgraph, dynamic, mode, options: As in ``torch.compile``.
+
+    The result is called like ``fn``, and has ``stats()``, ``freeze()`` and ``release()``.
+    """
+    if unknown:
+        known = [name for name in inspect.signature(compile).parameters if name not in ("fn", "unknown")]
+        raise UsageError(f"devabs.compile has no option {min(unknown)!r}. Use one of {', '.join(known)}.")
+    if torch.__version__ < OLDEST_TORCH and not str(torch.__version__).startswith(f"{OLDEST_TORCH}."):
+        raise CompileError(
+            f"devabs.compile needs torch {OLDEST_TORCH} or newer, and this is torch {torch.__version__}. "
+            "Upgrade torch. Streams, events and guards work without the compiler."
+        )
+    if not isinstance(fullgraph, bool) or not isinstance(dynamic, bool | None):
+        raise UsageError(f"fullgraph={fullgraph!r}, dynamic={dynamic!r}: pass True or False, or None for dynamic.")
+    from devabs.execution.compiled import Settings
+    from devabs.frontend.inductor import checked_options
+
+    name = None
+    if device is not None:
+        ops, index = parse(device)
+        name = ops.name if index is None else f"{ops.name}:{index}"
+    settings = Settings(name, Options(streams, replay, on_race), fullgraph, dynamic, checked_options(options, mode))
+    return functools.partial(_compiled, settings=settings) if fn is None else _compiled(fn, settings)
+
+
+def _compiled(fn: Any, settings: Any) -> Any:
+    from devabs.execution.compiled import CompiledFunction, CompiledModule
+
+    if not callable(fn) or inspect.isclass(fn):
+        raise UsageError(f"devabs.compile takes a function or a module instance, not {fn!r:.80}.")
+    while isinstance(fn, CompiledFunction | CompiledModule):
+        fn = fn._original if isinstance(fn, CompiledModule) else fn._fn
+    return CompiledModule(fn, settings) if isinstance(fn, torch.nn.Module) else CompiledFunction(fn, settings)
+
+
+def explain(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Report:
+    """Compile ``fn`` with ``compile``'s options, call it once, and report how it runs.
+
+    The call has its usual effects. ``kwargs`` are its keyword arguments. Races are listed and repaired, not raised.
+    """
+    from devabs.execution.explain import explain_call
+
+    compiled = compile(fn, **options)
+    return explain_call(getattr(compiled, "_compiled", compiled), args, dict(kwargs or {}))
+
+
+def declare_op(op: Any, *, overlap: bool = False, capture: bool = True) -> Any:
+    """Say what the compiler may do with a custom operator, before compiling, and return the operator.
+
+    Args:
+        overlap: It touches only its arguments, so it may run beside other custom operators.
+        capture: False if its Python body must run on every call, or it does what a captured graph cannot.
+    """
+    declarations.declare(op, declarations.Declaration(bool(overlap), bool(capture)))
+    return op

@@ -1,0 +1,1 @@
+"""The built-in backends: ordinary plugins, found through entry points."""

@@ -1,0 +1,98 @@
+"""NVIDIA GPUs."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from devabs.backends.cuda import driver, graphs
+from devabs.backends.torch_device import TorchDeviceBackend, segment_bytes
+from devabs.overrides import BackendInfo, BackendUnavailable, hookimpl
+
+
+class CudaBackend(TorchDeviceBackend):
+    name = "cuda"
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int, int], torch.cuda.Stream] = {}
+        self._spare: dict[int, list[int]] = defaultdict(list)
+
+    @hookimpl
+    def describe(self) -> BackendInfo:
+        return BackendInfo("cuda", torch_device="cuda", contract=1, multi_stream_capture=True)
+
+    @hookimpl
+    def device_count(self) -> int:
+        if torch.version.hip:
+            raise BackendUnavailable("this torch is built for ROCm, and the backend calls NVIDIA's driver")
+        return super().device_count()
+
+    @hookimpl
+    def current_stream(self, index: int) -> torch.cuda.Stream:
+        # Building torch's object costs several times the look-up.
+        if not self._known:
+            torch.cuda.init()
+        key = torch._C._cuda_getCurrentStream(index)
+        if key not in self._known:
+            self._known[key] = torch.cuda.current_stream(index)
+        return self._known[key]
+
+    @hookimpl
+    def default_stream(self, index: int) -> torch.cuda.Stream:
+        return torch.cuda.default_stream(index)
+
+    @hookimpl
+    def priority_range(self) -> tuple[int, int]:
+        torch.cuda.init()
+        return torch.cuda.Stream.priority_range()  # type: ignore[call-arg]
+
+    @hookimpl
+    def native_handle(self, stream: torch.cuda.Stream) -> int:
+        return stream.cuda_stream
+
+    @hookimpl
+    def codegen_native_handle(self, stream: str) -> str:
+        return f"{stream}.cuda_stream"
+
+    @hookimpl
+    def side_stream(self, index: int) -> torch.cuda.Stream:
+        # torch deals its streams out of a pool of 32, so one of those would be the user's under another name.
+        # Ours are recycled and never destroyed, since torch's allocator remembers the streams that it has seen.
+        spare = self._spare[index]
+        raw = spare.pop() if spare else driver.new_stream(index)
+        stream = torch.cuda.ExternalStream(raw, index)
+        stream.lease = lease = _Lease()  # type: ignore[attr-defined]
+        weakref.finalize(lease, spare.append, raw)
+        return stream
+
+    @hookimpl
+    def auto_streams(self, replayed: bool) -> int:
+        # Each stream that multiplies matrices takes a cuBLAS workspace, 32 MiB on Hopper. Without replay the
+        # host is the bottleneck, and events only add to its work.
+        return 8 if replayed else 1
+
+    @hookimpl
+    def new_pool(self, index: int) -> graphs.Pool:
+        return graphs.Pool(index)
+
+    @hookimpl
+    def pool_bytes(self, pool: graphs.Pool) -> int:
+        return segment_bytes(torch.cuda, pool.id)
+
+    @hookimpl
+    def capture(self, fn: Callable[[], object], streams: Sequence[Any], pool: graphs.Pool) -> Any:
+        return graphs.capture(fn, streams, pool)
+
+    @hookimpl
+    def replay(self, graph: Any) -> None:
+        graph.replay()
+
+    @hookimpl
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+
+class _Lease:
+    """Lives as long as one use of a raw stream."""

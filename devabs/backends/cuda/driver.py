@@ -1,0 +1,55 @@
+"""The few calls into NVIDIA's driver that torch does not expose."""
+
+import ctypes
+import functools
+import sys
+from ctypes import byref, c_char_p, c_ulonglong, c_void_p
+from typing import Any
+
+import torch
+
+_NON_BLOCKING = 1
+_THREAD_LOCAL = 1
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _call(name: str, *args: Any) -> None:
+    if status := getattr(_library(), name)(*args):
+        text = c_char_p()
+        _library().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"{name}: {(text.value or b'unknown error').decode()} ({status})")
+
+
+def new_stream(index: int) -> int:
+    stream = c_void_p()
+    with torch.cuda.device(index):
+        torch.cuda.mem_get_info(index)  # a runtime call, which binds the device's context to this thread
+        _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+    return stream.value or 0
+
+
+def begin_capture(stream: int) -> None:
+    _call("cuStreamBeginCapture_v2", c_void_p(stream), _THREAD_LOCAL)
+
+
+def end_capture(stream: int) -> c_void_p:
+    """End a capture and return its executable graph."""
+    graph, executable = c_void_p(), c_void_p()
+    _call("cuStreamEndCapture", c_void_p(stream), byref(graph))
+    try:
+        _call("cuGraphInstantiateWithFlags", byref(executable), graph, c_ulonglong(0))
+    finally:
+        _call("cuGraphDestroy", graph)
+    return executable
+
+
+def launch(executable: c_void_p, stream: int) -> None:
+    _call("cuGraphLaunch", executable, c_void_p(stream))
+
+
+def destroy(executable: c_void_p) -> None:
+    _call("cuGraphExecDestroy", executable)

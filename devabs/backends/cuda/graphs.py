@@ -1,0 +1,61 @@
+"""CUDA graph capture that leaves the rest of the process alone."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from devabs.backends.cuda import driver, workspaces
+from devabs.backends.torch_device import capture_with
+
+# Before 2.13, torch.cuda.CUDAGraph puts the process-wide generator into capture mode. Random draws on other
+# threads then raise, and after a failed capture they raise for good. There we capture through the driver.
+USE_TORCH_GRAPH = torch.__version__ >= "2.13"
+
+
+class Pool:
+    """A private pool of torch's allocator, held open from creation until it is dropped."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.id = index, torch.cuda.graph_pool_handle()
+        torch._C._cuda_beginAllocateCurrentThreadToPool(index, self.id)
+        torch._C._cuda_endAllocateToPool(index, self.id)
+        weakref.finalize(self, torch._C._cuda_releasePool, index, self.id).atexit = False
+
+
+class DriverGraph:
+    """``torch.cuda.CUDAGraph`` without the generator. A random draw fails the capture, so none can repeat."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def _stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self._pool.index)
+
+    def capture_begin(self) -> None:
+        driver.begin_capture(self._stream())
+        torch._C._cuda_beginAllocateCurrentThreadToPool(self._pool.index, self._pool.id)
+
+    def capture_end(self) -> None:
+        try:
+            self._executable = driver.end_capture(self._stream())
+        finally:
+            torch._C._cuda_endAllocateToPool(self._pool.index, self._pool.id)
+            torch._C._cuda_releasePool(self._pool.index, self._pool.id)
+        weakref.finalize(self, driver.destroy, self._executable).atexit = False
+
+    def replay(self) -> None:
+        driver.launch(self._executable, self._stream())
+
+
+def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool: Pool) -> Any:
+    # cuBLAS workspaces must land in the graph's own pool, or whoever clears them frees memory under the graph.
+    workspaces.forget(streams)
+    try:
+        if USE_TORCH_GRAPH:
+            graph = torch.cuda.CUDAGraph()
+            return capture_with(graph, torch.cuda, fn, streams, pool=pool.id, capture_error_mode="thread_local")
+        return capture_with(DriverGraph(pool), torch.cuda, fn, streams)
+    finally:
+        workspaces.forget(streams)

@@ -1,0 +1,73 @@
+"""Drops the cuBLAS workspaces that torch keeps for our streams, and for no others.
+
+Python can only clear them all, which frees memory under any graph that the user captured with one.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+_TORCH = Path(torch.__file__).parent
+_FOR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
+_TABLES = ("_ZN2at4cuda33cublas_handle_stream_to_workspaceEv", "_ZN2at4cuda35cublaslt_handle_stream_to_workspaceEv")
+
+
+def forget(streams: Sequence[torch.cuda.Stream]) -> None:
+    for stream in streams:
+        _forget_one()(ctypes.c_void_p(stream.cuda_stream))
+
+
+@functools.cache
+def _forget_one() -> Callable[[ctypes.c_void_p], object]:
+    try:
+        library = ctypes.CDLL(str(_TORCH / "lib" / "libtorch_cuda.so"))
+        return getattr(library, _FOR_STREAM, None) or _through_tables(library)
+    except (OSError, AttributeError, subprocess.CalledProcessError) as error:
+        warnings.warn(
+            f"devabs cannot drop cuBLAS workspaces stream by stream ({error}), so each capture drops them all, as "
+            "mode='reduce-overhead' does. That can break CUDA graphs that you captured yourself. "
+            "Install g++, or upgrade to torch 2.13.",
+            stacklevel=1,
+        )
+        return lambda stream: torch._C._cuda_clearCublasWorkspaces()
+
+
+def _through_tables(library: ctypes.CDLL) -> Callable[[ctypes.c_void_p], None]:
+    """torch 2.11 exports the tables but no function for one stream."""
+    tables = []
+    for symbol in _TABLES:
+        getter = getattr(library, symbol)
+        getter.restype = ctypes.c_void_p
+        tables.append(ctypes.c_void_p(getter()))
+    erase = ctypes.CDLL(str(_built(Path(__file__).with_suffix(".cpp")))).devabs_forget_stream
+
+    def forget_one(stream: ctypes.c_void_p) -> None:
+        for table in tables:
+            erase(table, stream)
+
+    return forget_one
+
+
+def _built(source: Path) -> Path:
+    header = (_TORCH / "include/ATen/cuda/CUDAContextLight.h").read_text()
+    if "std::map<std::tuple<void*, void*>, at::DataPtr> map;\n  std::shared_mutex mutex;" not in header:
+        raise OSError(f"torch {torch.__version__} lays its tables out in an unknown way")
+    digest = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "devabs")
+    target = folder / f"workspaces-{digest}.so"
+    if not target.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            built = Path(scratch, target.name)
+            flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{_TORCH / 'include'}", "-o", str(built)]
+            subprocess.run([os.environ.get("CXX", "g++"), *flags, str(source)], check=True, capture_output=True)
+            built.replace(target)
+    return target

@@ -1,0 +1,152 @@
+"""The base of every backend that torch itself drives through a device module such as ``torch.cuda``."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from devabs.overrides import BackendInfo, BackendUnavailable, hookimpl
+
+
+class TorchDeviceBackend:
+    """Streams, events and guards for a torch accelerator. A subclass sets ``name`` to its torch device type."""
+
+    name: str
+
+    @functools.cached_property
+    def module(self) -> Any:
+        return getattr(torch, self.name, None)
+
+    @hookimpl
+    def describe(self) -> BackendInfo:
+        return BackendInfo(self.name, torch_device=self.name, contract=1)
+
+    @hookimpl
+    def device_count(self) -> int:
+        if self.module is None:
+            raise BackendUnavailable(f"there is no torch.{self.name}; import the vendor's package first")
+        if not self.module.is_available():
+            raise BackendUnavailable(
+                f"torch {torch.__version__} finds no {self.name} device; "
+                f"that takes the hardware, its driver and a {self.name} build of torch"
+            )
+        return self.module.device_count()
+
+    @hookimpl
+    def current_device(self) -> int:
+        return self.module.current_device()
+
+    @hookimpl
+    def set_device(self, index: int) -> None:
+        self.module.set_device(index)
+
+    @hookimpl
+    def native_types(self) -> tuple[type, type]:
+        return self.module.Stream, self.module.Event
+
+    @hookimpl
+    def new_stream(self, index: int, priority: int) -> Any:
+        return self.module.Stream(index, priority=priority)
+
+    @hookimpl
+    def current_stream(self, index: int) -> Any:
+        return self.module.current_stream(index)
+
+    @hookimpl
+    def set_stream(self, stream: Any) -> None:
+        self.module.set_stream(stream)
+
+    @hookimpl
+    def query_stream(self, stream: Any) -> bool:
+        return stream.query()
+
+    @hookimpl
+    def synchronize_stream(self, stream: Any) -> None:
+        stream.synchronize()
+
+    @hookimpl
+    def synchronize_device(self, index: int) -> None:
+        self.module.synchronize(index)
+
+    @hookimpl
+    def native_handle(self, stream: Any) -> int:
+        return getattr(stream, f"{self.name}_stream", stream.stream_id)
+
+    @hookimpl
+    def new_event(self, enable_timing: bool) -> Any:
+        return self.module.Event(enable_timing=enable_timing)
+
+    @hookimpl
+    def record_event(self, event: Any, stream: Any) -> None:
+        event.record(stream)
+
+    @hookimpl
+    def wait_event(self, stream: Any, event: Any) -> None:
+        event.wait(stream)
+
+    @hookimpl
+    def query_event(self, event: Any) -> bool:
+        return event.query()
+
+    @hookimpl
+    def synchronize_event(self, event: Any) -> None:
+        event.synchronize()
+
+    @hookimpl
+    def elapsed_time(self, start: Any, end: Any) -> float:
+        # A devabs.Event arrives as a proxy for its torch half, which torch takes as a receiver only.
+        return start.elapsed_time(end.__self__ if isinstance(end, super) else end)  # type: ignore[attr-defined]
+
+    @hookimpl
+    def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
+        tensor.record_stream(stream)
+
+    @hookimpl
+    def codegen_device_guard(self, index: str) -> str:
+        return f"torch.{self.name}.device({index})"
+
+    @hookimpl
+    def codegen_current_stream(self, index: str) -> str:
+        return f"torch.{self.name}.current_stream({index})"
+
+    @hookimpl
+    def codegen_set_stream(self, stream: str) -> str:
+        return f"torch.{self.name}.set_stream({stream})"
+
+    @hookimpl
+    def codegen_new_event(self, enable_timing: str) -> str:
+        return f"torch.{self.name}.Event(enable_timing={enable_timing})"
+
+    @hookimpl
+    def codegen_record_event(self, event: str, stream: str) -> str:
+        return f"{event}.record({stream})"
+
+    @hookimpl
+    def codegen_wait_event(self, stream: str, event: str) -> str:
+        return f"{event}.wait({stream})"
+
+    @hookimpl
+    def codegen_record_stream(self, tensor: str, stream: str) -> str:
+        return f"{tensor}.record_stream({stream})"
+
+
+def capture_with(graph: Any, module: Any, fn: Callable[[], object], streams: Sequence[Any], **begin: Any) -> Any:
+    """Record ``fn`` into a graph object with torch's ``capture_begin`` and ``capture_end``, and return it."""
+    with module.stream(streams[0]):
+        graph.capture_begin(**begin)
+        try:
+            fn()
+        except BaseException as error:
+            try:
+                graph.capture_end()
+            except RuntimeError as consequence:
+                error.add_note(f"Ending the capture then raised: {consequence}")
+            raise
+        graph.capture_end()
+    return graph
+
+
+def segment_bytes(module: Any, pool_id: tuple[int, int]) -> int:
+    """Add up the allocator's segments that belong to one private pool."""
+    return sum(s["total_size"] for s in module.memory_snapshot() if tuple(s["segment_pool_id"]) == tuple(pool_id))

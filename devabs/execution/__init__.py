@@ -1,0 +1,1 @@
+"""Loads wrappers and runs them, directly or by capture and replay."""

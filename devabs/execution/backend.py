@@ -1,0 +1,70 @@
+"""The Dynamo backend."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from devabs.errors import UsageError
+from devabs.execution.options import Options
+from devabs.execution.segment import Segment
+from devabs.execution.session import Home
+from devabs.execution.stream_runner import StreamRunner
+from devabs.frontend import cutting, patches
+from devabs.frontend.inductor import checked_options
+from devabs.frontend.segments import segment
+
+_not_patched = patches.install()
+
+
+@dataclasses.dataclass(eq=False)
+class Backend:
+    """Holds only what changes the kernels, so that compiled functions with the same code share Dynamo's cache."""
+
+    inductor: Mapping[str, Any]
+    options: Options | None = None  # for graphs that have no compiled function of ours around them
+
+    __name__ = "devabs"
+    traces_devabs_streams = True
+
+    def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        home = Home(self.options)
+        if cutting.has_native_streams(module):
+            return _in_eager(module, home, f"torch traced its streams itself, because {_not_patched or 'DDP split the graph'}")
+        if cutting.needs_cutting(module, inputs):
+            return StreamRunner(segment(module, inputs, lambda m, i: Segment(m, i, self.inductor, home)), home)
+        whole = Segment(module, inputs, self.inductor, home)
+        return whole if whole.written else whole.compiled
+
+
+def _in_eager(module: torch.fx.GraphModule, home: Home, reason: str) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        home.for_forward()[0].fall_back("eager", reason)
+        return module(*args)
+
+    return run
+
+
+_shared: list[Backend] = []
+
+
+def backend_for(inductor: Mapping[str, Any]) -> Backend:
+    backend = next((backend for backend in _shared if backend.inductor == inductor), None)
+    if backend is None:
+        _shared.append(backend := Backend(inductor))
+    return backend
+
+
+def dynamo_backend(
+    module: torch.fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """``torch.compile(fn, backend="devabs")``. ``options`` takes streams, replay and on_race beside Inductor's."""
+    settings = dict(options or {})
+    if "device" in settings:
+        raise UsageError("torch.compile follows the inputs. Call it inside devabs.device_guard, or use devabs.compile.")
+    ours = {field.name: settings.pop(field.name) for field in dataclasses.fields(Options) if field.name in settings}
+    return Backend(checked_options(settings, mode), Options(**ours))(module, inputs)
+
+
+dynamo_backend.traces_devabs_streams = True  # type: ignore[attr-defined]

@@ -1,0 +1,107 @@
+"""One captured graph, and the copies into and out of it."""
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from devabs.execution.job import Job
+from devabs.execution.lanes import Lane
+from devabs.execution.outputs import Outputs, input_storages
+from devabs.execution.side_streams import side_streams
+from devabs.frontend.tensors import copy_all, device_tensors, flat, is_dense, same_addresses
+from devabs.overrides import DeviceOpOverrides
+from devabs.runtime.tasks import Tasks
+
+_one_at_a_time = threading.RLock()  # captures share their streams
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A collection could destroy another graph, which drivers forbid while one is being captured."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Capture:
+    """Reads the ``pinned`` arguments where they are, and copies of the ``staged`` ones."""
+
+    def __init__(
+        self, job: Job, args: list[Any], pinned: list[int], staged: list[int], ops: DeviceOpOverrides, index: int, lane: Lane
+    ) -> None:
+        self.lane, self.pinned, self.replays = lane, pinned, 0
+        self.addresses: list[int | None] = [None] * len(args)
+        self.tensors = {position: weakref.ref(args[position]) for position in pinned}
+        for position in pinned:
+            self.addresses[position] = args[position].data_ptr()
+        self._ops, self._staged, self._observed = ops, staged, "observe" in ops.capabilities
+        self._written = [position for position in staged if position in job.written]
+        self._flattened = {p for p in staged if not is_dense(args[p]) and (p not in job.written or 0 in args[p].stride())}
+        self._buffers: dict[int, torch.Tensor] = {}
+        self._homes: list[list[Capture]] = []
+
+        def record() -> None:
+            # Aliases, so that a backend which holds its graph's tensors does not follow a later `.data =`.
+            inputs = [a.detach() if isinstance(a, torch.Tensor) else a for a in args]
+            with torch.inference_mode(False):
+                for position in staged:
+                    like = args[position]
+                    inputs[position] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+                    self._buffers[position] = self._side(position, inputs[position])
+            self._storages = input_storages(inputs)
+            self._results = job.record(inputs, streams)
+
+        with _one_at_a_time, _no_collection():
+            streams = side_streams(ops, index, "capture", job.streams)
+            self._graph = ops.capture(record, streams, index, lane.pool)
+        self._targets = list(self._buffers.values())
+        self._outputs = None if isinstance(self._results, Tasks) else self._recipe(self._results)
+
+    def _recipe(self, results: list[Any]) -> Outputs:
+        return Outputs(results, self._storages, self._ops.info.torch_device)
+
+    def _side(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+        return flat(tensor) if position in self._flattened else tensor
+
+    def fits(self, args: list[Any]) -> bool:
+        return same_addresses(args, self.addresses, self.pinned)
+
+    def run(self, args: list[Any], stream: Any) -> list[Any]:
+        if len(self._staged) == 1 and not self._flattened:
+            self._targets[0].copy_(args[self._staged[0]])
+        elif self._staged:
+            copy_all(self._targets, [self._side(position, args[position]) for position in self._staged])
+        self._ops.replay(self._graph, stream)
+        outputs = self._outputs or self._recipe(self._results.check())
+        if self._written:
+            # Through .data: whoever compiled the write has already counted it in the tensor's version.
+            targets = [self._side(position, args[position].data) for position in self._written]
+            copy_all(targets, [self._buffers[position] for position in self._written])
+        results = outputs(args)
+        if self._observed:
+            written = device_tensors([args[position] for position in self._written])
+            self._ops.observe("replay", [args[p] for p in self._staged], written + outputs.owned(results))
+        return results
+
+    def own_bytes(self) -> int:
+        results = self._results.results if isinstance(self._results, Tasks) else self._results
+        return sum(t.untyped_storage().nbytes() for t in self._targets + self._recipe(results).sources)
+
+    def file_in(self, *homes: "list[Capture]") -> None:
+        self._homes = list(homes)
+        for home in homes:
+            home.insert(0, self)
+
+    def drop(self) -> None:
+        for home in self._homes:
+            home.remove(self)
+        self._homes = []

@@ -1,0 +1,75 @@
+"""Memory for replay.
+
+Inputs are copied in just before a replay and outputs copied out just after it, so a graph's memory is scratch.
+Graphs that take turns on one stream can therefore share a pool. A lane is such a pool.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from devabs.overrides import DeviceOpOverrides
+
+if TYPE_CHECKING:
+    from devabs.execution.capture import Capture
+
+MAX_LANES = 4  # calls in flight on more streams than this take turns
+
+
+class Lane:
+    def __init__(self, ops: DeviceOpOverrides, index: int, stream: Any) -> None:
+        self.pool = ops.new_pool(index)
+        self.stream = stream  # where it last ran
+        self.done = ops.new_event(index, False)
+        self.captures: list[Capture] = []
+
+
+class Lanes:
+    """One session's lanes on one device. The session's lock guards them."""
+
+    def __init__(self, ops: DeviceOpOverrides, index: int) -> None:
+        self._ops, self._index = ops, index
+        self._lanes: list[Lane] = []
+
+    def usable(self, captures: Sequence[Capture], stream: Any) -> Capture | None:
+        """Return a capture that can run on the stream now without waiting for another stream."""
+        for capture in captures:
+            if capture.lane.stream is stream or capture.lane.stream == stream:
+                return capture
+        if "query" in self._ops.capabilities:
+            for capture in captures:
+                if self._ops.query_event(capture.lane.done):
+                    capture.lane.stream = stream
+                    return capture
+        return None
+
+    def room_for(self, stream: Any) -> Lane | None:
+        """Return the lane for a new capture on the stream, if the stream can have one to itself."""
+        lane = next((lane for lane in self._lanes if lane.stream == stream), None)
+        if lane is None and len(self._lanes) < MAX_LANES:
+            self._lanes.append(lane := Lane(self._ops, self._index, stream))
+        return lane
+
+    def take_over(self, lane: Lane | None, stream: Any) -> Lane:
+        """Queue the stream behind a lane's last user: the given lane's, or any."""
+        lane = lane or self._lanes[0]
+        self._ops.wait_event(stream, lane.done)
+        lane.stream = stream
+        return lane
+
+    def discard_if_empty(self, lane: Lane) -> None:
+        if not lane.captures:
+            self._lanes.remove(lane)
+
+    def clear(self) -> None:
+        for lane in self._lanes:
+            for capture in list(lane.captures):
+                capture.drop()
+        self._lanes.clear()
+
+    def bytes_held(self) -> int:
+        return sum(
+            self._ops.pool_bytes(lane.pool) or sum(capture.own_bytes() for capture in lane.captures)
+            for lane in self._lanes
+        )

@@ -1,0 +1,98 @@
+"""Decides which inputs a graph reads where they are, and which it has copied in."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from devabs.errors import UsageError
+from devabs.execution.capture import Capture
+from devabs.execution.job import Job
+from devabs.execution.outputs import NotReplayable
+from devabs.frontend.tensors import is_persistent, span, storage_of
+
+LARGE = 16 << 20  # bytes; below this a copy costs less than the risk of capturing again
+MAX_CAPTURES = 64  # of one shape: one for each layer that shares the code
+_WEIGHT_MOVES = 4  # offloading rotates weights through a few slots
+
+
+class Placement:
+    """What has been learnt about the inputs of one job at one set of sizes."""
+
+    def __init__(self, job: Job) -> None:
+        self._written, self._fixed = job.written, job.fixed
+        self._seen: dict[int, tuple[object, int]] = {}
+        self._persistent = set(job.persistent)
+        self._stays: set[int] = set()
+        self._moves: Counter[int] = Counter()
+
+    def watch(self, args: list[Any]) -> None:
+        """Note where the tensors of a call that is not replayed are."""
+        tensors = {p: a for p, a in enumerate(args) if isinstance(a, torch.Tensor) and a.layout == torch.strided}
+        now = {position: (storage_of(tensor), tensor.data_ptr()) for position, tensor in tensors.items()}
+        self._persistent.update(position for position, tensor in tensors.items() if is_persistent(tensor))
+        for position, place in now.items():
+            worth_it = position in self._written or place[0] in _weights(tensors[position])
+            if self._seen.get(position) == place and (worth_it or tensors[position].nbytes >= LARGE):
+                self._stays.add(position)
+        self._seen = now
+
+    def decide(self, args: list[Any], captures: list[Capture], device_type: str) -> tuple[list[int], list[int]]:
+        """Return the positions to pin and those to copy, for a call that none of ``captures`` fits."""
+        self.watch(args)
+        if captures:
+            self._count_moves(args, captures[0], crowded=len(captures) >= MAX_CAPTURES)
+        pinned, staged = [], []
+        for position, value in enumerate(args):
+            if isinstance(value, int | float | None):
+                continue
+            _check(value, device_type)
+            allowed = _WEIGHT_MOVES if position in self._persistent or position in self._fixed else 1
+            settled = position in self._persistent or position in self._stays or position in self._fixed
+            if settled and self._moves[position] < allowed:
+                pinned.append(position)
+            elif position in self._fixed:
+                raise NotReplayable("it writes part of a tensor that is at a new address on each call")
+            elif value.numel():
+                staged.append(position)
+        return pinned, staged
+
+    def _count_moves(self, args: list[Any], latest: Capture, crowded: bool) -> None:
+        for position in latest.pinned:
+            address, old = latest.addresses[position], latest.tensors[position]()
+            another_layer = position in self._persistent and old is not None and old.data_ptr() == address
+            if latest.replays > (2 if position in self._written else 32):
+                self._moves[position] = 0
+            elif args[position].data_ptr() != address and (crowded or not another_layer):
+                self._moves[position] += 1
+
+
+def _weights(tensor: torch.Tensor) -> list[object]:
+    return [storage_of(tensor._base)] if tensor._base is not None and is_persistent(tensor._base) else []
+
+
+def _check(value: Any, device_type: str) -> None:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        raise NotReplayable(f"it takes a {type(value).__name__}, which is no plain tensor")
+    if value.device.type != device_type:
+        raise NotReplayable(f"it takes a tensor on {value.device}")
+    if value.numel() and not value.untyped_storage().nbytes():
+        raise UsageError(
+            f"An input of shape {tuple(value.shape)} has no memory: its storage was resized to 0. "
+            "Restore it before the call."
+        )
+
+
+def overlaps_a_written(args: list[Any], written: tuple[int, ...]) -> bool:
+    """Whether a written tensor's memory interleaves with another argument's. Copies would lose that."""
+    ranges = {
+        position: (a.data_ptr(), a.data_ptr() + span(a) * a.element_size())
+        for position, a in enumerate(args)
+        if isinstance(a, torch.Tensor)
+    }
+    return any(
+        position != other and start < ranges[position][1] and ranges[position][0] < end
+        for position in written
+        if position in ranges
+        for other, (start, end) in ranges.items()
+    )

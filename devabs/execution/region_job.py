@@ -1,0 +1,83 @@
+"""Several segments, and the user's forks and joins between them, replayed as one graph."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from devabs.codegen.stream_wrapper import emit_region, region_streams
+from devabs.execution.job import Enclosing, enclosing
+from devabs.execution.loader import load
+from devabs.execution.options import Options
+from devabs.execution.replay import Replayer
+from devabs.execution.session import Home
+from devabs.graph.regions import interface
+from devabs.graph.stream_program import Placed
+
+
+@contextlib.contextmanager
+def _inside(scope: Enclosing) -> Iterator[None]:
+    token = enclosing.set(scope)
+    try:
+        yield
+    finally:
+        enclosing.reset(token)
+
+
+@dataclass(frozen=True)
+class _OnUserStreams:
+    run: Callable[[list[Any]], list[Any]]
+
+    def warm(self, args: list[Any]) -> list[Any]:
+        with _inside(Enclosing()):
+            return self.run(args)
+
+
+class Region:
+    """A ``Job``. If it cannot be captured, its segments still replay one by one."""
+
+    may_alias = True
+    persistent = frozenset[int]()
+
+    def __init__(
+        self,
+        placed: Placed,
+        position: int,
+        scope: Mapping[str, Any],
+        options: Options,
+        home: Home,
+        written_by: Mapping[str, frozenset[int]],
+    ) -> None:
+        region, buffers = placed.ops[position], placed.trace.buffers
+        numbers = region_streams(region)
+        name, index = placed.devices[numbers[0]]
+        ops = scope["backends"][name]
+        works = [op.work for op in region.ops if op.work]
+        wholly = {b for w in works for p in written_by.get(w.name, ()) for b in buffers[w.uses[p]]}
+        partly = {buffer for work in works if work.kind == "eager" for buffer in work.written}
+        taken = interface(placed, position)[0]
+        self.written = tuple(p for p, variable in enumerate(taken) if buffers[variable] & (wholly | partly))
+        self.fixed = frozenset(p for p, variable in enumerate(taken) if buffers[variable] & partly)
+        self.symbolic = placed.trace.symbolic
+        # The user's streams share the budget for streams that the compiler adds inside their segments.
+        many = "multi_stream_capture" in ops.capabilities
+        self._width = max(1, options.stream_limit(ops, True) // len(numbers)) if many else 1
+        self.streams = len(numbers) * self._width
+        self.source = emit_region(placed, position, scope["backends"])
+        self._call, self._home = load(self.source, scope), home
+        self._replayer = Replayer(ops, index, refusal="split graph")
+
+    def record(self, args: list[Any], streams: Sequence[Any]) -> Any:
+        count = self.streams // self._width
+        own, spare = streams[:count], streams[count:]
+        with _inside(Enclosing({stream: list(spare[n::count]) for n, stream in enumerate(own)})):
+            return self._call(args, own)
+
+    def __call__(self, args: list[Any], without_replay: Callable[[list[Any]], list[Any]]) -> list[Any]:
+        written = [args[position] for position in self.written]
+        results = self._replayer(self, _OnUserStreams(without_replay), args, self._home.for_forward()[0])
+        if written:  # a replay goes round autograd's count of in-place writes
+            torch.autograd.graph.increment_version(written)
+        return results

@@ -1,0 +1,137 @@
+"""Runs a job by capture and replay: warm it on the first call, capture it when the sizes recur."""
+
+import threading
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from devabs.errors import UsageError
+from devabs.execution.capture import Capture
+from devabs.execution.job import Job, Plain
+from devabs.execution.outputs import NotReplayable
+from devabs.execution.placement import MAX_CAPTURES, Placement, overlaps_a_written
+from devabs.execution.report import Kind
+from devabs.execution.session import Session
+from devabs.overrides import DeviceOpOverrides
+from devabs.runtime.tasks import Tasks
+
+MAX_SHAPES = 1024
+_MAX_REFUSALS = 3  # some causes pass: memory was short, or an input had not yet been made by a replay
+
+
+class _Shape:
+    def __init__(self, job: Job) -> None:
+        self.captures: list[Capture] = []  # the latest first
+        self.placement = Placement(job)
+        self.warmed: set[int] = set()  # libraries set themselves up per thread, which a capture forbids
+        self.refusals = 0
+        self.refusal = ""
+
+
+class Replayer:
+    """Serves one job in one session. Both are passed in, since they hold the replayer."""
+
+    def __init__(self, ops: DeviceOpOverrides, index: int, refusal: Kind = "no replay") -> None:
+        self._ops, self._index, self._refusal = ops, index, refusal
+        self._shapes: OrderedDict[object, _Shape] = OrderedDict()
+
+    def __call__(self, job: Job, plain: Plain, args: list[Any], session: Session) -> list[Any]:
+        ops = self._ops
+        if ops.current_device() != self._index:
+            with ops.device_guard(self._index):
+                return self(job, plain, args, session)
+        stream = ops.current_stream(self._index)
+        if ops.is_capturing(stream):
+            session.fall_back("one stream", "the call is being recorded into the caller's own graph")
+            return plain.warm(args)
+        if job.may_alias and job.written and overlaps_a_written(args, job.written):
+            session.fall_back(self._refusal, "an input that is written in place overlaps another")
+            return plain.run(args)
+        with session.lock:
+            shape = self._shape(job, args)
+            capture = self._find(job, shape, args, stream, session)
+            replayed = capture and self._replay(capture, args, stream, session)
+        if isinstance(replayed, Tasks):
+            ops.drain(stream, self._index)
+            return replayed.check()
+        if replayed is not None:
+            return replayed  # type: ignore[return-value]
+        if session.frozen or shape.refusals or threading.get_ident() in shape.warmed:
+            return plain.run(args)
+        return self._warm(job, plain, shape, args, stream, session)
+
+    def _shape(self, job: Job, args: list[Any]) -> _Shape:
+        key = tuple((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in args) if job.symbolic else ()
+        shape = self._shapes.get(key)
+        if shape is None:
+            shape = self._shapes[key] = _Shape(job)
+            if len(self._shapes) > MAX_SHAPES:
+                for capture in list(self._shapes.popitem(last=False)[1].captures):
+                    capture.drop()
+        self._shapes.move_to_end(key)
+        return shape
+
+    def _warm(self, job: Job, plain: Plain, shape: _Shape, args: list[Any], stream: Any, session: Session) -> list[Any]:
+        shape.placement.watch(args)
+        kept = list(args) if session.probing else None
+        results = plain.warm(args)
+        shape.warmed.add(threading.get_ident())
+        if kept is not None:
+            with session.lock:
+                self._find(job, shape, kept, stream, session)
+        return results
+
+    def _find(self, job: Job, shape: _Shape, args: list[Any], stream: Any, session: Session) -> Capture | None:
+        """Return a capture for this call, making one if it is time to."""
+        lanes = session.lanes(self._ops, self._index)
+        fitting = [capture for capture in shape.captures if capture.fits(args)]
+        if capture := lanes.usable(fitting, stream):
+            return capture
+        can_capture = not session.frozen and shape.refusals < _MAX_REFUSALS
+        if can_capture and threading.get_ident() not in shape.warmed:
+            return None
+        lane = lanes.room_for(stream) if can_capture else None
+        if lane is None and fitting:
+            lanes.take_over(fitting[0].lane, stream)
+            return fitting[0]
+        if session.frozen:
+            shape.refusal = "the function is frozen, and no captured graph fits these inputs"
+        if not can_capture:
+            session.fall_back(self._refusal, shape.refusal)
+            return None
+        lane = lane or lanes.take_over(None, stream)
+        try:
+            earlier = [] if fitting else shape.captures
+            pinned, staged = shape.placement.decide(args, earlier, self._ops.info.torch_device)
+            capture = Capture(job, args, pinned, staged, self._ops, self._index, lane)
+        except UsageError:
+            raise
+        except Exception as error:
+            shape.refusals += 1
+            shape.refusal = str(error).strip().partition("\n")[0]
+            if not isinstance(error, NotReplayable):
+                shape.refusal = f"the capture failed with {type(error).__name__}: {shape.refusal}"
+            session.fall_back(self._refusal, shape.refusal)
+            return None
+        else:
+            capture.file_in(shape.captures, lane.captures)
+        finally:
+            lanes.discard_if_empty(lane)
+        if len(shape.captures) > MAX_CAPTURES:
+            shape.captures[-1].drop()
+        session.captures += 1
+        return capture
+
+    def _replay(self, capture: Capture, args: list[Any], stream: Any, session: Session) -> list[Any] | Tasks:
+        results: list[Any] | Tasks
+        if self._ops.queues_on_host:
+            # One launch, so that nothing comes between the copies and the replay, and no wait under the lock.
+            results = tasks = Tasks()
+            self._ops.launch(stream, tasks(lambda: tasks.results.extend(capture.run(args, stream))))
+        else:
+            results = capture.run(args, stream)
+        self._ops.record_event(capture.lane.done, stream)
+        capture.replays += 1
+        session.replays += 1
+        return results

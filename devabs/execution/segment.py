@@ -1,0 +1,95 @@
+"""A graph with no stream operations, compiled by AOTAutograd and Inductor."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from devabs.execution.runner import GraphRunner
+from devabs.execution.session import Home
+from devabs.frontend.inductor import Lowered, compile_graph
+from devabs.frontend.tensors import span
+
+_MAX_VARIANTS = 8
+
+
+class Segment:
+    """Compiled code assumes that its written inputs overlap others just as they did when it was traced.
+
+    Dynamo does not guard that, so we check it, and compile again for another overlap.
+    """
+
+    def __init__(self, module: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any], home: Home):
+        self._options, self._home = options, home
+        self.runners: list[GraphRunner] = []
+        self._module = _copied(module)
+        self.compiled, self.written = compile_graph(module, inputs, options, self._runner)
+        self._variants: dict[object, Callable[..., Any] | str] = {}
+        self._overlaps: dict[object, tuple[Any, ...]] = {}
+        self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
+
+    def _runner(self, lowered: Lowered) -> GraphRunner:
+        self.runners.append(GraphRunner(lowered, self._home))
+        return self.runners[-1]
+
+    def __call__(self, *args: Any) -> Any:
+        if not self.written:
+            return self.compiled(*args)
+        overlap = self._overlap(args)
+        if not self._variants:
+            self._variants[overlap] = self.compiled
+        variant = self._variants.get(overlap) or self._compile(overlap, args)
+        if isinstance(variant, str):
+            self._home.for_forward()[0].fall_back("eager", variant)
+            return self._module(*args)
+        return variant(*args)
+
+    def _overlap(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        key = tuple([a.data_ptr() if _is_plain(a) else a if isinstance(a, int) else None for a in args])
+        if key not in self._overlaps or self._symbolic:
+            if len(self._overlaps) > 64:
+                self._overlaps.clear()
+            self._overlaps[key] = found = _overlaps(args, self.written)
+            return found
+        return self._overlaps[key]
+
+    def _compile(self, overlap: tuple[Any, ...], args: Sequence[Any]) -> Callable[..., Any] | str:
+        problem = "an input that is written in place overlaps others in a new way"
+        if self._home.for_forward()[0].frozen or len(self._variants) > _MAX_VARIANTS:
+            return f"{problem}, and no more is compiled"
+        if not overlap and self._symbolic:  # it would be compiled for these sizes, and used for all
+            return problem
+        try:
+            self._variants[overlap] = compile_graph(_copied(self._module), args, self._options, self._runner)[0]
+        except (RuntimeError, AssertionError) as error:
+            self._variants[overlap] = f"{problem}, which AOTAutograd refused: {str(error).partition(chr(10))[0]}"
+        return self._variants[overlap]
+
+
+def _copied(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Compiling changes a graph. The copy shares its submodules and constants."""
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.nodes:
+        node.meta = {key: copy.copy(value) for key, value in node.meta.items() if key == "stack_trace"}
+    return torch.fx.GraphModule(module, graph)
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided  # type: ignore[attr-defined]
+
+
+def _overlaps(args: Sequence[Any], written: frozenset[int]) -> tuple[Any, ...]:
+    """Empty if no written input overlaps another. Otherwise, all that code compiled for the overlap depends on."""
+    tensors = [(position, a) for position, a in enumerate(args) if _is_plain(a) and a.numel()]
+    ranges = sorted((a.data_ptr(), a.data_ptr() + span(a) * a.element_size(), position) for position, a in tensors)
+    pairs, active = [], list[tuple[int, int, int]]()
+    for start, end, position in ranges:
+        active = [other for other in active if other[1] > start]
+        pairs += [(other, position, start - first) for first, _, other in active if written & {other, position}]
+        active.append((start, end, position))
+    if not pairs:
+        return ()
+    offsets = tuple(args[position].storage_offset() for pair in pairs for position in pair[:2])
+    return tuple(pairs), offsets, tuple((a.shape, a.stride()) if _is_plain(a) else repr(a) for a in args)

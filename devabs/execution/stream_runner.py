@@ -1,0 +1,182 @@
+"""Runs a function that places work on streams itself, planned for the streams and events of each call."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from devabs.codegen.stream_wrapper import emit_program
+from devabs.errors import StreamRaceError, StreamRaceWarning
+from devabs.execution.loader import load
+from devabs.execution.region_job import Region
+from devabs.execution.report import Shown
+from devabs.execution.segment import Segment
+from devabs.execution.session import Home, Session
+from devabs.frontend.segments import Segmented
+from devabs.graph import races, regions
+from devabs.graph.place import Binding, device_key, place
+from devabs.graph.stream_program import DeviceKey, Marker, Placed, Work
+from devabs.overrides import DeviceOpOverrides, get_backend, registry
+from devabs.runtime import device, streams
+from devabs.runtime.accesses import observing
+
+Run = Callable[[list[Any], list[Any], list[Any]], Any]
+
+
+class StreamRunner:
+    def __init__(self, segmented: Segmented, home: Home) -> None:
+        self._segmented, self._trace, self._home = segmented, segmented.trace, home
+        position = {name: number for number, name in enumerate(self._trace.inputs)}
+        self._streams = [position[name] for name in self._trace.streams]
+        self._events = [position[name] for name in self._trace.events]
+        self._devices: dict[object, list[tuple[DeviceOpOverrides, int]]] = {}
+        self._has_run = False
+
+    def __call__(self, *args: Any) -> Any:
+        session, chosen = self._home.for_forward()
+        session.runs += 1
+        caller = chosen and (chosen.name, chosen.current_device())
+        if caller not in self._devices:
+            self._devices[caller] = [(get_backend(name), index) for name, index in self._devices_used(caller)]
+        found = [(ops, index, ops.current_stream(index)) for ops, index in self._devices[caller]]
+        found += [(s._ops, s._index, s._handle) for s in (streams.as_stream(args[p]) for p in self._streams)]
+        distinct: dict[tuple[DeviceOpOverrides, int, Any], int] = {}
+        events: dict[int, Any] = {id(args[position]): args[position] for position in self._events}
+        # Equal streams order their work, so the plan depends on which are. Dynamo's graph and the kernels do not.
+        pattern = (
+            caller,
+            tuple([distinct.setdefault(stream, len(distinct)) for stream in found]),
+            tuple([list(events).index(id(args[position])) for position in self._events]),
+            tuple(map(streams.is_timed, events.values())),
+        )
+        bound = session.bound.setdefault(self, {})
+        run, event_devices = bound.get(pattern) or self._bind(session, pattern, list(distinct))
+        handles = [streams.event_handle(e, *on) if on else None for e, on in zip(events.values(), event_devices)]
+        results = run(list(args), [stream[2] for stream in distinct], handles)
+        self._has_run = True
+        return results
+
+    def _devices_used(self, caller: DeviceKey | None) -> list[DeviceKey]:
+        operands = [operand for item in self._trace.items if isinstance(item, Marker) for operand in item.operands]
+        named = [device_key(name) for name in [*self._trace.streams.values(), *operands] if ":" in name]
+        kinds = dict.fromkeys(item.device for item in self._trace.items if isinstance(item, Work) and item.device)
+        implied = [_runs_on(kind, chosen, caller) for kind in kinds for chosen in (None, *named)]
+        return list(dict.fromkeys(key for key in [*implied, *named] if key))
+
+    def _bind(self, session: Session, pattern: tuple[Any, ...], found: list[Any]) -> tuple[Run, list[Any]]:
+        caller, stream_numbers, event_numbers, timed = pattern
+        ambient = [(ops.name, index) for ops, index in self._devices[caller]]
+        binding = Binding(
+            streams=dict(zip(self._trace.streams, stream_numbers[len(ambient) :])),
+            events=dict(zip(self._trace.events, event_numbers)),
+            ambient=dict(zip(ambient, stream_numbers)),
+            devices=tuple((ops.name, index) for ops, index, _ in found),
+            runs_on=lambda kind, chosen: _runs_on(kind, chosen, caller),
+        )
+        backends = {ops.name: ops for ops, _, _ in found}
+        placed = self._without_races(place(self._trace, binding), binding, session)
+        for reason in self._segmented.eager_reasons:
+            session.fall_back("eager op", reason)
+        event_devices: list[Any] = [None] * placed.events
+        for op in placed.ops:
+            if op.stream is not None and op.event is not None and op.event < placed.events:
+                on = found[op.stream][:2]
+                streams.check_one_backend(event_devices[op.event] or on, on)
+                event_devices[op.event] = on
+
+        scope = {**self._segmented.functions, **_HELPERS, "backends": backends}
+        # What a segment launches is known once it has run, so the first call runs each by itself, in order.
+        detachable = self._detachable(placed) if self._has_run else set()
+        if session.options.replay:
+            capturing = {n for n, (ops, _, _) in enumerate(found) if "capture" in ops.capabilities}
+            capturable = {op.work.name for op in placed.ops if op.work and op.stream in capturing} & detachable
+            forks = {n for n, (ops, _, _) in enumerate(found) if "multi_stream_capture" in ops.capabilities}
+            placed = regions.group(placed, capturable, {n for n, t in enumerate(timed) if t}, forks)
+        made = {
+            f"region{position}": Region(placed, position, scope, session.options, self._home, self._written())
+            for position, op in enumerate(placed.ops)
+            if op.operation == "region"
+        }
+        source = emit_program(placed, backends, detachable)
+        in_use = {op.stream for top in placed.ops for op in (top, *top.ops) if op.work and op.stream is not None}
+        sources = [source, *(region.source for region in made.values())]
+        session.shown[id(self), pattern] = Shown("\n".join(sources), user_streams=len(in_use))
+        result = load(source, scope, **made), event_devices
+        if self._has_run:
+            session.bound[self][pattern] = result
+        return result
+
+    def _written(self) -> dict[str, frozenset[int]]:
+        return {name: fn.written for name, fn in self._segmented.functions.items() if isinstance(fn, Segment)}
+
+    def _detachable(self, placed: Placed) -> set[str]:
+        """The work that needs nothing of the host once it is issued, and so can be queued or captured."""
+        names = set()
+        for op in placed.ops:
+            work = op.work
+            if work is None or op.stream is None or work.records_grad or work.waits or not work.one_device:
+                continue
+            fn = self._segmented.functions[work.name]
+            if all(runner.is_capturable for runner in fn.runners) if isinstance(fn, Segment) else work.is_plain:
+                names.add(work.name)
+        return names
+
+    def _without_races(self, placed: Placed, binding: Binding, session: Session) -> Placed:
+        # Beside an accelerator, work on the caller's CPU stream is plain host code.
+        accelerated = any(get_backend(name).info.torch_device != "cpu" for name, _ in placed.devices)
+        host = [n for (name, _), n in placed.ambient.items() if get_backend(name).info.torch_device == "cpu"]
+        repaired, found = races.repair(placed, frozenset(host if accelerated else ()))
+        names = {n: "the current stream" for n in placed.ambient.values()}
+        names = {n: self._segmented.stream_names[name] for name, n in binding.streams.items()} | names
+        policy = session.options.on_race
+        for race in found:
+            message = races.describe(race, names)
+            is_new = message not in session.races
+            session.races[message] = None
+            if session.probing:
+                continue
+            if policy == "raise" or (policy == "auto" and not race.reads_fresh_result):
+                raise StreamRaceError(f'{message} Or pass on_race="repair" to run the two in source order.')
+            if is_new:
+                warnings.warn(f"{message} devabs has added that wait.", StreamRaceWarning, stacklevel=2)
+        return repaired
+
+
+def _runs_on(kind: tuple[str, int | None], chosen: DeviceKey | None, caller: DeviceKey | None) -> DeviceKey | None:
+    """The device for tensors of a torch device: the current one if they can be its, else torch's own."""
+    current = chosen or caller
+    if current and get_backend(current[0]).info.torch_device == kind[0]:
+        return current[0], current[1] if kind[1] is None else kind[1]
+    ops = registry.backend_of(kind[0])
+    return ops and (ops.name, kind[1] or 0)
+
+
+@contextlib.contextmanager
+def _choosing(ops: DeviceOpOverrides) -> Iterator[None]:
+    token = device.chosen_backend.set(ops)
+    try:
+        yield
+    finally:
+        device.chosen_backend.reset(token)
+
+
+def _enter(ops: DeviceOpOverrides, index: int, handle: Any) -> None:
+    if handle is None:
+        device.enter_device(ops, index)
+    else:
+        streams.wrap_stream(ops, index, handle).__enter__()
+
+
+def _ask_event(method: str, event: Any, *others: Sequence[Any]) -> Any:
+    """Call the library's method. An override of it has been traced already."""
+    owner = next(cls for cls in type(event).__mro__ if cls is streams.Event or cls.__module__.startswith("torch"))
+    return getattr(owner, method)(event, *others)
+
+
+_HELPERS = {
+    "choosing": _choosing,
+    "enter": _enter,
+    "ask_event": _ask_event,
+    "observing": observing,
+    "set_device": device.set_device,
+}

@@ -1,0 +1,56 @@
+"""Recognises the kinds of call in Inductor's wrapper."""
+
+import ast
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from devabs.frontend import kernels
+from devabs.frontend.expressions import callee, constant, is_pure, names
+from devabs.frontend.operators import Behaviour, behaviour
+
+Arguments = dict[int | str, ast.expr]
+
+
+def describe_call(
+    call: ast.Call, namespace: Mapping[str, Any], cpp: Mapping[str, list[bool]], tensors: Container[str]
+) -> tuple[Behaviour, Arguments] | None:
+    """Return what a call does and its arguments, or None if it is not understood."""
+    name, positional = callee(call), list(call.args)
+    method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
+    if isinstance(call.func, ast.Attribute) and any(variable in tensors for variable in names(call.func)):
+        name, positional = f"aten.{method}", [call.func.value, *positional]
+        if not method.endswith("_"):
+            return None
+    keywords = {keyword.arg or "**": keyword.value for keyword in call.keywords}
+    arguments: Arguments = {**dict(enumerate(positional)), **keywords}  # type: ignore[dict-item]
+    if "**" in keywords or not all(is_pure(argument, tensors) for argument in arguments.values()):
+        return None
+
+    if name in cpp:
+        return _kernel(name, cpp[name] if len(cpp[name]) == len(positional) else [], arguments), arguments
+    if method == "run" and "stream" in keywords and (kernel := name.removesuffix(".run")) in namespace:
+        return _kernel(kernel, kernels.triton_constness(namespace[kernel], len(positional)), arguments), arguments
+    if name.startswith("extern_kernels."):
+        return Behaviour(method, written=frozenset({"out"})), arguments
+    if isinstance(op := _look_up(name, namespace), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        constants = {key: constant(value) for key, value in keywords.items()}
+        described = behaviour(op, [constant(argument) for argument in positional], constants)
+        # Passing a generator makes the draw depend on an object that is no tensor.
+        return replace(described, random=described.random or "generator" in keywords), arguments
+    return None
+
+
+def _kernel(name: str, const: list[bool], arguments: Arguments) -> Behaviour:
+    read_only = {position for position, is_const in enumerate(const) if is_const}
+    return Behaviour(name, written=frozenset(arguments.keys() - read_only))
+
+
+def _look_up(dotted: str, namespace: Mapping[str, Any]) -> object:
+    first, *rest = dotted.split(".")
+    found = namespace.get(first)
+    for part in rest:
+        found = getattr(found, part, None)
+    return found

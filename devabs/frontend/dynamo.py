@@ -1,0 +1,95 @@
+"""Starts Dynamo, and watches what it compiles and what it gives up on."""
+
+import re
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch._dynamo import trace_rules
+from torch._dynamo.convert_frame import has_tensor_in_frame
+from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.utils import counters
+from torch._inductor.exc import InvalidCxxCompiler
+
+from devabs.errors import CompileError, DevabsError
+
+
+class Watcher(Protocol):
+    def may_compile(self, where: str) -> bool:
+        """Called before a frame is traced. If it answers False, the frame runs in eager."""
+
+    def gave_up(self, reason: str) -> None:
+        """Called when a frame will run in eager."""
+
+    def broke(self, reason: str) -> None:
+        """Called for a graph break."""
+
+
+def optimize(fn: Any, backend: Any, fullgraph: bool, dynamic: bool | None, watcher: Watcher) -> Callable[..., Any]:
+    """What ``torch.compile`` does, with a watcher. The result takes ``fn``'s arguments."""
+    context = torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic)
+    if not hasattr(context, "callback"):
+        watcher.gave_up("Dynamo is switched off by TORCHDYNAMO_DISABLE")
+        return fn
+    context.callback = _Gate(context.callback, watcher)
+    compiled = context(fn)
+    return compiled.forward if isinstance(fn, torch.nn.Module) else compiled
+
+
+class _Gate:
+    """Dynamo calls this for each frame that it has no code for."""
+
+    def __init__(self, convert: Any, watcher: Watcher) -> None:
+        self._torchdynamo_orig_backend, self._watcher = convert, watcher
+
+    def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        code = frame.f_code
+        if trace_rules.check(code):
+            return self._torchdynamo_orig_backend(frame, *args, **kwargs)
+        where = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+        if not self._watcher.may_compile(where):
+            return ConvertFrameReturn(apply_to_code=False)
+        unfinished, breaks = _unfinished_frames(), dict(counters["graph_break"])
+        refusals = dict(counters["unimplemented"])
+        try:
+            result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
+        except Exception as error:
+            if (ours := _ours(error)) is error:
+                raise
+            raise ours from ours.__cause__
+        for reason in _new(breaks, "graph_break"):
+            self._watcher.broke(f"{reason}, in {where}")
+        if result.guarded_code is None and _unfinished_frames() > unfinished and has_tensor_in_frame(frame):
+            reasons = _new(refusals, "unimplemented") or _new(breaks, "graph_break")
+            self._watcher.gave_up(f"Dynamo gave up on {where}: {reasons[0] if reasons else 'see its warning'}")
+        return result
+
+
+def _unfinished_frames() -> int:
+    return counters["frames"]["total"] - counters["frames"]["ok"]
+
+
+def _new(before: dict[str, int], counter: str) -> list[str]:
+    return [_headline(reason) for reason, count in counters[counter].items() if count > before.get(reason, 0)]
+
+
+def _headline(reason: str) -> str:
+    explanation = re.search(r"Explanation: (.*)", reason)
+    return reason.strip().partition("\n")[0] + (f" ({explanation[1].strip()})" if explanation else "")
+
+
+def _ours(error: BaseException) -> BaseException:
+    """Dynamo wraps whatever a backend raises. Return the devabs error inside, or the error as it is."""
+    inner: BaseException | None = error
+    while inner is not None:
+        if isinstance(inner, DevabsError):
+            return inner
+        if isinstance(inner, InvalidCxxCompiler) or "Failed to find C compiler" in str(inner)[:200]:
+            missing = CompileError(
+                "No working C++ compiler was found, and Inductor needs one to build kernels. "
+                "Install g++ or clang++, or set the CXX environment variable to one."
+            )
+            missing.__cause__ = inner
+            return missing
+        inner = getattr(inner, "inner_exception", None) or inner.__cause__
+    return error

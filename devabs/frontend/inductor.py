@@ -1,0 +1,160 @@
+"""Runs AOTAutograd and Inductor, and takes the place of each wrapper that they make."""
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._inductor import compile_fx as stock
+from torch._inductor import config
+from torch._inductor.output_code import CompiledFxGraph
+
+from devabs.errors import UsageError
+from devabs.frontend import facts
+from devabs.frontend.expressions import Unreadable
+from devabs.frontend.reader import Reading, read
+
+# Reuse makes false dependences, and we plan memory ourselves. The rest would wrap the launches out of our sight.
+_SETTINGS = {
+    "allow_buffer_reuse": False,
+    "inplace_buffers": False,
+    "memory_planning": False,
+    "graph_partition": False,
+    "triton.cudagraphs": False,
+}
+
+Boxed = Callable[[list[Any]], Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """One function of a wrapper module that Inductor wrote, with its kernels loaded."""
+
+    source: str = field(repr=False)
+    namespace: dict[str, Any] | None = field(repr=False)
+    stock: Boxed
+    device_types: frozenset[str]
+    device_indices: frozenset[int]
+    is_backward: bool = False
+    persistent: frozenset[int] = frozenset()  # parameters and buffers
+    realigned: frozenset[int] = frozenset()
+    function: str = "call"
+
+    def device(self, args: Sequence[object]) -> torch.device:
+        """The device to plan for: the one accelerator in use, else the CPU."""
+        found = {a.device for a in args if isinstance(a, torch.Tensor) and a.device.type in self.device_types}
+        found |= {torch.device(kind, i) for kind in self.device_types - {"cpu"} for i in self.device_indices}
+        accelerators = {device for device in found if device.type not in ("cpu", "meta")}
+        if len(accelerators) > 1:
+            raise Unreadable(f"it spans the devices {', '.join(sorted(map(str, accelerators)))}")
+        return accelerators.pop() if accelerators else torch.device("cpu")
+
+    def read(self, args: Sequence[object]) -> Reading:
+        if self.namespace is None:
+            raise Unreadable("it is not a Python module")
+        return read(ast.parse(self.source), self.function, self.namespace, args, self.device(args))
+
+
+def checked_options(options: Mapping[str, Any] | None, mode: str | None) -> dict[str, Any]:
+    """Return Inductor's settings for ``options`` and ``mode``, which mean what they do in torch.compile."""
+    if options is not None and not isinstance(options, Mapping):
+        raise UsageError(f"options must be a dict of Inductor settings, not {type(options).__name__}.")
+    try:
+        return dict(torch._TorchCompileInductorWrapper(mode, dict(options or {}), None).config)
+    except (RuntimeError, AttributeError, TypeError) as error:
+        problem = str(error).partition(", known options")[0].rstrip(".")
+        raise UsageError(f"{problem}. torch._inductor.list_options() lists the options.") from None
+
+
+# Set while we compile. AOTAutograd's cache skips inner_compile, and hands back graphs through post_compile alone.
+_adopting: ContextVar[Callable[[CompiledFxGraph], None] | None] = ContextVar("devabs_adopting", default=None)
+
+
+@functools.cache
+def _watch_cache_hits() -> None:
+    original = CompiledFxGraph.post_compile
+
+    @functools.wraps(original)
+    def post_compile(self: CompiledFxGraph, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if adopt := _adopting.get():
+            adopt(self)
+
+    CompiledFxGraph.post_compile = post_compile
+
+
+def compile_graph(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any], runner: Callable[[Lowered], Boxed]
+) -> tuple[Callable[..., Any], frozenset[int]]:
+    """Compile a graph, and return it with the positions of the inputs that it may write.
+
+    ``runner`` supplies what runs in place of each wrapper, the backward's included.
+    """
+    _watch_cache_hits()
+    nodes = module.graph.find_nodes(op="placeholder")
+    given = [set(map(facts.buffer_of, facts.tensors_of(node))) for node in nodes]
+    seen = facts.written_buffers(module)
+    written = {position for position, buffers in enumerate(given) if buffers & seen}
+
+    def adopt(graph: Any) -> None:
+        if isinstance(graph, CompiledFxGraph) and not hasattr(graph.current_callable, "lowered"):
+            # Tracing misses some writes, such as a batch norm's. Inductor numbers the inputs as we do unless
+            # AOTAutograd has merged or added some.
+            if graph.mutated_input_idxs and not graph.fx_kwargs.get("is_backward"):
+                same = len(_inputs(graph)) == len(nodes)
+                written.update(graph.mutated_input_idxs if same else (p for p, buffers in enumerate(given) if buffers))
+            graph.current_callable = runner(_lowered(graph))
+
+    def inner_compile(*args: Any, **kwargs: Any) -> Any:
+        # Inductor compiles graphs of its own while it works, to time them.
+        token = _adopting.set(None)
+        try:
+            graph = stock.compile_fx_inner(*args, **kwargs)
+        finally:
+            _adopting.reset(token)
+        adopt(graph)
+        return graph
+
+    known = config.get_config_copy()
+    settings = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
+    token = _adopting.set(adopt)
+    try:
+        compiled = stock.compile_fx(module, list(inputs), inner_compile=inner_compile, config_patches=settings)
+    finally:
+        _adopting.reset(token)
+    return compiled, frozenset(written)
+
+
+def _inputs(graph: CompiledFxGraph) -> list[str]:
+    unpacking = re.search(r"^def call\(args\):\n +(.*) = args$", graph.source_code, re.MULTILINE)
+    return re.findall(r"\w+", unpacking[1]) if unpacking else []
+
+
+def _lowered(graph: CompiledFxGraph) -> Lowered:
+    is_backward = bool(graph.fx_kwargs.get("is_backward"))
+    return Lowered(
+        source=graph.source_code,
+        namespace=_module_of(graph.current_callable),
+        stock=graph.current_callable,
+        device_types=frozenset(graph.device_types),
+        device_indices=frozenset(graph.device_idxs),
+        is_backward=is_backward,
+        # A backward calls the forward's results static too, which only holds for Inductor's own graphs.
+        persistent=frozenset(() if is_backward else graph.fx_kwargs.get("static_input_idxs") or ()),
+        realigned=frozenset(graph.inputs_to_check),
+    )
+
+
+def _module_of(fn: object) -> dict[str, Any] | None:
+    """The globals of the generated ``call``, under whatever closures Inductor put around it."""
+    if not inspect.isfunction(fn):
+        return None
+    if fn.__globals__.get("call") is fn:
+        return fn.__globals__
+    inner = (_module_of(cell.cell_contents) for cell in fn.__closure__ or () if cell.cell_contents is not fn)
+    return next((namespace for namespace in inner if namespace is not None), None)

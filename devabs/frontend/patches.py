@@ -1,0 +1,143 @@
+"""Hooks our tracing into Dynamo. Each patch passes straight through unless devabs is the compiling backend."""
+
+import dis
+import functools
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import symbolic_convert, utils, variables
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.builder import VariableBuilder
+
+from devabs.frontend import facts, traced_api
+from devabs.frontend.variables import ContextVariable, ObjectVariable, constant, guard
+from devabs.overrides import registry
+from devabs.runtime import device, streams
+
+
+def _is_ours(output: Any) -> bool:
+    backend = getattr(output, "compiler_fn", None)
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None):
+        backend = inner
+    return getattr(backend, "traces_devabs_streams", False) is True
+
+
+def _is_traced(value: object) -> bool:
+    kind = type(value)  # not isinstance, which would run a lazy object's __class__
+    if issubclass(kind, streams.Stream | streams.Event | torch.Event):
+        return True
+    return issubclass(kind, torch.Stream) and registry.backend_of(value.device.type) is not None  # type: ignore[attr-defined]
+
+
+def _wrap(original: Any, builder: Any, value: Any) -> Any:
+    kind = type(value)
+    is_context = issubclass(kind, streams.stream | device.device_guard)
+    is_native_context = kind.__name__ == "StreamContext" and traced_api.handler_for(kind) is not None
+    if not ((is_context or is_native_context or _is_traced(value)) and _is_ours(builder.tx.output)):
+        return original(builder, value)
+    tx, source = builder.tx, builder.source
+    if not (is_context or is_native_context):
+        return ObjectVariable(tx, value, source)
+    guard(f"type({source.name}) is ___devabs_type", ___devabs_type=kind)
+    if isinstance(value, device.device_guard):
+        guard(f"{source.name}._device == {str(value._device)!r}")
+        return ContextVariable(None, value._device)
+    field = "_stream" if is_context else "stream"
+    inner = VariableBuilder(tx, AttrSource(source, field))(getattr(value, field)).realize()
+    return ContextVariable(inner if isinstance(inner, ObjectVariable) else None, None)
+
+
+def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    is_python = isinstance(variable, variables.UserFunctionVariable)
+    handler = _is_ours(tx.output) and traced_api.handler_for(variable.fn if is_python else variable.value)
+    if not handler:
+        return original(variable, tx, args, kwargs)
+    return handler(tx, *(variable.self_args() if is_python else ()), *args, **kwargs)
+
+
+def _call_builtin(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    tests = {operator.eq: ("==", True), operator.ne: ("==", False), operator.is_: ("is", True)}
+    tests[operator.is_not] = ("is", False)
+    if variable.fn in (*tests, operator.not_, bool) and _is_ours(tx.output):
+        ours = [argument.realize() for argument in args if _holds_object(argument)]
+        if ours and len(args) == 1:
+            return constant(variable.fn is bool)
+        if ours:
+            symbol, wanted = tests[variable.fn]
+            other = args[1] if args[0].realize() is ours[0] else args[0]
+            return constant(ours[0].compare(other.realize(), symbol) == wanted)
+    return original(variable, tx, args, kwargs)
+
+
+def _holds_object(variable: Any) -> bool:
+    """Without realising a lazy variable of anything else, which would guard on it."""
+    return isinstance(variable.unwrap(), ObjectVariable) if variable.is_realized() else _is_traced(variable.peek_value())
+
+
+def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if name == "record_stream" and _is_ours(tx.output):
+        return traced_api.record_stream(tx, None, tensor, *args, *kwargs.values())
+    return original(tensor, tx, name, args, kwargs)
+
+
+def _enter_with(original: Any, tx: Any, instruction: Any) -> Any:
+    if _is_ours(tx.output):
+        subject = tx.stack[-1].realize()
+        if isinstance(subject, ContextVariable):
+            tx.stack[-1] = subject.copy()
+        elif isinstance(subject, ObjectVariable) and subject.device:
+            if isinstance(subject.var_getattr(tx, "__enter__"), variables.GetAttrVariable):
+                tx.stack[-1] = ContextVariable(subject, None, gives_stream=True)
+    return original(tx, instruction)
+
+
+def _jump_on_truth(original: Any, tx: Any, instruction: Any) -> Any:
+    """``if stream:``. Older versions of Dynamo know the truth of their own variables only."""
+    if tx.stack and _is_ours(tx.output) and _holds_object(tx.stack[-1]):
+        if instruction.opname.endswith("OR_POP"):
+            return tx.jump(instruction) if "TRUE" in instruction.opname else tx.pop() and None
+        tx.stack[-1].realize()
+        tx.stack[-1] = constant(True)
+    return original(tx, instruction)
+
+
+def _run_node(original: Any, tracer: Any, node: Any, *rest: Any) -> Any:
+    if not _is_ours(tracer):
+        return original(tracer, node, *rest)
+    return facts.watching(node, lambda: original(tracer, node, *rest))
+
+
+def _around(original: Any, patch: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return patch(original, *args, **kwargs)
+
+    return patched
+
+
+@functools.cache
+def install() -> str | None:
+    """Patch Dynamo, or change nothing and return why not."""
+    callers = "UserFunction", "SkipFunction", "TorchInGraphFunction", "UserDefinedClass", "TorchCtxManagerClass"
+    translator = symbolic_convert.InstructionTranslatorBase
+    seams = [
+        (VariableBuilder, "_wrap", _wrap),
+        *((getattr(variables, f"{name}Variable", None), "call_function", _call_function) for name in callers),
+        (variables.BuiltinVariable, "call_function", _call_builtin),
+        (variables.TensorVariable, "call_method", _call_tensor_method),
+        (translator, "setup_or_before_with", _enter_with),
+        (utils, "run_node", _run_node),
+    ]
+    if missing := [name for owner, name, _ in seams if not hasattr(owner, name)]:
+        return f"Dynamo in torch {torch.__version__} has no {', '.join(missing)}"
+    for owner, name, patch in seams:
+        setattr(owner, name, _around(getattr(owner, name), patch))
+    if not hasattr(variables.VariableTracker, "bool_impl") and not hasattr(variables.VariableTracker, "nb_bool_impl"):
+        for cls in (symbolic_convert.InstructionTranslator, symbolic_convert.InliningInstructionTranslator):
+            for name, code in dis.opmap.items():
+                if re.search(r"JUMP.*IF_(TRUE|FALSE)", name) and code < len(cls.dispatch_table):
+                    cls.dispatch_table[code] = _around(cls.dispatch_table[code], _jump_on_truth)
+    return None

@@ -1,0 +1,61 @@
+"""Fast paths and facts about tensors that only torch's private API offers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+ALIGNMENT = 16  # bytes; Triton kernels are specialised on it
+
+reinterpret: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+copy_all: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
+
+
+def _same_addresses(tensors: list[Any], addresses: list[int | None], positions: list[int]) -> bool:
+    return all(tensors[position].data_ptr() == addresses[position] for position in positions)
+
+
+same_addresses = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _same_addresses)
+
+
+def is_persistent(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is a parameter, a module's buffer, or marked with ``mark_static_address``."""
+    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
+def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
+    """The identity of a tensor's storage. It keeps no memory alive, and equals no later storage."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The number of elements from a tensor's first to its last."""
+    return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Everything from a tensor's first element to its last, which any layout can be copied through."""
+    return reinterpret(tensor, (span(tensor),), (1,), 0)
+
+
+def device_tensors(value: object, device_type: str | None = None) -> list[torch.Tensor]:
+    """The strided tensors in nested lists and tuples, of one device type if it is given."""
+    return [t for t in _leaves(value) if t.layout == torch.strided and device_type in (None, t.device.type)]
+
+
+def _leaves(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)

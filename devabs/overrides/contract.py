@@ -1,0 +1,57 @@
+"""The contract's version, its markers, and how a backend introduces itself."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import pluggy
+
+CONTRACT_VERSION = 1
+PROJECT = "devabs"
+
+hookimpl = pluggy.HookimplMarker(PROJECT)
+hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)
+
+REQUIRED = (
+    "describe",
+    "device_count",
+    "new_stream",
+    "current_stream",
+    "set_stream",
+    "new_event",
+    "record_event",
+    "wait_event",
+    "synchronize_event",
+    "synchronize_device",
+)
+
+# A backend has a capability when it implements all of these hooks, and may not implement only some.
+CAPABILITIES = {
+    "devices": ("current_device", "set_device"),
+    "default_stream": ("default_stream",),
+    "query": ("query_event",),
+    "timing": ("elapsed_time",),
+    "priorities": ("priority_range",),
+    "launch": ("launch",),
+    "observe": ("observe",),
+    "record_stream": ("record_stream",),
+    "native": ("native_types",),
+    "capture": ("capture", "replay", "is_capturing"),
+}
+ALL_CAPABILITIES = frozenset({*CAPABILITIES, "multi_stream_capture"})
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """What the ``describe`` hook returns.
+
+    Attributes:
+        name: What users pass as ``device``.
+        torch_device: The torch device type of the backend's tensors: ``"cpu"`` for a simulator.
+        contract: The contract version that the plugin was written against. Write the number itself.
+        multi_stream_capture: Whether one captured graph may fork to other streams and join them again.
+    """
+
+    name: str
+    _: KW_ONLY
+    torch_device: str
+    contract: int = 1
+    multi_stream_capture: bool = False

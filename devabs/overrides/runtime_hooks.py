@@ -1,0 +1,237 @@
+"""The runtime hooks. Each function is a hook's specification, and its body is the hook's default.
+
+An implementation may take any subset of the arguments, by name. ``ops`` is the backend's bound
+``DeviceOpOverrides``. Streams and events are whatever objects the backend likes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from devabs.errors import DeviceError
+from devabs.overrides.contract import BackendInfo, hookspec
+
+if TYPE_CHECKING:
+    from devabs.overrides.ops import DeviceOpOverrides as Ops
+
+
+def _lacks(ops: Ops, hook: str, what: str) -> DeviceError:
+    return DeviceError(f"The {ops.name!r} backend has no {what}: it does not implement the {hook} hook.")
+
+
+@hookspec
+def describe() -> BackendInfo:
+    """Say what the backend is. It must not initialise a device."""
+    raise NotImplementedError
+
+
+@hookspec
+def device_count(ops: Ops) -> int:
+    """Count the usable devices, or raise ``BackendUnavailable`` with the reason why there are none."""
+    raise NotImplementedError
+
+
+@hookspec
+def new_stream(ops: Ops, index: int, priority: int) -> Any:
+    """Make a stream on a device. Two objects for one stream must compare and hash equal."""
+    raise NotImplementedError
+
+
+@hookspec
+def current_stream(ops: Ops, index: int) -> Any:
+    """Return this thread's current stream on a device. A new thread starts on the default stream."""
+    raise NotImplementedError
+
+
+@hookspec
+def set_stream(ops: Ops, stream: Any) -> None:
+    """Make a stream this thread's current one on its device. Other threads are not affected."""
+    raise NotImplementedError
+
+
+@hookspec
+def new_event(ops: Ops, index: int, enable_timing: bool) -> Any:
+    """Make an event. Until it is recorded it counts as complete."""
+    raise NotImplementedError
+
+
+@hookspec
+def record_event(ops: Ops, event: Any, stream: Any) -> None:
+    """Make the event stand for all work queued on the stream so far, in place of any earlier record."""
+    raise NotImplementedError
+
+
+@hookspec
+def wait_event(ops: Ops, stream: Any, event: Any) -> None:
+    """Hold the stream's later work until the event's latest record completes. Later records do not count."""
+    raise NotImplementedError
+
+
+@hookspec
+def synchronize_event(ops: Ops, event: Any) -> None:
+    """Block the host until the event is complete."""
+    raise NotImplementedError
+
+
+@hookspec
+def synchronize_device(ops: Ops, index: int) -> None:
+    """Block the host until every stream of the device is idle."""
+    raise NotImplementedError
+
+
+@hookspec
+def query_event(ops: Ops, event: Any) -> bool:
+    """Say, without blocking, whether the event is complete. The default blocks and answers True."""
+    ops.synchronize_event(event)
+    return True
+
+
+@hookspec
+def synchronize_stream(ops: Ops, stream: Any, index: int) -> None:
+    """Block the host until the stream is idle. The default records an event and waits for it."""
+    event = ops.new_event(index, False)
+    ops.record_event(event, stream)
+    ops.synchronize_event(event)
+
+
+@hookspec
+def query_stream(ops: Ops, stream: Any, index: int) -> bool:
+    """Say whether the stream is idle. The default records an event and queries it."""
+    event = ops.new_event(index, False)
+    ops.record_event(event, stream)
+    return ops.query_event(event)
+
+
+@hookspec
+def current_device(ops: Ops) -> int:
+    """Return the index of this thread's current device. The default is for backends with one device."""
+    return 0
+
+
+@hookspec
+def set_device(ops: Ops, index: int) -> None:
+    """Make a device this thread's current one. The default is for backends with one device."""
+
+
+@hookspec
+def device_guard(ops: Ops, index: int) -> contextlib.AbstractContextManager[Any]:
+    """Return a context that makes a device current, and restores the previous one however it is left."""
+    return _guard(ops, index)
+
+
+@contextlib.contextmanager
+def _guard(ops: Ops, index: int) -> Iterator[None]:
+    previous = ops.current_device()
+    ops.set_device(index)
+    try:
+        yield
+    finally:
+        ops.set_device(previous)
+
+
+@hookspec
+def default_stream(ops: Ops, index: int) -> Any:
+    """Return the stream that every thread starts on."""
+    raise _lacks(ops, "default_stream", "default stream (use current_stream)")
+
+
+@hookspec
+def elapsed_time(ops: Ops, start: Any, end: Any) -> float:
+    """Return the milliseconds between two complete timing events."""
+    raise _lacks(ops, "elapsed_time", "event timing (time on the host instead)")
+
+
+@hookspec
+def priority_range(ops: Ops) -> tuple[int, int]:
+    """Return the least and the most urgent priority. Requests outside them are clamped."""
+    return (0, 0)
+
+
+@hookspec
+def native_handle(ops: Ops, stream: Any) -> int:
+    """Return the integer by which kernels name the stream. The default is the object's ``id``."""
+    return id(stream)
+
+
+@hookspec
+def native_types(ops: Ops) -> tuple[type, type] | None:
+    """Return torch's stream and event classes for this device, if the backend's own objects are of them."""
+    return None
+
+
+@hookspec
+def record_stream(ops: Ops, tensor: Any, stream: Any) -> None:
+    """Once the tensor is freed, keep its memory from reuse until the stream has done what it holds by then."""
+
+
+@hookspec
+def side_stream(ops: Ops, index: int) -> Any:
+    """Make a stream for the compiler's own use, which no user can be handed. The default is ``new_stream``."""
+    return ops.new_stream(index, 0)
+
+
+@hookspec
+def auto_streams(ops: Ops, replayed: bool) -> int:
+    """Return how many streams ``streams="auto"`` may use, with or without replay. The default is 4."""
+    return 4
+
+
+@hookspec
+def launch(ops: Ops, stream: Any, fn: Callable[[], object]) -> None:
+    """Queue ``fn`` to run in stream order, with the stream and its device current.
+
+    For backends whose kernels run on the host. Where ``fn`` itself uses that stream, the work happens at
+    once. An exception must be raised by the next host wait that depends on it. Without this hook, devabs
+    makes the stream current and calls ``fn``, which is right when torch's operators queue their own work.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def drain(ops: Ops, stream: Any, index: int) -> None:
+    """Finish the stream's launches, since host code is about to run as its next work.
+
+    Only used with ``launch``. It orders nothing for other streams. The default is ``synchronize_stream``.
+    """
+    ops.synchronize_stream(stream, index)
+
+
+@hookspec
+def observe(ops: Ops, name: str, reads: Sequence[Any], writes: Sequence[Any]) -> None:
+    """Learn which tensors a compiled launch has just touched on the current stream. For checking tools."""
+
+
+@hookspec
+def capture(ops: Ops, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: Any) -> Any:
+    """Call ``fn`` with ``streams[0]`` current, record its device work without running it, and return a graph.
+
+    ``fn`` forks to the other streams and joins them again. Its allocations come from ``pool``. Whether it
+    returns or raises, the hook leaves the current stream as it was and the streams fit for another capture.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def replay(ops: Ops, graph: Any, stream: Any) -> None:
+    """Queue one run of a captured graph on the stream, which is the current one."""
+    raise NotImplementedError
+
+
+@hookspec
+def is_capturing(ops: Ops, stream: Any) -> bool:
+    """Say whether the stream, which is the current one, is being captured by anyone."""
+    return False
+
+
+@hookspec
+def new_pool(ops: Ops, index: int) -> Any:
+    """Make a memory pool for graphs that never run at the same time. It is dropped after the last of them."""
+    return None
+
+
+@hookspec
+def pool_bytes(ops: Ops, pool: Any) -> int:
+    """Return the device memory that a pool holds. The default, 0, leaves devabs to count its own buffers."""
+    return 0

@@ -1,0 +1,1 @@
+"""The eager API: devices, streams and events, over the hooks."""

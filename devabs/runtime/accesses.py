@@ -1,0 +1,43 @@
+"""Reports what eager operators touch, for backends that check accesses."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+Observer = Callable[[str, Sequence[torch.Tensor], Sequence[torch.Tensor]], object]
+
+
+class observing(TorchDispatchMode):
+    """A context that calls ``observer(name, reads, writes)`` after each eager operator of this thread."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(func, torch._ops.OpOverload) or func.is_view or func.namespace in ("inductor", "profiler"):
+            return result
+        name, reads, writes = func._schema.name, [], []
+        values = {**dict(zip((a.name for a in func._schema.arguments), args)), **(kwargs or {})}
+        for argument in func._schema.arguments:
+            is_written = argument.alias_info is not None and argument.alias_info.is_write
+            (writes if is_written else reads).extend(_tensors(values.get(argument.name)))
+        if "empty" not in name and "view" not in name and "lift" not in name:
+            only_shape = name.endswith("_like") or name.startswith("aten::new_")
+            self._observer(name, [] if only_shape else reads, writes + _tensors(result))
+        return result
+
+
+def _tensors(value: object) -> list[torch.Tensor]:
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return [leaf for leaf in tree_leaves(value) if type(leaf) in plain and leaf.layout == torch.strided]

@@ -1,0 +1,24 @@
+import warnings
+
+import pytest
+import torch
+
+import devabs
+
+pytest_plugins = ["pytester"]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """Tests share code objects, so each starts with an empty Dynamo cache. No test expects a race by default."""
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", devabs.StreamRaceWarning)
+        yield
+
+
+@pytest.fixture
+def place(devabs_device):
+    """The torch device for the backend under test."""
+    return devabs_device.torch_device

@@ -1,0 +1,75 @@
+"""Models and delays that several test modules use. Values are small integers, so comparisons are exact."""
+
+import itertools
+import subprocess
+import sys
+import textwrap
+import time
+
+import torch
+from torch import nn
+
+import devabs
+
+_seeds = itertools.count(1)
+
+
+def ints(*shape, device="cpu"):
+    """Values that no earlier call has seen, so that stale memory cannot hold the right answer."""
+    generator = torch.Generator().manual_seed(next(_seeds))
+    return torch.randint(-4, 5, shape, generator=generator).float().to(device)
+
+
+def same(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@torch.library.custom_op("devabs_tests::late", mutates_args=())
+def late(x: torch.Tensor) -> torch.Tensor:
+    """A copy that takes milliseconds to appear on its stream."""
+    if x.is_cuda:
+        torch.cuda._sleep(5_000_000)
+    else:
+        time.sleep(0.005)
+    return x.clone()
+
+
+late.register_fake(lambda x: torch.empty_like(x))
+late.register_autograd(lambda context, grad: late(grad))
+devabs.declare_op(late, overlap=True)
+
+
+class Branches(nn.Module):
+    """Three independent branches into one concatenation. The last is slow, so a lost join shows."""
+
+    def __init__(self, width=16):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+        self.register_buffer("offset", ints(width))
+        self.scale = 2
+        for parameter in self.parameters():
+            parameter.data = ints(*parameter.shape)
+
+    def forward(self, x):
+        first, second, third = self.layers
+        return torch.cat([first(x).relu(), second(x) * self.scale, late(third(x)) + self.offset], 1)
+
+
+def warm(fast, *args, calls=3):
+    for _ in range(calls):
+        fast(*args)
+    return fast
+
+
+def replays_during(fast, action):
+    before = fast.stats().replays
+    action()
+    return fast.stats().replays - before
+
+
+def run_python(code, *arguments, **options):
+    """Run a script in a fresh process, and return its output."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
