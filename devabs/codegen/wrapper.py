@@ -1,4 +1,4 @@
-"""The wrapper of one plan: ``call(args, device, streams)``, which returns a list of results."""
+"""The wrapper of one plan: ``call(args, device_index, streams)``, which returns a list of results."""
 
 from devabs.codegen.source import Source, listed
 from devabs.graph.plan import Allocate, Free, Keep, Plan, Record, Run, Step, Wait
@@ -26,12 +26,12 @@ class _Direct:
         how = ", captured for replay" if self.captured else ""
         out.comment(f"{len(self.program.launches)} launches on {self.plan.streams} {ops.name} streams{how}")
         out.add(ops.codegen_imports())
-        with out.block("def call(args, device, streams):"):
+        with out.block("def call(args, device_index, streams):"):
             out.unpack(self.program.inputs, "args")
             out.add("args.clear()", *self.program.prologue)
             out.unpack(self.sides, "streams")
-            with out.block(f"with {ops.codegen_device_guard('device')}:"):
-                out.add(f"stream0 = {ops.codegen_current_stream('device')}")
+            with out.block(f"with {ops.codegen_device_guard('device_index')}:"):
+                out.add(f"stream0 = {ops.codegen_current_stream('device_index')}")
                 runs = [step for step in self.plan.steps if isinstance(step, Run)]
                 for number in sorted({run.stream for run in runs if _takes_stream(self.program.launches[run.launch])}):
                     out.add(f"raw{number} = {ops.codegen_native_handle(f'stream{number}')}")
@@ -50,7 +50,7 @@ class _Direct:
             self.steps()
         with self.out.block("except BaseException:"):
             with self.out.block("for side in streams:"):
-                self.out.add(f"failed = {self.ops.codegen_new_event('device', 'False')}")
+                self.out.add(f"failed = {self.ops.codegen_new_event('device_index', 'False')}")
                 self.out.add(self.ops.codegen_record_event("failed", "side"))
                 self.out.add(self.ops.codegen_wait_event("stream0", "failed"))
             self.out.add("raise")
@@ -65,7 +65,7 @@ class _Direct:
         out, ops, stream = self.out, self.ops, f"stream{step.stream}"
         match step:
             case Record():
-                out.add(f"event{step.event} = {ops.codegen_new_event('device', 'False')}")
+                out.add(f"event{step.event} = {ops.codegen_new_event('device_index', 'False')}")
                 out.add(ops.codegen_record_event(f"event{step.event}", stream))
             case Wait():
                 out.add(ops.codegen_wait_event(stream, f"event{step.event}"))
@@ -102,7 +102,7 @@ class _Direct:
         self.out.add(*(line.replace(f"stream={RAW_STREAM}", f"stream=raw{stream}") for line in launch.code))
         if "observe" in self.ops.capabilities:
             reads, writes = (f"device_tensors(({listed(names)}))" for names in launch.touched)
-            self.out.add(f"ops.observe({launch.name!r}, {reads}, {writes})")
+            self.out.add(f"ops.observe({launch.name!r}, {reads}, {writes}, {launch.barrier})")
 
     def free(self, step: Free) -> None:
         self.out.add(f"del {step.variable}")
@@ -117,7 +117,7 @@ class _Queued(_Direct):
         out.add("tasks = Tasks()")
         if self.defined:
             out.add(" = ".join([*self.defined, "None"]))
-        self.guarded_steps(*([] if self.captured else [ops.codegen_drain("stream0", "device")]))
+        self.guarded_steps(*([] if self.captured else [ops.codegen_drain("stream0", "device_index")]))
         out.add("return tasks" if self.captured else "return tasks.check()")
 
     def steps(self) -> None:
@@ -146,7 +146,7 @@ class _Queued(_Direct):
         out, dropped = self.out, self.frees[step.launch]
         cleanup = [" = ".join([*dropped, "None"])] if dropped else []
         if (launch.barrier or launch.on_host) and not self.captured:
-            out.add(self.ops.codegen_drain("stream0", "device"), "tasks.check()")
+            out.add(self.ops.codegen_drain("stream0", "device_index"), "tasks.check()")
             self.code(launch, 0)
             out.add(*cleanup)
             return

@@ -87,9 +87,9 @@ class Capture:
             targets = [self._side(position, args[position].data) for position in self._written]
             copy_all(targets, [self._buffers[position] for position in self._written])
         results = outputs(args)
-        if self._observed:
+        if self._observed:  # not the inputs' copies, which read more than the program does and harm nothing
             written = device_tensors([args[position] for position in self._written])
-            self._ops.observe("replay", [args[p] for p in self._staged], written + outputs.owned(results))
+            self._ops.observe("replay", [], written + outputs.owned(results), False)
         return results
 
     def own_bytes(self) -> int:

@@ -9,11 +9,12 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from devabs.frontend.facts import RESHAPED, WRITTEN, Facts, buffer_of, facts_of, name_of, source_line, tensors_of, value_of
+from devabs.frontend.facts import RESHAPED, WRITTEN, Facts, buffer_of, facts_of, is_inside_transform, name_of, source_line, tensors_of, value_of
 from devabs.frontend.markers import is_marker
 from devabs.frontend.tensors import is_persistent
 
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SLICING = ("getitem", "narrow", "select", "split", "chunk", "unbind")
 _OPENS = ("_increment_nesting", "enter_dual_level")
 _CLOSES = ("_decrement_nesting", "exit_dual_level")
 
@@ -26,6 +27,7 @@ class Part:
     nodes: list[Node] = field(default_factory=list)
     facts: list[Facts] = field(default_factory=list)
     reason: str | None = None  # why eager operators are not compiled
+    needs_caller: bool = False  # it depends on state of the calling thread, so it can be neither queued nor captured
 
 
 def has_markers(module: GraphModule) -> bool:
@@ -102,11 +104,12 @@ class _Cutter:
             self.eagerly(nodes, f"{source_line(reshaper)} changes a tensor's metadata in place")
             return self.parts
         span: list[Node] = []
-        depth = 0
+        depth, awaited = 0, set[Node]()  # a transform's tensors can be used after it has ended, as vjp's are
         for node in nodes:
+            awaited = awaited - {node} | (node.users.keys() if is_inside_transform(node) else set())
             depth += name_of(node).endswith(_OPENS) - name_of(node).endswith(_CLOSES)
             span.append(node)
-            if depth > 0:
+            if depth > 0 or awaited:
                 continue
             if len(span) == 1:
                 self.place(node)
@@ -116,7 +119,7 @@ class _Cutter:
                 for member in span:
                     self.join(member, facts_of(member))
             span = []
-        self.eagerly(span, "a dual level is still open at the end of the graph")
+        self.eagerly(span, "a transform or a dual level is still open at the end of the graph")
         for part in self.parts:
             self.settle(part)
         return self.parts
@@ -133,7 +136,7 @@ class _Cutter:
                 self.parts[-1].nodes.append(node)
                 self.parts[-1].facts.append(facts_of(node))
             else:
-                self.alone(Part("eager", [node], [facts_of(node)], reason))
+                self.alone(Part("eager", [node], [facts_of(node)], reason, needs_caller=True))
 
     def writes_part(self, node: Node, facts: Facts, among: set[str]) -> bool:
         """Whether the node writes less than all of a tensor that the segment is given, in one of these buffers."""
@@ -146,12 +149,16 @@ class _Cutter:
         return False
 
     def is_given_whole(self, node: Node) -> bool:
+        """Before any cut, a segment is given just the graph's inputs."""
         return node.op == "placeholder" or (bool(self.parts) and node not in self.members)
 
     def place(self, node: Node) -> None:
         if is_marker(node) or _changes_state(node):
             return self.alone(Part("marker" if is_marker(node) else "state", [node]))
         facts = facts_of(node)
+        if self.slices_an_input(node, facts):
+            self.parts.insert(len(self.parts) - (self.open is not None), Part("eager", [node], [facts]))
+            return None
         outside = {buffer_of(t) for target in facts.written for t in tensors_of(target)} - self.created
         if self.writes_part(node, facts, outside):
             return self.alone(Part("eager", [node], [facts], f"{source_line(node)} writes part of a tensor"))
@@ -166,6 +173,13 @@ class _Cutter:
         self.join(node, facts)
         self.mutated |= outside
         return None
+
+    def slices_an_input(self, node: Node, facts: Facts) -> bool:
+        """Such a slice is taken ahead of the segment, which is then handed, and copies, no more than it uses."""
+        sources = node.all_input_nodes
+        if not (facts.is_view and name_of(node) in _SLICING and tensors_of(node)) or self.members.intersection(sources):
+            return False
+        return not any(isinstance(value_of(source), torch.nn.Parameter) for source in sources)
 
     def has_written_alias(self, node: Node, writing: set[str], taken: dict[str, set[Node]]) -> bool:
         taken = {buffer: set(taken.get(buffer, ())) for buffer in self.mutated | writing}

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch._dynamo import trace_rules
 from torch._dynamo.convert_frame import has_tensor_in_frame
-from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
 from torch._inductor.exc import InvalidCxxCompiler
 
@@ -48,7 +48,7 @@ class _Gate:
             return self._torchdynamo_orig_backend(frame, *args, **kwargs)
         where = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
         if not self._watcher.may_compile(where):
-            return ConvertFrameReturn(apply_to_code=False)
+            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
         unfinished, breaks = _unfinished_frames(), dict(counters["graph_break"])
         refusals = dict(counters["unimplemented"])
         try:

@@ -75,7 +75,13 @@ def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").partition(".")[0]
 
 
+def is_inside_transform(node: Node) -> bool:
+    leaves = tree_leaves(value_of(node))
+    return any(isinstance(leaf, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(leaf) for leaf in leaves)
+
+
 def buffer_of(tensor: torch.Tensor) -> str:
+    tensor = _unwrapped(tensor)
     return str(tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor))
 
 

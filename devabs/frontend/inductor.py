@@ -122,9 +122,13 @@ def compile_graph(
 
     known = config.get_config_copy()
     settings = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
+    # AOTAutograd compiles for the way that inputs overlap, but leaves that out of its cache key.
+    storages = [facts.buffer_of(value) for value in inputs if isinstance(value, torch.Tensor)]
+    uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     token = _adopting.set(adopt)
     try:
-        compiled = stock.compile_fx(module, list(inputs), inner_compile=inner_compile, config_patches=settings)
+        with torch._functorch.config.patch(uncached if len(set(storages)) < len(storages) else {}):
+            compiled = stock.compile_fx(module, list(inputs), inner_compile=inner_compile, config_patches=settings)
     finally:
         _adopting.reset(token)
     return compiled, frozenset(written)

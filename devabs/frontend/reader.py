@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -116,14 +117,10 @@ class _Reader:
                 self.barrier(statement)
 
     def substituted(self, statement: ast.stmt) -> ast.stmt:
-        # A block that asks for the raw stream runs as a barrier, so it may do that for itself.
-        for name in names(statement, ast.Store):
-            if isinstance(value := self.values.get(name), ast.Name) and value.id == RAW_STREAM:
-                self.values = {**self.values, name: ast.Name(self.fresh(name), ast.Load())}
-                result = self.substituted(statement)
-                self.values[name] = value
-                return result
-        return ast.fix_missing_locations(Substitute(self.values).visit(statement))
+        # A block that asks for the raw stream runs as a barrier, so it may do that, under a name that is not ours.
+        own = [name for name in names(statement, ast.Store) if "stream" in name]
+        renamed = {name: ast.Name(self.fresh(f"{name}_"), ast.Load()) for name in own}
+        return ast.fix_missing_locations(Substitute(ChainMap(renamed, self.values)).visit(statement))  # type: ignore[arg-type]
 
     def computed(self, name: str, value: ast.expr) -> ast.expr:
         self.assign(name, value)

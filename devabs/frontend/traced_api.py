@@ -11,7 +11,7 @@ from torch._dynamo.variables.base import VariableTracker
 
 from devabs.errors import DevabsError, DeviceError, UsageError
 from devabs.frontend import markers
-from devabs.frontend.variables import ContextVariable, ObjectVariable, Tracing, constant, graph_break, is_library
+from devabs.frontend.variables import ContextVariable, DeviceVariable, ObjectVariable, Tracing, constant, graph_break, is_library
 from devabs.overrides import registry
 from devabs.runtime import device as devices
 from devabs.runtime import streams
@@ -114,7 +114,7 @@ def _make(tx: Any, cls: type, backend: str | None, /, *args: Any, **kwargs: Any)
     values, named = tuple(map(_value, args)), tuple((name, _value(value)) for name, value in kwargs.items())
     spelled = functools.partial(torch.utils._pytree.tree_map_only, (torch.device, Device), str)
     arguments = (markers.classes.index(cls), str(_device(tx, backend)), spelled(values), spelled(named))
-    return tx.output.synthetic_graph_input(markers.construct, arguments)
+    return Tracing.of(tx).made_ahead(markers.construct, *arguments)
 
 
 # Methods
@@ -219,7 +219,7 @@ _OURS: dict[int, Handler] = {
     **{id(vars(home)[name]): h for name, h in _BY_NAME.items() for home in (devices, streams) if name in vars(home)},
     id(streams.record_stream): _record_stream,
     id(devices.device_guard): _device_guard,
-    id(devices.current_device): lambda tx, backend: constant(_device(tx, backend)),
+    id(devices.current_device): lambda tx, backend: DeviceVariable(_device(tx, backend)),
 }
 
 

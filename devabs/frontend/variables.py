@@ -106,11 +106,17 @@ class Tracing:
 
     def ambient(self, getter: Callable[[str], Stream], device: Device) -> ObjectVariable:
         def at_entry() -> ObjectVariable:
-            variable = self.output.synthetic_graph_input(getter, (str(device),))
+            variable = self.made_ahead(getter, str(device))
             variable.expression = f"___devabs_{getter.__name__}({str(device)!r})"
             return variable
 
         return self._once((getter, device), at_entry)
+
+    def made_ahead(self, function: Callable[..., Any], *constants: object) -> ObjectVariable:
+        """Have bytecode ahead of the graph call a function, and pass its result in."""
+        variable = self.output.synthetic_graph_input(function, constants)
+        variable.source = None  # or Dynamo would guard on a local that guards cannot see
+        return variable
 
     def emit(self, operation: str, *operands: Any) -> Any:
         if self.output.current_tracer is not self.output.root_tracer:
@@ -139,13 +145,13 @@ class ObjectVariable(VariableTracker):
     """A stream or an event. It is an input of the graph, also when the function makes it: then bytecode ahead of
     the graph does, so that each call has a new and real one."""
 
-    _nonvar_fields = {"value", "proxy", "expression", "device", *VariableTracker._nonvar_fields}  # noqa: RUF012
+    _nonvar_fields = {"value", "origin", "proxy", "expression", "device", *VariableTracker._nonvar_fields}  # noqa: RUF012
     # The methods by name. Filled in by the module that knows what they do.
     methods: dict[tuple[bool, str], Callable[..., VariableTracker]] = {}  # noqa: RUF012
 
     def __init__(self, tx: Any, value: Any, source: Any) -> None:
         super().__init__(source=source)
-        self.value = value
+        self.value, self.origin = value, source
         self.device = device_of(value) if isinstance(value, Stream | torch.Stream) else None
         # How a guard gets the object. One that the function makes has none, and equals no other.
         self.expression = None if isinstance(source, SyntheticLocalSource) else source.name
@@ -160,6 +166,9 @@ class ObjectVariable(VariableTracker):
     def python_type(self) -> type:
         return type(self.value)
 
+    def reconstruct(self, codegen: Any) -> None:
+        codegen(self.origin)
+
     def var_getattr(self, tx: Any, name: str) -> VariableTracker:
         member = inspect.getattr_static(type(self.value), name, None)
         owner = next((cls for cls in type(self.value).__mro__ if name in vars(cls)), None)
@@ -168,7 +177,7 @@ class ObjectVariable(VariableTracker):
             return UserMethodVariable(member, self)
         if is_users and isinstance(member, property):
             return UserMethodVariable(member.fget, self).call_function(tx, [], {})
-        if (bool(self.device), name) in self.methods:
+        if (bool(self.device), name) in self.methods or name in ("__eq__", "__ne__"):
             return GetAttrVariable(self, name)
         if name == "__class__":
             return VariableTracker.build(tx, type(self.value))
@@ -176,9 +185,9 @@ class ObjectVariable(VariableTracker):
             raise_observed_exception(AttributeError, tx)
         value = getattr(self.value, name)
         if name in ("device", "device_index") and self.device:
-            return constant(str(value) if isinstance(value, Device) else value)
+            return DeviceVariable(value) if isinstance(value, Device) else constant(value)
         if owner is None or is_users:
-            if self.expression == self.source.name:
+            if self.source is not None:
                 return VariableTracker.build(tx, value, AttrSource(self.source, name))
             if ConstantVariable.is_literal(value):
                 return constant(value)
@@ -222,6 +231,21 @@ class ObjectVariable(VariableTracker):
         return constant(True)
 
     nb_bool_impl = bool_impl
+
+
+class DeviceVariable(ConstantVariable):
+    """A device's name, with the attributes that ``Device`` adds to a string."""
+
+    def __init__(self, value: str, **kwargs: Any) -> None:
+        super().__init__(str(value), **kwargs)
+
+    def var_getattr(self, tx: Any, name: str) -> VariableTracker:
+        if name in ("type", "index", "torch_device"):
+            return constant(getattr(Device(self.value), name))
+        plain = constant(self.value)
+        return (getattr(plain, "tp_getattro_impl", None) or plain.var_getattr)(tx, name)
+
+    tp_getattro_impl = var_getattr
 
 
 def is_library(cls: type) -> bool:

@@ -48,13 +48,13 @@ class DeviceOpOverrides:
             return functools.partial(fn, self)
         # Generated, because an adapter that loops over names costs more than most hooks do.
         passed = ", ".join(f"{argument}={argument}" for argument in taken)
-        return eval(f"lambda {', '.join(given)}: fn({passed})", {"fn": fn, "ops": self})
+        return eval(f"lambda {', '.join(given)}: _hook({passed})", {"_hook": fn, "ops": self})
 
     def _inside(self, name: str, bound: Callable[..., Any], wrappers: list[Callable[..., Any]]) -> Callable[..., Any]:
         given = [argument for argument in arguments(SPECS[name]) if argument != "ops"]
         names = ", ".join(given)
         manager = new_manager()
-        for fn in (hookimpl(eval(f"lambda {names}: bound({names})", {"bound": bound})), *wrappers):
+        for fn in (hookimpl(eval(f"lambda {names}: _hook({names})", {"_hook": bound})), *wrappers):
             holder = types.ModuleType(f"{name}-{len(manager.get_plugins())}")
             setattr(holder, name, fn)
             manager.register(holder)

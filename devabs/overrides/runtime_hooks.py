@@ -199,8 +199,11 @@ def drain(ops: Ops, stream: Any, index: int) -> None:
 
 
 @hookspec
-def observe(ops: Ops, name: str, reads: Sequence[Any], writes: Sequence[Any]) -> None:
-    """Learn which tensors a compiled launch has just touched on the current stream. For checking tools."""
+def observe(ops: Ops, name: str, reads: Sequence[Any], writes: Sequence[Any], waits: bool) -> None:
+    """Learn which tensors a launch has just touched on the current stream. For checking tools.
+
+    ``waits`` says that the host has waited for the stream to read a result, as ``Tensor.item`` does.
+    """
 
 
 @hookspec

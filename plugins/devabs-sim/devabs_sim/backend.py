@@ -85,13 +85,15 @@ class SimBackend:
         self.machine.synchronize(self._mark(stream), orders=False)
 
     @hookimpl
-    def observe(self, name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
+    def observe(self, name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor], waits: bool) -> None:
         machine, stream = self.machine, self.current_stream(self.current_device())
         with machine.lock:
             if not machine.is_running(stream):
                 merge(stream.clock, machine.host)
                 machine.unsynchronized[stream] = None
             self._checker.observe(stream, name, reads, writes)
+            if waits:
+                merge(machine.host, stream.clock)
 
     def _mark(self, stream: Stream) -> Mark:
         if stream in self._captures:

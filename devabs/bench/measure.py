@@ -1,0 +1,121 @@
+"""Builds, checks and times one workload."""
+
+import gc
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import devabs
+from devabs.bench import workloads
+from devabs.bench.contenders import DEVABS, EAGER, ONE_STREAM, Step, contenders
+from devabs.runtime.device import Device
+
+WARM_CALLS = 4
+# An output's distance from eager's, over the distance between eager's outputs for two inputs. A stale one scores 1.
+ERROR_LIMIT = 0.5
+
+
+@dataclass(frozen=True)
+class Config:
+    device: Device
+    dtype: torch.dtype
+    rounds: int
+    identical: int
+    train: bool
+
+
+def _flat(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
+
+
+class Measurement:
+    """``prepare`` may run beside other workloads' processes. ``time`` must have the machine to itself."""
+
+    def __init__(self, name: str, config: Config) -> None:
+        self._config = config
+        self._model, self._inputs = workloads.build(name, config.device.torch_device, config.dtype)
+        self._steps: dict[str, Step] = {}
+        self._compiled: dict[str, Any] = {}
+        self.result: dict[str, Any] = {"workload": name, "contenders": {}}
+
+    def prepare(self, report: Callable[[str], None]) -> None:
+        config, on_gpu = self._config, self._inputs[0].is_cuda
+        torch.set_grad_enabled(config.train)
+        weights = _settled_memory() if on_gpu else 0
+        for name, build, compiled in contenders(self._model, self._inputs, config.device, config.train):
+            report(f"compiling: {name}")
+            self._model.zero_grad()
+            before, start = _settled_memory() if on_gpu else 0, time.perf_counter()
+            self._steps[name] = step = build()
+            for _ in range(WARM_CALLS):
+                step(*workloads.fresh(self._inputs))
+            devabs.synchronize(config.device)
+            self.result["contenders"][name] = {
+                "compile_s": time.perf_counter() - start,
+                "peak_reserved_mib": (weights + torch.cuda.max_memory_reserved() - before) / 2**20 if on_gpu else None,
+            }
+            if compiled is not None:
+                self._compiled[name] = compiled
+        report("checking")
+        self._check_against_eager()
+        self._check_identical()
+
+    def _check_against_eager(self) -> None:
+        errors: dict[str, list[float]] = {name: [] for name in self._steps}
+        moves, previous = [], _flat(self._steps[EAGER](*self._inputs))
+        for _ in range(min(20, self._config.rounds) + 2):
+            inputs = workloads.fresh(self._inputs)
+            want = _flat(self._steps[EAGER](*inputs))
+            for name, step in self._steps.items():
+                errors[name].append((_flat(step(*inputs)) - want).norm().item())
+            moves.append((want - previous).norm().item())
+            previous = want
+        typical = statistics.fmean(move**2 for move in moves) ** 0.5
+        for name, found in errors.items():
+            error = torch.tensor(found).max().item() / typical if typical else float("inf")
+            self.result["contenders"][name].update(error=error, correct=error < ERROR_LIMIT)
+
+    def _check_identical(self) -> None:
+        different = 0
+        for _ in range(self._config.identical):
+            inputs = workloads.fresh(self._inputs)
+            different += not torch.equal(_flat(self._steps[DEVABS](*inputs)), _flat(self._steps[ONE_STREAM](*inputs)))
+        self.result["identical"] = {"calls": self._config.identical, "different": different}
+
+    def time(self) -> None:
+        """Time whole calls, to the end of the synchronize, with the contenders taking turns on each new input."""
+        names, device = list(self._steps), self._config.device
+        wait = torch.cuda.synchronize if self._inputs[0].is_cuda else lambda: devabs.synchronize(device)
+        samples: dict[str, list[float]] = {name: [] for name in names}
+        order = random.Random(0)
+        for _ in range(self._config.rounds):
+            inputs = workloads.fresh(self._inputs)
+            for name in order.sample(names, len(names)):  # shuffled, so that none always follows a slow one
+                step = self._steps[name]
+                wait()
+                start = time.perf_counter()
+                step(*inputs)
+                wait()
+                samples[name].append((time.perf_counter() - start) * 1e6)
+        for name, times in samples.items():
+            low, median, high = statistics.quantiles(times, n=4)
+            self.result["contenders"][name].update(median_us=median, quartiles_us=[low, high])
+        for name, compiled in self._compiled.items():
+            stats = compiled.stats()
+            self.result["contenders"][name].update(
+                replays=stats.replays, captures=stats.captures, fallbacks=list(map(str, stats.fallbacks))
+            )
+
+
+def _settled_memory() -> int:
+    """Reserved memory with nothing cached, so that each contender pays for its own workspaces."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_reserved()

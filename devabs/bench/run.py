@@ -1,0 +1,91 @@
+"""Runs the workloads, each in a process of its own: compiled side by side, then timed one at a time."""
+
+import multiprocessing
+import multiprocessing.connection
+import platform
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+import devabs
+from devabs.bench.measure import Config, Measurement
+
+
+def _worker(name: str, config: Config, pipe: multiprocessing.connection.Connection) -> None:
+    try:
+        measurement = Measurement(name, config)
+        measurement.prepare(lambda stage: pipe.send(("stage", stage)))
+        pipe.send(("ready", None))
+        pipe.recv()
+        measurement.time()
+        pipe.send(("done", measurement.result))
+    except ModuleNotFoundError as error:
+        reason = f"it needs {error.name}; install the extra with pip install '.[bench]'"
+        pipe.send(("done", {"workload": name, "skipped": reason}))
+    except Exception:
+        pipe.send(("done", {"workload": name, "failed": traceback.format_exc()}))
+
+
+def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
+    results: dict[str, Any] = {}
+    columns = TextColumn("{task.description:14}"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.fields[stage]}")
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as progress:
+        tasks = {name: progress.add_task(name, total=9, stage="waiting", start=False) for name in names}
+        for start in range(0, len(names), jobs):
+            results.update(_wave(names[start : start + jobs], config, progress, tasks))
+    place = config.device.torch_device
+    return {
+        "devabs": devabs.__version__,
+        "torch": str(torch.__version__),
+        "device": str(config.device),
+        "hardware": torch.cuda.get_device_name(place) if place.type == "cuda" else platform.machine(),
+        "dtype": str(config.dtype),
+        "train": config.train,
+        "rounds": config.rounds,
+        "jobs": jobs,
+        "workloads": [results[name] for name in names],
+    }
+
+
+def _wave(names: Sequence[str], config: Config, progress: Progress, tasks: dict[str, Any]) -> dict[str, Any]:
+    context, results = multiprocessing.get_context("spawn"), {}
+    pipes, processes = {}, []
+    for name in names:
+        pipes[name], theirs = context.Pipe()
+        processes.append(process := context.Process(target=_worker, args=(name, config, theirs)))
+        process.start()
+        theirs.close()
+        progress.start_task(tasks[name])
+
+    def follow(waiting: dict[Any, str]) -> None:
+        """Take messages until each of these workers is ready or done."""
+        while waiting:
+            for pipe in multiprocessing.connection.wait(list(waiting)):
+                name = waiting[pipe]
+                try:
+                    kind, value = pipe.recv()  # type: ignore[union-attr]
+                except EOFError:
+                    kind, value = "done", {"workload": name, "failed": "its process died"}
+                progress.update(tasks[name], advance=1, stage=value if kind == "stage" else kind)
+                if kind == "done":
+                    results[name] = value
+                    progress.update(tasks[name], completed=9)
+                if kind != "stage":
+                    del waiting[pipe]
+
+    try:
+        follow({pipe: name for name, pipe in pipes.items()})
+        for name in [name for name in names if name not in results]:
+            progress.update(tasks[name], stage="timing")
+            pipes[name].send(None)
+            follow({pipes[name]: name})
+            processes[names.index(name)].kill()  # its shutdown would run beside the next one's timing
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return results

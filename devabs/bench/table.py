@@ -1,0 +1,78 @@
+"""The benchmark's result, summed up and printed."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from devabs.bench.contenders import BY_HAND, COMPILE, DEVABS, EAGER, ONE_STREAM, REDUCE_OVERHEAD
+
+_ORDER = (EAGER, COMPILE, REDUCE_OVERHEAD, BY_HAND, ONE_STREAM, DEVABS)
+
+
+def _measured(result: dict[str, Any]) -> list[dict[str, Any]]:
+    return [workload for workload in result["workloads"] if "contenders" in workload]
+
+
+def speedups(result: dict[str, Any]) -> dict[str, float]:
+    """The geometric mean of devabs's speed-up over each other contender."""
+    rows = [workload["contenders"] for workload in _measured(result)]
+    others = [name for name in _ORDER[:-1] if rows and name in rows[0]]
+    return {n: statistics.geometric_mean(row[n]["median_us"] / row[DEVABS]["median_us"] for row in rows) for n in others}
+
+
+def problems(result: dict[str, Any]) -> list[str]:
+    found = [f"{w['workload']} failed: {w['failed']}" for w in result["workloads"] if "failed" in w]
+    for workload in _measured(result):
+        name, identical = workload["workload"], workload["identical"]
+        found += [
+            f"{name}: {contender} disagrees with eager (error {figures['error']:.2f} of a stale output's)"
+            for contender, figures in workload["contenders"].items()
+            if not figures["correct"]
+        ]
+        # A backward adds gradients with atomics, in no fixed order.
+        if identical["different"] and not result["train"]:
+            found.append(f"{name}: {identical['different']} of {identical['calls']} calls differ from streams=1")
+    return found if _measured(result) else [*found, "no workload ran"]
+
+
+def show(result: dict[str, Any]) -> None:
+    console = Console(width=150, markup=False, highlight=False)
+    rows = _measured(result)
+    names = [name for name in _ORDER if rows and name in rows[0]["contenders"]]
+
+    def table(title: str, cell: Callable[[dict[str, Any]], str]) -> None:
+        grid = Table("workload", *names, title=title, title_justify="left", box=box.SIMPLE)
+        for column in grid.columns[1:]:
+            column.justify = "right"
+        for workload in rows:
+            grid.add_row(workload["workload"], *(cell(workload["contenders"][name]) for name in names))
+        console.print(grid)
+
+    console.print(f"{result['hardware']}, torch {result['torch']}, {result['dtype']}, {result['rounds']} rounds")
+    if rows:
+        table("Median µs per call ± half the interquartile range", _time)
+        table("Seconds for the first calls (later columns reuse earlier kernels)", lambda c: f"{c['compile_s']:.1f}")
+        if rows[0]["contenders"][DEVABS]["peak_reserved_mib"] is not None:
+            table("Peak reserved MiB, weights included", lambda c: f"{c['peak_reserved_mib']:.0f}")
+        table("Distance from eager, where a stale output scores 1", lambda c: f"{c['error']:.3f}")
+    for name, factor in speedups(result).items():
+        console.print(f"devabs over {name}: {factor:.2f}x (geomean)")
+    for workload in result["workloads"]:
+        if "skipped" in workload:
+            console.print(f"{workload['workload']} skipped: {workload['skipped']}")
+    for note in dict.fromkeys(note for workload in rows for note in workload["contenders"][DEVABS]["fallbacks"]):
+        console.print(f"fallback to {note}")
+    if rows:
+        different, calls = (sum(w["identical"][key] for w in rows) for key in ("different", "calls"))
+        console.print(f"{calls - different} of {calls} calls gave the bits of streams=1")
+    for problem in problems(result):
+        console.print(f"ERROR {problem}")
+
+
+def _time(figures: dict[str, Any]) -> str:
+    low, high = figures["quartiles_us"]
+    return f"{figures['median_us']:.0f} ± {(high - low) / 2:.0f}"

@@ -1,0 +1,89 @@
+"""The ``devabs`` command."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import devabs
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except devabs.DevabsError as error:
+        print(f"devabs: {error}", file=sys.stderr)
+        return 2
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="devabs", description=devabs.__doc__)
+    parser.add_argument("--version", action="version", version=devabs.__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(run=run)
+        return added
+
+    demo = command("demo", _demo, "Compile a branching model, check it and show its schedule.")
+    demo.add_argument("--device", help="default: the first accelerator, else the CPU")
+    demo.add_argument("--source", action="store_true", help="show the generated wrapper instead of the schedule")
+
+    bench = command("bench", _bench, "Compare devabs with eager and torch.compile.")
+    bench.add_argument("workloads", nargs="*", help="default: all nine")
+    bench.add_argument("--device", help="default: the first accelerator, else the CPU")
+    bench.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: float32 on the CPU, else bfloat16")
+    bench.add_argument("--train", action="store_true", help="time a forward and backward, and check the gradients")
+    bench.add_argument("--rounds", type=_at_least(2), help="timed calls per contender (default: 100, or 30 on the CPU)")
+    bench.add_argument("--identical", type=_at_least(0), metavar="N", help="calls to compare with streams=1 (default: 1000, or 10 on the CPU)")
+    bench.add_argument("--jobs", type=_at_least(1), help="workloads to compile at once (default: half the cores)")
+    bench.add_argument("--json", type=Path, metavar="PATH", help="also write every figure to this file")
+    return parser
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    from devabs.demo import demo
+
+    demo(arguments.device, arguments.source)
+    return 0
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from devabs.bench import measure, run, table, workloads
+
+    names = list(dict.fromkeys(arguments.workloads or workloads.WORKLOADS))
+    if unknown := [name for name in names if name not in workloads.WORKLOADS]:
+        raise devabs.UsageError(f"There is no workload {unknown[0]!r}. Choose from {', '.join(workloads.WORKLOADS)}.")
+    if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
+        raise devabs.UsageError(f"Cannot write {arguments.json}. Give --json a file in a folder that exists.")
+    with devabs.device_guard(arguments.device):
+        device = devabs.current_device()
+    on_host = device.torch_device.type == "cpu"
+    config = measure.Config(
+        device=device,
+        dtype=getattr(torch, arguments.dtype or ("float32" if on_host else "bfloat16")),
+        rounds=arguments.rounds or (30 if on_host else 100),
+        identical=(10 if on_host else 1000) if arguments.identical is None else arguments.identical,
+        train=arguments.train,
+    )
+    result = run.run(names, config, arguments.jobs or max(1, (os.cpu_count() or 2) // 2))
+    result["speedups"] = table.speedups(result)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(result, indent=1) + "\n")
+    table.show(result)
+    return 1 if table.problems(result) else 0
