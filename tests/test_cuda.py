@@ -215,7 +215,7 @@ def test_unjoined_work_is_replayed_and_stays_asynchronous(api):
         side.wait_stream(api.current_stream())
         with api.stream(side):
             y = x
-            for _ in range(20):
+            for _ in range(200):
                 y = late(y) + 1
         return x * 2, y, side.record_event()
 
@@ -223,10 +223,10 @@ def test_unjoined_work_is_replayed_and_stays_asynchronous(api):
     torch.cuda.synchronize()
     x, before = ints(8, device="cuda"), fast.stats().replays
     doubled, y, done = fast(x)
-    same(doubled, x * 2)
+    torch.cuda.current_stream().synchronize()
     assert not done.query() and fast.stats().replays == before + 2
     done.wait()
-    same(y, x + 20)
+    same((doubled, y), (x * 2, x + 200))
 
 
 def spans(tmp_path, action):

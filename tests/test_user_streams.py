@@ -188,7 +188,7 @@ def break_after_entering_by_hand(x, s, t):
 def break_on_data(x, s, t):
     with s:
         y = probe(x)
-        return probe(y) if (y * y).sum() >= 0 else y
+        return probe(y) if (late(y) - y).abs().sum() == 0 else y
 
 
 def break_that_raises(x, s, t):
@@ -532,8 +532,24 @@ def test_function_transforms_compose(name, inside, place):
     fn = TRANSFORMS[name](on_side(cube)) if inside else on_side(TRANSFORMS[name](cube))
     fast = devabs.compile(lambda x: fn(x * 2), fullgraph=True)
     for _ in range(4):
-        same(fast(x := ints(3, 2, device=place)), fn(x * 2))
+        x = ints(3, 2, device=place)
+        same(fast(x), TRANSFORMS[name](lambda x: cube(x) + 1)(x * 2) if inside else fn(x * 2))
     assert any(note.kind == "eager op" for note in fast.stats().fallbacks) == inside
+
+
+def test_an_exception_inside_a_transform_leaves_it(place):
+    side = devabs.Stream()
+
+    def row(x):
+        with side:
+            return x[(x.sum() * 0).long() + 99]
+
+    if place.type != "cpu":
+        pytest.skip("an index out of range is fatal on a GPU")
+    with pytest.raises(IndexError):
+        devabs.compile(torch.vmap(row), fullgraph=True)(ints(3, 2))
+    same(torch.vmap(torch.neg)(x := ints(3, 2)), -x)
+    assert torch._C._functorch.peek_interpreter_stack() is None
 
 
 def test_floats_and_sizes_cross_a_cut(place):

@@ -139,6 +139,7 @@ def capture_with(graph: Any, module: Any, fn: Callable[[], object], streams: Seq
             fn()
         except BaseException as error:
             try:
+                module.set_stream(streams[0])  # fn may have failed on a side stream
                 graph.capture_end()
             except RuntimeError as consequence:
                 error.add_note(f"Ending the capture then raised: {consequence}")

@@ -83,7 +83,7 @@ def _wave(names: Sequence[str], config: Config, progress: Progress, tasks: dict[
             progress.update(tasks[name], stage="timing")
             pipes[name].send(None)
             follow({pipes[name]: name})
-            processes[names.index(name)].kill()  # its shutdown would run beside the next one's timing
+            processes[names.index(name)].join(20)  # or its shutdown would run beside the next one's timing
     finally:
         for process in processes:
             process.kill()

@@ -13,7 +13,7 @@ from devabs.execution.job import Job
 from devabs.execution.lanes import Lane
 from devabs.execution.outputs import Outputs, input_storages
 from devabs.execution.side_streams import side_streams
-from devabs.frontend.tensors import copy_all, device_tensors, flat, is_dense, same_addresses
+from devabs.frontend.tensors import copy_all, device_tensors, flat, is_dense, same_addresses, unfilled_like
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
@@ -54,8 +54,7 @@ class Capture:
             inputs = [a.detach() if isinstance(a, torch.Tensor) else a for a in args]
             with torch.inference_mode(False):
                 for position in staged:
-                    like = args[position]
-                    inputs[position] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+                    inputs[position] = unfilled_like(args[position])
                     self._buffers[position] = self._side(position, inputs[position])
             self._storages = input_storages(inputs)
             self._results = job.record(inputs, streams)

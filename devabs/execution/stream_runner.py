@@ -13,6 +13,7 @@ from devabs.execution.report import Shown
 from devabs.execution.segment import Segment
 from devabs.execution.session import Home, Session
 from devabs.frontend.segments import Segmented
+from devabs.frontend.tensors import leaving_transforms
 from devabs.graph import races, regions
 from devabs.graph.place import Binding, device_key, place
 from devabs.graph.stream_program import DeviceKey, Marker, Placed, Work
@@ -101,7 +102,9 @@ class StreamRunner:
         in_use = {op.stream for top in placed.ops for op in (top, *top.ops) if op.work and op.stream is not None}
         sources = [source, *(region.source for region in made.values())]
         session.shown[id(self), pattern] = Shown("\n".join(sources), user_streams=len(in_use))
-        result = load(source, scope, **made), event_devices
+        call = load(source, scope, **made)
+        in_transform = any(op.work and op.work.label.endswith("_nesting") for op in placed.ops)
+        result = leaving_transforms(call) if in_transform else call, event_devices
         if self._has_run:
             session.bound[self][pattern] = result
         return result

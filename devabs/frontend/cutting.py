@@ -28,6 +28,7 @@ class Part:
     facts: list[Facts] = field(default_factory=list)
     reason: str | None = None  # why eager operators are not compiled
     needs_caller: bool = False  # it depends on state of the calling thread, so it can be neither queued nor captured
+    on_callers_stream: bool = False
 
 
 def has_markers(module: GraphModule) -> bool:
@@ -114,7 +115,7 @@ class _Cutter:
             if len(span) == 1:
                 self.place(node)
             elif any(map(is_marker, span)):
-                self.eagerly(span, "a stream operation is inside a torch.func transform or a dual level")
+                self.transform(span)
             else:
                 for member in span:
                     self.join(member, facts_of(member))
@@ -123,6 +124,14 @@ class _Cutter:
         for part in self.parts:
             self.settle(part)
         return self.parts
+
+    def transform(self, span: list[Node]) -> None:
+        start, reason = len(self.parts), "a stream operation is inside a torch.func transform or a dual level"
+        # Between two streams autograd calls record_stream, which a transform's tensors refuse.
+        differentiates = any(name_of(node) == "_autograd_grad" for node in span)
+        self.eagerly(span, reason + ", whose gradient keeps it on the caller's stream" * differentiates)
+        for part in self.parts[start:]:
+            part.on_callers_stream = differentiates
 
     def alone(self, part: Part) -> None:
         self.close()

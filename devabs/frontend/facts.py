@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from devabs.frontend.declarations import declaration_of
+from devabs.frontend.tensors import unwrapped
 from devabs.graph.region import Region
 from devabs.graph.stream_program import Access
 
@@ -29,13 +30,7 @@ def value_of(node: Node) -> Any:
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
-    return [_unwrapped(leaf) for leaf in tree_leaves(value_of(node)) if isinstance(leaf, torch.Tensor)]
-
-
-def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor
+    return [unwrapped(leaf) for leaf in tree_leaves(value_of(node)) if isinstance(leaf, torch.Tensor)]
 
 
 def watching(node: Node, run: Callable[[], Any]) -> Any:
@@ -81,7 +76,7 @@ def is_inside_transform(node: Node) -> bool:
 
 
 def buffer_of(tensor: torch.Tensor) -> str:
-    tensor = _unwrapped(tensor)
+    tensor = unwrapped(tensor)
     return str(tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor))
 
 

@@ -13,7 +13,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 
 from devabs.frontend import facts, traced_api
-from devabs.frontend.variables import ContextVariable, ObjectVariable, constant, guard
+from devabs.frontend.variables import ContextVariable, ObjectVariable, Tracing, constant, guard
 from devabs.overrides import registry
 from devabs.runtime import device, streams
 
@@ -104,6 +104,18 @@ def _jump_on_truth(original: Any, tx: Any, instruction: Any) -> Any:
     return original(tx, instruction)
 
 
+def _jump_on_data(original: Any, tx: Any, instruction: Any) -> Any:
+    """``if tensor:``. Dynamo leaves every context before it reads the tensor, which it then does on another stream."""
+    if tx.stack and _is_ours(tx.output) and (state := Tracing.of(tx)).contexts and _is_tensor(tx.stack[-1]):
+        for stream in filter(None, state.streams.values()):
+            state.emit("synchronize_stream", stream)
+    return original(tx, instruction)
+
+
+def _is_tensor(variable: Any) -> bool:
+    return isinstance(variable.realize(), variables.TensorVariable)
+
+
 def _run_node(original: Any, tracer: Any, node: Any, *rest: Any) -> Any:
     if not _is_ours(tracer):
         return original(tracer, node, *rest)
@@ -135,9 +147,10 @@ def install() -> str | None:
         return f"Dynamo in torch {torch.__version__} has no {', '.join(missing)}"
     for owner, name, patch in seams:
         setattr(owner, name, _around(getattr(owner, name), patch))
-    if not hasattr(variables.VariableTracker, "bool_impl") and not hasattr(variables.VariableTracker, "nb_bool_impl"):
-        for cls in (symbolic_convert.InstructionTranslator, symbolic_convert.InliningInstructionTranslator):
-            for name, code in dis.opmap.items():
-                if re.search(r"JUMP.*IF_(TRUE|FALSE)", name) and code < len(cls.dispatch_table):
-                    cls.dispatch_table[code] = _around(cls.dispatch_table[code], _jump_on_truth)
+    knows_truth = any(hasattr(variables.VariableTracker, name) for name in ("bool_impl", "nb_bool_impl"))
+    for cls in (symbolic_convert.InstructionTranslator, symbolic_convert.InliningInstructionTranslator):
+        for name, code in dis.opmap.items():
+            if re.search(r"JUMP.*IF_(TRUE|FALSE)", name) and code < len(cls.dispatch_table):
+                jump = _around(cls.dispatch_table[code], _jump_on_data)
+                cls.dispatch_table[code] = jump if knows_truth else _around(jump, _jump_on_truth)
     return None

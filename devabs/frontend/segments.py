@@ -92,6 +92,7 @@ def _work(part: Part, name: str, given: list[Node], outputs: list[Node]) -> Work
         hidden_state=any(facts.hidden_state for facts in part.facts),
         records_grad=any(tensor.requires_grad for tensor in results),
         one_device=len(devices) <= 1,
+        on_callers_stream=part.on_callers_stream,
         is_plain=not part.needs_caller and all(facts.is_plain for facts in part.facts),
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._C import _functorch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 ALIGNMENT = 16  # bytes; Triton kernels are specialised on it
@@ -48,6 +49,34 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
     return reinterpret(tensor, (span(tensor),), (1,), 0)
 
 
+def unfilled_like(tensor: torch.Tensor) -> torch.Tensor:
+    """New memory in the same layout. In deterministic mode ``torch.empty`` launches a fill, which a graph repeats."""
+    storage = torch.UntypedStorage(span(tensor) * tensor.element_size(), device=tensor.device)
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside those of ``torch.func`` transforms."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def leaving_transforms(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Return ``fn``, made to leave the ``torch.func`` transforms that an exception finds it in."""
+
+    def run(*args: Any) -> Any:
+        depth = _functorch.get_dynamic_layer_stack_depth()
+        try:
+            return fn(*args)
+        finally:
+            while _functorch.get_dynamic_layer_stack_depth() > depth:
+                kind = _functorch.peek_interpreter_stack().key().name.lower()
+                getattr(_functorch, f"_{'func' if kind == 'functionalize' else kind}_decrement_nesting")()
+
+    return run
+
+
 def device_tensors(value: object, device_type: str | None = None) -> list[torch.Tensor]:
     """The strided tensors in nested lists and tuples, of one device type if it is given."""
     return [t for t in _leaves(value) if t.layout == torch.strided and device_type in (None, t.device.type)]
@@ -55,7 +84,7 @@ def device_tensors(value: object, device_type: str | None = None) -> list[torch.
 
 def _leaves(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield value
+        yield unwrapped(value)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _leaves(item)

@@ -19,6 +19,7 @@ def split(program: Program) -> list[Piece]:
     groups = _groups(program)
     if len(groups) <= 1:
         return [Piece(program, all(map(_capturable, program.launches)) and bool(groups))]
+    groups.append([])  # the results are put together outside any graph, so none is copied through one
     needs = [{name for launch in group for name in launch.uses} for group in groups]
     needs[-1] |= program.result_uses
     last_need = {name: position for position, names in enumerate(needs) for name in names}
@@ -40,7 +41,7 @@ def split(program: Program) -> list[Piece]:
         if position < len(groups) - 1:
             results = tuple(sorted(name for name in local if last_need.get(name, 0) > position))
             part = replace(part, results=results, result_uses=frozenset(results))
-        pieces.append(Piece(part, _capturable(group[0])))
+        pieces.append(Piece(part, any(map(_capturable, group))))
         exists |= local
     return pieces
 

@@ -45,8 +45,18 @@ class _Placer:
 
     def work(self, work: Work) -> None:
         device = work.device and self.binding.runs_on(work.device, self.device)
-        setting = Setting(self.device, tuple(self.current.items()))
-        self.ops.append(Op("work", self.current[device] if device else None, work=work, setting=setting))
+        current = self.binding.ambient if work.on_callers_stream else self.current
+        op = Op("work", current[device] if device else None, work=work, setting=Setting(self.device, tuple(current.items())))
+        if device:
+            self.wait_stream(current[device], self.current[device])
+        self.ops.append(op)
+        if device:
+            self.wait_stream(self.current[device], current[device])
+
+    def wait_stream(self, waiter: int, other: int) -> None:
+        if waiter != other:
+            self.ops += [Op("record", other, self.events), Op("wait", waiter, self.events)]
+            self.events += 1
 
     def marker(self, marker: Marker) -> None:
         operation, operands, add = marker.operation, marker.operands, self.ops.append
@@ -60,10 +70,7 @@ class _Placer:
             case "record" | "wait":
                 add(Op(operation, self.stream(operands[1]), self.binding.events[operands[0]]))
             case "wait_stream":
-                waiter, other = map(self.stream, operands)
-                if waiter != other:
-                    self.ops += [Op("record", other, self.events), Op("wait", waiter, self.events)]
-                    self.events += 1
+                self.wait_stream(*map(self.stream, operands))
             case "record_stream":
                 add(Op(operation, self.stream(operands[1]), operands=operands[:1]))
             case "synchronize_stream" | "query_stream" | "synchronize_device":

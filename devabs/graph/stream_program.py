@@ -33,6 +33,7 @@ class Work:
     hidden_state: bool = False
     records_grad: bool = False
     one_device: bool = True
+    on_callers_stream: bool = False  # it runs there, ordered as if it ran on its own
     is_plain: bool = True  # as eager operators, it would draw no random numbers and call no unknown code
 
 
