@@ -27,6 +27,7 @@ def compile(
     streams: Literal["auto"] | int = "auto",
     replay: Literal["auto", "require", False] = "auto",
     on_race: Literal["auto", "repair", "raise"] = "auto",
+    speculate: bool = True,
     fullgraph: bool = False,
     dynamic: bool | None = None,
     mode: str | None = None,
@@ -41,6 +42,7 @@ def compile(
         replay: ``"auto"`` captures and replays where it can, ``"require"`` raises where it cannot, False never does.
         on_race: ``"auto"`` repairs an unordered read of a fresh result and raises on a racing in-place write.
             ``"repair"`` puts both in source order, and ``"raise"`` raises on both.
+        speculate: Launch the graph that the last calls ran while the guards are checked, where that is harmless.
         fullgraph, dynamic, mode, options: As in ``torch.compile``.
 
     The result is called like ``fn``, and has ``stats()``, ``freeze()`` and ``release()``.
@@ -62,7 +64,7 @@ def compile(
     if device is not None:
         ops, index = parse(device)
         name = ops.name if index is None else f"{ops.name}:{index}"
-    settings = Settings(name, Options(streams, replay, on_race), fullgraph, dynamic, checked_options(options, mode))
+    settings = Settings(name, Options(streams, replay, on_race, speculate), fullgraph, dynamic, checked_options(options, mode))
     return functools.partial(_compiled, settings=settings) if fn is None else _compiled(fn, settings)
 
 

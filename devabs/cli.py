@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--device", help="default: the first accelerator, else the CPU")
     bench.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: float32 on the CPU, else bfloat16")
     bench.add_argument("--train", action="store_true", help="time a forward and backward, and check the gradients")
-    bench.add_argument("--rounds", type=_at_least(2), help="timed calls per contender (default: 100, or 30 on the CPU)")
+    bench.add_argument("--rounds", type=_at_least(2), help="turns of 8 timed calls per contender (default: 25, or 4 on the CPU)")
     bench.add_argument("--identical", type=_at_least(0), metavar="N", help="calls to compare with streams=1 (default: 1000, or 10 on the CPU)")
     bench.add_argument("--jobs", type=_at_least(1), help="workloads to compile at once (default: half the cores)")
     bench.add_argument("--json", type=Path, metavar="PATH", help="also write every figure to this file")
@@ -77,12 +77,12 @@ def _bench(arguments: argparse.Namespace) -> int:
     config = measure.Config(
         device=device,
         dtype=getattr(torch, arguments.dtype or ("float32" if on_host else "bfloat16")),
-        rounds=arguments.rounds or (30 if on_host else 100),
+        rounds=arguments.rounds or (4 if on_host else 25),
         identical=(10 if on_host else 1000) if arguments.identical is None else arguments.identical,
         train=arguments.train,
     )
     result = run.run(names, config, arguments.jobs or max(1, (os.cpu_count() or 2) // 2))
-    result["speedups"] = table.speedups(result)
+    result.update(speedups=table.speedups(result), cold_speedups=table.speedups(result, "cold_us"))
     if arguments.json:
         arguments.json.write_text(json.dumps(result, indent=1) + "\n")
     table.show(result)

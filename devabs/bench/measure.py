@@ -16,6 +16,7 @@ from devabs.bench.contenders import DEVABS, EAGER, ONE_STREAM, Step, contenders
 from devabs.runtime.device import Device
 
 WARM_CALLS = 4
+TURN = 8  # calls; the first finds the host's caches emptied by another contender, and is also reported apart
 # An output's distance from eager's, over the distance between eager's outputs for two inputs. A stale one scores 1.
 ERROR_LIMIT = 0.5
 
@@ -88,27 +89,30 @@ class Measurement:
         self.result["identical"] = {"calls": self._config.identical, "different": different}
 
     def time(self) -> None:
-        """Time whole calls, to the end of the synchronize, with the contenders taking turns on each new input."""
+        """Time whole calls, to the end of the synchronize. Contenders take turns of a few calls on new inputs."""
         names, device = list(self._steps), self._config.device
         wait = torch.cuda.synchronize if self._inputs[0].is_cuda else lambda: devabs.synchronize(device)
         samples: dict[str, list[float]] = {name: [] for name in names}
         order = random.Random(0)
         for _ in range(self._config.rounds):
-            inputs = workloads.fresh(self._inputs)
+            turn = [workloads.fresh(self._inputs) for _ in range(TURN)]
             for name in order.sample(names, len(names)):  # shuffled, so that none always follows a slow one
                 step = self._steps[name]
-                wait()
-                start = time.perf_counter()
-                step(*inputs)
-                wait()
-                samples[name].append((time.perf_counter() - start) * 1e6)
+                for inputs in turn:
+                    wait()
+                    start = time.perf_counter()
+                    step(*inputs)
+                    wait()
+                    samples[name].append((time.perf_counter() - start) * 1e6)
         for name, times in samples.items():
             low, median, high = statistics.quantiles(times, n=4)
-            self.result["contenders"][name].update(median_us=median, quartiles_us=[low, high])
+            self.result["contenders"][name].update(
+                median_us=median, quartiles_us=[low, high], cold_us=statistics.median(times[::TURN])
+            )
         for name, compiled in self._compiled.items():
             stats = compiled.stats()
             self.result["contenders"][name].update(
-                replays=stats.replays, captures=stats.captures, fallbacks=list(map(str, stats.fallbacks))
+                replays=stats.replays, captures=stats.captures, right_guesses=stats.right_guesses, fallbacks=list(map(str, stats.fallbacks))
             )
 
 

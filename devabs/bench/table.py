@@ -17,11 +17,11 @@ def _measured(result: dict[str, Any]) -> list[dict[str, Any]]:
     return [workload for workload in result["workloads"] if "contenders" in workload]
 
 
-def speedups(result: dict[str, Any]) -> dict[str, float]:
+def speedups(result: dict[str, Any], figure: str = "median_us") -> dict[str, float]:
     """The geometric mean of devabs's speed-up over each other contender."""
     rows = [workload["contenders"] for workload in _measured(result)]
     others = [name for name in _ORDER[:-1] if rows and name in rows[0]]
-    return {n: statistics.geometric_mean(row[n]["median_us"] / row[DEVABS]["median_us"] for row in rows) for n in others}
+    return {n: statistics.geometric_mean(row[n][figure] / row[DEVABS][figure] for row in rows) for n in others}
 
 
 def problems(result: dict[str, Any]) -> list[str]:

@@ -59,7 +59,7 @@ def backend_for(inductor: Mapping[str, Any]) -> Backend:
 def dynamo_backend(
     module: torch.fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """``torch.compile(fn, backend="devabs")``. ``options`` takes streams, replay and on_race beside Inductor's."""
+    """``torch.compile(fn, backend="devabs")``. ``options`` takes devabs's own beside Inductor's."""
     settings = dict(options or {})
     if "device" in settings:
         raise UsageError("torch.compile follows the inputs. Call it inside devabs.device_guard, or use devabs.compile.")

@@ -43,7 +43,7 @@ class Capture:
         self.tensors = {position: weakref.ref(args[position]) for position in pinned}
         for position in pinned:
             self.addresses[position] = args[position].data_ptr()
-        self._ops, self._staged, self._observed = ops, staged, "observe" in ops.capabilities
+        self._ops, self._index, self.staged, self._observed = ops, index, staged, "observe" in ops.capabilities
         self._written = [position for position in staged if position in job.written]
         self._flattened = {p for p in staged if not is_dense(args[p]) and (p not in job.written or 0 in args[p].stride())}
         self._buffers: dict[int, torch.Tensor] = {}
@@ -74,12 +74,35 @@ class Capture:
     def fits(self, args: list[Any]) -> bool:
         return same_addresses(args, self.addresses, self.pinned)
 
-    def run(self, args: list[Any], stream: Any) -> list[Any]:
-        if len(self._staged) == 1 and not self._flattened:
-            self._targets[0].copy_(args[self._staged[0]])
-        elif self._staged:
-            copy_all(self._targets, [self._side(position, args[position]) for position in self._staged])
+    def _start(self, inputs: list[torch.Tensor], stream: Any) -> None:
+        if self._flattened:
+            inputs = list(map(self._side, self.staged, inputs))
+        if len(inputs) == 1:
+            self._targets[0].copy_(inputs[0])
+        elif inputs:
+            copy_all(self._targets, inputs)
         self._ops.replay(self._graph, stream)
+
+    def start_early(self, inputs: list[torch.Tensor], token: object) -> bool:
+        """Launch the graph on a guess, if the current stream is the one that it last ran on."""
+        ops, lane, index = self._ops, self.lane, self._index
+        if ops.current_device() != index or (stream := ops.current_stream(index)) != lane.stream:
+            return False
+        if ops.is_capturing(stream):
+            return False
+        inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
+        if ops.queues_on_host:  # the host must not run on beside it, since the call may come to free its inputs
+            ops.launch(stream, lambda: self._start(inputs, stream))
+            ops.drain(stream, index)
+        else:
+            self._start(inputs, stream)
+        ops.record_event(lane.done, stream)
+        lane.started = id(self), token
+        return True
+
+    def run(self, args: list[Any], stream: Any, started: bool) -> list[Any]:
+        if not started:
+            self._start([args[position] for position in self.staged], stream)
         outputs = self._outputs or self._recipe(self._results.check())
         if self._written:
             # Through .data: whoever compiled the write has already counted it in the tensor's version.

@@ -20,6 +20,7 @@ from devabs.execution.backend import backend_for
 from devabs.execution.options import Options
 from devabs.execution.report import Kind, Stats
 from devabs.execution.session import Session, current_session
+from devabs.execution.speculation import Call, current_call
 from devabs.frontend import dynamo
 from devabs.runtime import device as devices
 from devabs.runtime.opaque import never_a_frame
@@ -88,11 +89,19 @@ class CompiledFunction:
             if not (session.calls and where and where.type == ops.info.torch_device and where.index in (None, index)):
                 self._check_devices(ops, index, args, kwargs)
             devices.enter_device(ops, index)
-        token, runs = current_session.set(session), session.runs
+        call = Call(id(sys._getframe()), args, kwargs) if session.options.speculate else None
+        tokens, runs = (current_session.set(session), current_call.set(call)), session.runs
         try:
+            if call and (guess := session.speculation.guess):
+                with session.lock:
+                    guess.launch(call)
             result = self._run(*args, **kwargs)
         finally:
-            current_session.reset(token)
+            current_session.reset(tokens[0])
+            current_call.reset(tokens[1])
+            if call and call.launched is not None:
+                with session.lock:
+                    session.speculation.settle(call)
             if device is not None:
                 devices.exit_device()
         session.calls += 1

@@ -13,6 +13,7 @@ class Job(Protocol):
     persistent: frozenset[int]  # arguments that are known to stay where they are
     fixed: frozenset[int]  # arguments that must not be copied, since only part of them is written
     symbolic: bool  # whether sizes can differ between calls
+    harmless: bool  # whether it has no effect but its results, whatever its inputs hold
     may_alias: bool  # whether a written argument can overlap another
 
     @property

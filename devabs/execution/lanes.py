@@ -23,6 +23,7 @@ class Lane:
         self.stream = stream  # where it last ran
         self.done = ops.new_event(index, False)
         self.captures: list[Capture] = []
+        self.started: object = None  # the early launch whose results its memory holds
 
 
 class Lanes:

@@ -38,7 +38,7 @@ class _OnUserStreams:
 class Region:
     """A ``Job``. If it cannot be captured, its segments still replay one by one."""
 
-    may_alias = True
+    may_alias, harmless = True, False
     persistent = frozenset[int]()
 
     def __init__(

@@ -51,7 +51,7 @@ class Replayer:
         with session.lock:
             shape = self._shape(job, args)
             capture = self._find(job, shape, args, stream, session)
-            replayed = capture and self._replay(capture, args, stream, session)
+            replayed = capture and self._replay(job, capture, args, stream, session)
         if isinstance(replayed, Tasks):
             ops.drain(stream, self._index)
             return replayed.check()
@@ -123,14 +123,16 @@ class Replayer:
         session.captures += 1
         return capture
 
-    def _replay(self, capture: Capture, args: list[Any], stream: Any, session: Session) -> list[Any] | Tasks:
+    def _replay(self, job: Job, capture: Capture, args: list[Any], stream: Any, session: Session) -> list[Any] | Tasks:
+        started = job.harmless and session.speculation.confirms(capture, args)
+        capture.lane.started = None
         results: list[Any] | Tasks
         if self._ops.queues_on_host:
             # One launch, so that nothing comes between the copies and the replay, and no wait under the lock.
             results = tasks = Tasks()
-            self._ops.launch(stream, tasks(lambda: tasks.results.extend(capture.run(args, stream))))
+            self._ops.launch(stream, tasks(lambda: tasks.results.extend(capture.run(args, stream, started))))
         else:
-            results = capture.run(args, stream)
+            results = capture.run(args, stream, started)
         self._ops.record_event(capture.lane.done, stream)
         capture.replays += 1
         session.replays += 1

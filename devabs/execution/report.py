@@ -33,6 +33,8 @@ class Stats:
     replays: int
     fallbacks: tuple[Fallback, ...]
     bytes_held: int  # device memory held for replay
+    right_guesses: int  # replays that were launched ahead of the guards
+    wrong_guesses: int  # such launches whose results were not used
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from devabs.execution.program_job import ProgramJob, Wrapper
 from devabs.execution.replay import Replayer
 from devabs.execution.report import Shown
 from devabs.execution.session import Home, Session
+from devabs.execution.speculation import current_call
 from devabs.frontend import declarations
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.inductor import Lowered
@@ -41,6 +42,8 @@ class GraphRunner:
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         session, chosen = self._home.for_backward() if self.lowered.is_backward else self._home.for_forward()
         session.runs += 1
+        if call := current_call.get():
+            call.graphs += 1
         # A backend that shares its torch device with others is told apart by the thread's current device.
         key = chosen and (chosen, chosen.current_device())
         bound = session.bound.get(self)

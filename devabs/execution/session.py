@@ -13,6 +13,7 @@ from devabs.errors import ReplayError
 from devabs.execution.lanes import Lanes
 from devabs.execution.options import Options
 from devabs.execution.report import Fallback, Kind, Shown, Stats
+from devabs.execution.speculation import Speculation
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.device import chosen_backend
 
@@ -30,6 +31,7 @@ class Session:
         self.shown: dict[object, Shown] = {}
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self.bound: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self.speculation = Speculation()
         self.lock = threading.RLock()
         self._lanes: dict[tuple[DeviceOpOverrides, int], Lanes] = {}
 
@@ -58,7 +60,8 @@ class Session:
     def stats(self) -> Stats:
         with self.lock:
             held = sum(lanes.bytes_held() for lanes in self._lanes.values())
-        return Stats(self.calls, len(self.graphs), self.captures, self.replays, tuple(self.fallbacks), held)
+        counts = self.calls, len(self.graphs), self.captures, self.replays
+        return Stats(*counts, tuple(self.fallbacks), held, self.speculation.hits, self.speculation.misses)
 
 
 current_session: ContextVar[Session | None] = ContextVar("devabs_session", default=None)

@@ -9,13 +9,13 @@ import torch
 
 from devabs.frontend import kernels
 from devabs.frontend.expressions import callee, constant, is_pure, names
-from devabs.frontend.operators import Behaviour, behaviour
+from devabs.frontend.operators import Behaviour, behaviour, is_total
 
 Arguments = dict[int | str, ast.expr]
 
 
 def describe_call(
-    call: ast.Call, namespace: Mapping[str, Any], cpp: Mapping[str, list[bool]], tensors: Container[str]
+    call: ast.Call, namespace: Mapping[str, Any], cpp: Mapping[str, kernels.Kernel], tensors: Container[str]
 ) -> tuple[Behaviour, Arguments] | None:
     """Return what a call does and its arguments, or None if it is not understood."""
     name, positional = callee(call), list(call.args)
@@ -30,11 +30,11 @@ def describe_call(
         return None
 
     if name in cpp:
-        return _kernel(name, cpp[name] if len(cpp[name]) == len(positional) else [], arguments), arguments
+        return _kernel(name, cpp[name], len(positional), arguments), arguments
     if method == "run" and "stream" in keywords and (kernel := name.removesuffix(".run")) in namespace:
-        return _kernel(kernel, kernels.triton_constness(namespace[kernel], len(positional)), arguments), arguments
+        return _kernel(kernel, kernels.triton_kernel(namespace[kernel], len(positional)), len(positional), arguments), arguments
     if name.startswith("extern_kernels."):
-        return Behaviour(method, written=frozenset({"out"})), arguments
+        return Behaviour(method, written=frozenset({"out"}), total=is_total(method)), arguments
     if isinstance(op := _look_up(name, namespace), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         constants = {key: constant(value) for key, value in keywords.items()}
         described = behaviour(op, [constant(argument) for argument in positional], constants)
@@ -43,9 +43,9 @@ def describe_call(
     return None
 
 
-def _kernel(name: str, const: list[bool], arguments: Arguments) -> Behaviour:
-    read_only = {position for position, is_const in enumerate(const) if is_const}
-    return Behaviour(name, written=frozenset(arguments.keys() - read_only))
+def _kernel(name: str, kernel: kernels.Kernel, count: int, arguments: Arguments) -> Behaviour:
+    read_only = {position for position, is_const in enumerate(kernel.const) if is_const and len(kernel.const) == count}
+    return Behaviour(name, written=frozenset(arguments.keys() - read_only), total=kernel.total)
 
 
 def _look_up(dotted: str, namespace: Mapping[str, Any]) -> object:

@@ -43,6 +43,7 @@ class Lowered:
     is_backward: bool = False
     persistent: frozenset[int] = frozenset()  # parameters and buffers
     realigned: frozenset[int] = frozenset()
+    checks_indices: bool = True
     function: str = "call"
 
     def device(self, args: Sequence[object]) -> torch.device:
@@ -57,7 +58,8 @@ class Lowered:
     def read(self, args: Sequence[object]) -> Reading:
         if self.namespace is None:
             raise Unreadable("it is not a Python module")
-        return read(ast.parse(self.source), self.function, self.namespace, args, self.device(args))
+        with config.patch(assert_indirect_indexing=self.checks_indices):
+            return read(ast.parse(self.source), self.function, self.namespace, args, self.device(args))
 
 
 def checked_options(options: Mapping[str, Any] | None, mode: str | None) -> dict[str, Any]:
@@ -151,6 +153,7 @@ def _lowered(graph: CompiledFxGraph) -> Lowered:
         # A backward calls the forward's results static too, which only holds for Inductor's own graphs.
         persistent=frozenset(() if is_backward else graph.fx_kwargs.get("static_input_idxs") or ()),
         realigned=frozenset(graph.inputs_to_check),
+        checks_indices=config.assert_indirect_indexing,
     )
 
 

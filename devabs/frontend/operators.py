@@ -1,5 +1,6 @@
 """What a call of a torch operator does to its arguments, from its schema and tags."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,10 @@ GENERATOR, HIDDEN_STATE = "<generator>", "<hidden state>"
 _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_", "aten::lift", "aten::data", "prims::view_of")
 _RESHAPE_STORAGE = ("aten::set_", "aten::resize_", "inductor::resize_storage_bytes_", "aten::set_data")
 _CHECK_ON_HOST = ("aten::_linalg_check_errors", "aten::_assert_scalar", "aten::_print")
+_TOTAL = re.compile(
+    r"(aten::)?(mm|bmm|addmm|bias_addmm|baddbmm|convolution|cat|_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?"
+    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?)"
+)
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 
 
@@ -27,7 +32,13 @@ class Behaviour:
     changes_storage: bool = False
     random: bool = False
     hidden_state: bool = False
+    total: bool = False
     uncapturable: str | None = None
+
+
+def is_total(name: str) -> bool:
+    """Whether a library call is known to accept any values."""
+    return bool(_TOTAL.fullmatch(name))
 
 
 def behaviour(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Behaviour:
@@ -60,6 +71,7 @@ def behaviour(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> 
         or any(result.alias_info for overload in overloads for result in overload._schema.returns),
         changes_storage="inplace_view" in tags or name in _RESHAPE_STORAGE,
         random=random,
+        total=is_total(name),
         hidden_state=not declared.overlap or name in _CHECK_ON_HOST,
         uncapturable=_why_uncapturable(name, tags, collective, declared.capture),
     )

@@ -41,7 +41,7 @@ def read(
 
 class _Reader:
     def __init__(
-        self, namespace: Mapping[str, Any], cpp: dict[str, list[bool]], args: Sequence[object], device: torch.device
+        self, namespace: Mapping[str, Any], cpp: dict[str, kernels.Kernel], args: Sequence[object], device: torch.device
     ) -> None:
         self.namespace, self.cpp, self.args, self.device = namespace, cpp, args, device
         self.inputs: list[str] = []
@@ -237,6 +237,7 @@ class _Reader:
                 barrier=elsewhere,
                 on_host=does.hidden_state,
                 random=does.random,
+                total=does.total,
                 uncapturable=f"{does.name} touches memory off {self.device}" if elsewhere else does.uncapturable,
                 touched=(tuple(text for text, _ in read), (*(text for text, _ in written), *defined)),
             ),

@@ -20,6 +20,12 @@ def _same_addresses(tensors: list[Any], addresses: list[int | None], positions: 
 same_addresses = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _same_addresses)
 
 
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return a test that its arguments are like these in all but their values, under the same dispatch modes."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def is_persistent(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a parameter, a module's buffer, or marked with ``mark_static_address``."""
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")

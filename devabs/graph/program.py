@@ -22,6 +22,7 @@ class Launch:
     barrier: bool = False  # runs on the caller's stream, after everything before it and before everything after
     on_host: bool = False  # must run on the calling thread, where launches are otherwise queued to others
     random: bool = False  # draws from a generator, so it is launched afresh beside a replay
+    total: bool = False  # no values in its inputs can make it fail, hang or leave its buffers
     uncapturable: str | None = None  # why it cannot be part of a captured graph
     touched: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # expressions for the tensors read and written
 

@@ -40,6 +40,20 @@ class CudaBackend(TorchDeviceBackend):
         return self._known[key]
 
     @hookimpl
+    def record_event(self, event: Any, stream: torch.cuda.Stream) -> None:
+        if type(event) is super:  # a devabs.Event: going round torch's Python layer pays for ours
+            torch._C._CudaEventBase.record(event.__self__, stream)  # type: ignore[attr-defined]
+        else:
+            event.record(stream)
+
+    @hookimpl
+    def wait_event(self, stream: torch.cuda.Stream, event: Any) -> None:
+        if type(event) is super:
+            torch._C._CudaEventBase.wait(event.__self__, stream)  # type: ignore[attr-defined]
+        else:
+            event.wait(stream)
+
+    @hookimpl
     def default_stream(self, index: int) -> torch.cuda.Stream:
         return torch.cuda.default_stream(index)
 

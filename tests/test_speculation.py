@@ -1,0 +1,154 @@
+"""Launching a graph ahead of the guards. A wrong guess must leave no trace."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import ints, same
+from torch import nn
+
+import devabs
+
+pytestmark = pytest.mark.devabs(capability="capture")
+
+OFFSET = 1
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Parameter(ints(8, 8)), nn.Parameter(ints(8, 8))
+        self.scale = 2
+
+    def forward(self, x, y):
+        return (x @ self.left).relu() * self.scale - y @ self.right + OFFSET
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def model(place):
+    return Pair().to(place)
+
+
+def agrees(fast, model, calls=1, rows=4):
+    for _ in range(calls):
+        x, y = (ints(rows, 8, device=model.left.device) for _ in range(2))
+        same(fast(x, y=y), model(x, y=y))
+
+
+@pytest.fixture
+def fast(model):
+    agrees(fast := devabs.compile(model), model, 5)
+    assert fast.stats().right_guesses == 2
+    return fast
+
+
+def test_it_has_an_off_switch(model):
+    agrees(fast := devabs.compile(model, speculate=False), model, 6)
+    assert (fast.stats().replays, fast.stats().right_guesses) == (5, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "wrong"),
+    [
+        ("model.scale = 3", 1),
+        ("monkeypatch.setitem(globals(), 'OFFSET', 5)", 1),
+        ("model.left, model.right = model.right, model.left", 1),
+        ("model.left.add_(1)", 0),
+        ("model.left.data = model.left + 1", 0),
+        ("model.left = nn.Parameter(model.left + 1)", 0),
+    ],
+)
+def test_a_change_is_seen_at_once_and_guessing_resumes(change, wrong, fast, model, monkeypatch):
+    exec(change, globals(), locals())
+    agrees(fast, model, 8)
+    assert fast.stats().wrong_guesses == wrong and fast.stats().right_guesses > 2
+
+
+def test_other_shapes_and_spellings_launch_nothing(fast, model, place):
+    agrees(fast, model, rows=5)
+    same(fast(x := ints(4, 8, device=place), x), model(x, x))
+    assert fast.stats().wrong_guesses == 0
+
+
+def test_a_hook_that_writes_ahead_of_the_graph_is_seen(fast, model):
+    model.register_forward_pre_hook(torch._dynamo.disable(lambda module, args: module.left.data.add_(1) is None or None))
+    for _ in range(5):
+        x, y = (ints(4, 8, device=model.left.device) for _ in range(2))
+        same(fast(x, y=y), model.forward(x, y))
+    assert fast.stats().right_guesses == 2
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_eager_code_ahead_of_the_graph_is_seen(always, model, place):
+    writes = [always]
+
+    @torch._dynamo.disable
+    def prepare(x):
+        x.data.add_(writes[0])
+
+    def fn(x, y):
+        prepare(x)
+        return model(x, y)
+
+    fast = devabs.compile(fn)
+    for call in range(8):
+        writes[0] = always or call > 5
+        x, y = ints(4, 8, device=place), ints(4, 8, device=place)
+        same(fast(x, y), model(x, y))
+    assert fast.stats().replays > 5 and fast.stats().right_guesses == 0
+
+
+def test_freed_weights_are_not_read_or_held(fast, model, place):
+    model.right.untyped_storage().resize_(0)
+    with pytest.raises(devabs.UsageError, match="no memory"):
+        fast(x := ints(4, 8, device=place), y=x + 1)
+    old = weakref.ref(model.right)
+    model.right = nn.Parameter(ints(8, 8, device=place))
+    gc.collect()
+    assert old() is None
+    agrees(fast, model)
+    assert fast.stats().wrong_guesses == 0
+
+
+def test_an_index_that_only_the_new_weights_allow(place):
+    tables = [ints(4, 8, device=place), ints(400, 8, device=place)]
+    module = nn.Embedding.from_pretrained(tables[0])
+    fast, kept = devabs.compile(module), module.weight
+    for _ in range(6):
+        same(fast(torch.tensor([3], device=place)), kept[3:])
+    module.weight = nn.Parameter(tables[1])
+    same(fast(torch.tensor([399], device=place)), tables[1][399:])
+    assert fast.stats().wrong_guesses == 0
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.add_(1) * 2, lambda x: x + torch.rand_like(x)], ids=["writes", "draws"])
+def test_a_graph_with_effects_is_never_guessed(fn, place):
+    fast = devabs.compile(fn)
+    for _ in range(6):
+        fast(ints(4, device=place))
+    assert fast.stats().replays == 5 and fast.stats().right_guesses + fast.stats().wrong_guesses == 0
+
+
+def test_calls_that_keep_changing_are_seldom_guessed(fast, model):
+    for call in range(120):
+        model.scale = 2 + call // 4 % 2
+        agrees(fast, model)
+    assert 0 < fast.stats().wrong_guesses <= 4
+
+
+def test_threads_do_not_take_each_others_results(fast, model, devabs_device):
+    def work(_):
+        with devabs.device_guard(devabs_device), torch.no_grad():
+            agrees(fast, model, 100)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+    assert fast.stats().right_guesses > 2
