@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import ints, same
+from helpers import ints, run_python, same
 from torch import nn
 
 import devabs
@@ -79,7 +79,9 @@ def test_other_shapes_and_spellings_launch_nothing(fast, model, place):
 
 
 def test_a_hook_that_writes_ahead_of_the_graph_is_seen(fast, model):
-    model.register_forward_pre_hook(torch._dynamo.disable(lambda module, args: module.left.data.add_(1) is None or None))
+    model.register_forward_pre_hook(
+        torch._dynamo.disable(lambda module, args: module.left.data.add_(1) is None or None)
+    )
     for _ in range(5):
         x, y = (ints(4, 8, device=model.left.device) for _ in range(2))
         same(fast(x, y=y), model.forward(x, y))
@@ -126,7 +128,49 @@ def test_an_index_that_only_the_new_weights_allow(place):
         same(fast(torch.tensor([3], device=place)), kept[3:])
     module.weight = nn.Parameter(tables[1])
     same(fast(torch.tensor([399], device=place)), tables[1][399:])
-    assert fast.stats().wrong_guesses == 0
+    assert fast.stats().right_guesses > 0 and fast.stats().wrong_guesses == 1
+
+
+LOOKUPS = {
+    "embedding": lambda table, ids: nn.functional.embedding(ids, table),
+    "two indices": lambda table, ids: table[ids, ids - 5] + table[:, ids].sum(0),
+    "gather": lambda table, ids: table.gather(1, ids.expand(8, -1)),
+    "an index of an index": lambda table, ids: table[table.argmax(1)[ids]],
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_lookups_are_guessed_and_still_checked(name, place):
+    fast = devabs.compile(LOOKUPS[name])
+    for _ in range(6):
+        table, ids = torch.randperm(64, device=place).view(8, 8).float(), torch.randint(8, (3,), device=place)
+        same(fast(table, ids), LOOKUPS[name](table, ids))
+    assert fast.stats().right_guesses == 3
+    if place.type == "cpu":  # a device's assert ends the process's use of it
+        for bad in (8, -9):
+            with pytest.raises(RuntimeError, match="index out of bounds"):
+                fast(table, torch.tensor([0, bad, 1]))
+        same(fast(table, ids), LOOKUPS[name](table, ids))
+
+
+@pytest.mark.cuda
+def test_an_index_out_of_range_trips_the_devices_assert():
+    run_python("""
+        import pytest, torch, devabs
+        fast, table = devabs.compile(lambda table, ids: table[ids]), torch.ones(4, 8, device="cuda")
+        for _ in range(5):
+            fast(table, torch.tensor([3], device="cuda"))
+        assert fast.stats().right_guesses
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            fast(table, torch.tensor([4], device="cuda")).cpu()
+    """)
+
+
+def test_kernels_without_index_checks_are_never_guessed(place):
+    fast = devabs.compile(lambda t, ids: t.index_add(0, ids, t), options={"assert_indirect_indexing": False})
+    for _ in range(6):
+        fast(ints(4, device=place), torch.arange(4, device=place))
+    assert fast.stats().replays == 5 and fast.stats().right_guesses == 0
 
 
 @pytest.mark.parametrize("fn", [lambda x: x.add_(1) * 2, lambda x: x + torch.rand_like(x)], ids=["writes", "draws"])

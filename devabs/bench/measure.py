@@ -112,7 +112,10 @@ class Measurement:
         for name, compiled in self._compiled.items():
             stats = compiled.stats()
             self.result["contenders"][name].update(
-                replays=stats.replays, captures=stats.captures, right_guesses=stats.right_guesses, fallbacks=list(map(str, stats.fallbacks))
+                replays=stats.replays,
+                captures=stats.captures,
+                right_guesses=stats.right_guesses,
+                fallbacks=list(map(str, stats.fallbacks)),
             )
 
 

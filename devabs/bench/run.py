@@ -1,5 +1,6 @@
 """Runs the workloads, each in a process of its own: compiled side by side, then timed one at a time."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import platform
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from torch._inductor.async_compile import shutdown_compile_workers
 
 import devabs
 from devabs.bench.measure import Config, Measurement
@@ -19,6 +21,7 @@ def _worker(name: str, config: Config, pipe: multiprocessing.connection.Connecti
     try:
         measurement = Measurement(name, config)
         measurement.prepare(lambda stage: pipe.send(("stage", stage)))
+        shutdown_compile_workers()
         pipe.send(("ready", None))
         pipe.recv()
         measurement.time()
@@ -31,12 +34,14 @@ def _worker(name: str, config: Config, pipe: multiprocessing.connection.Connecti
 
 
 def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
-    results: dict[str, Any] = {}
+    """Measure the workloads. After an interrupt, the result still holds those that were finished."""
+    results: dict[str, Any] = {name: {"workload": name, "failed": "the run was interrupted"} for name in names}
     columns = TextColumn("{task.description:14}"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.fields[stage]}")
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as progress:
+    with Progress(*columns, console=Console(stderr=True, log_path=False), refresh_per_second=1) as progress:
         tasks = {name: progress.add_task(name, total=9, stage="waiting", start=False) for name in names}
-        for start in range(0, len(names), jobs):
-            results.update(_wave(names[start : start + jobs], config, progress, tasks))
+        with contextlib.suppress(KeyboardInterrupt):
+            for start in range(0, len(names), jobs):
+                _wave(names[start : start + jobs], config, progress, tasks, results)
     place = config.device.torch_device
     return {
         "devabs": devabs.__version__,
@@ -51,8 +56,10 @@ def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
     }
 
 
-def _wave(names: Sequence[str], config: Config, progress: Progress, tasks: dict[str, Any]) -> dict[str, Any]:
-    context, results = multiprocessing.get_context("spawn"), {}
+def _wave(
+    names: Sequence[str], config: Config, progress: Progress, tasks: dict[str, Any], results: dict[str, Any]
+) -> None:
+    context, done = multiprocessing.get_context("spawn"), set()
     pipes, processes = {}, []
     for name in names:
         pipes[name], theirs = context.Pipe()
@@ -67,11 +74,14 @@ def _wave(names: Sequence[str], config: Config, progress: Progress, tasks: dict[
             for pipe in multiprocessing.connection.wait(list(waiting)):
                 name = waiting[pipe]
                 try:
-                    kind, value = pipe.recv()  # type: ignore[union-attr]
+                    kind, value = pipes[name].recv()
                 except EOFError:
                     kind, value = "done", {"workload": name, "failed": "its process died"}
                 progress.update(tasks[name], advance=1, stage=value if kind == "stage" else kind)
+                if not progress.console.is_terminal:
+                    progress.console.log(name, value if kind == "stage" else kind)
                 if kind == "done":
+                    done.add(name)
                     results[name] = value
                     progress.update(tasks[name], completed=9)
                 if kind != "stage":
@@ -79,13 +89,13 @@ def _wave(names: Sequence[str], config: Config, progress: Progress, tasks: dict[
 
     try:
         follow({pipe: name for name, pipe in pipes.items()})
-        for name in [name for name in names if name not in results]:
+        for name in [name for name in names if name not in done]:
             progress.update(tasks[name], stage="timing")
             pipes[name].send(None)
             follow({pipes[name]: name})
-            processes[names.index(name)].join(20)  # or its shutdown would run beside the next one's timing
+            processes[names.index(name)].kill()  # or its shutdown would run beside the next one's timing
+            processes[names.index(name)].join()
     finally:
         for process in processes:
             process.kill()
             process.join()
-    return results

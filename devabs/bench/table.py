@@ -59,8 +59,9 @@ def show(result: dict[str, Any]) -> None:
         if rows[0]["contenders"][DEVABS]["peak_reserved_mib"] is not None:
             table("Peak reserved MiB, weights included", lambda c: f"{c['peak_reserved_mib']:.0f}")
         table("Distance from eager, where a stale output scores 1", lambda c: f"{c['error']:.3f}")
+    cold = speedups(result, "cold_us")
     for name, factor in speedups(result).items():
-        console.print(f"devabs over {name}: {factor:.2f}x (geomean)")
+        console.print(f"devabs over {name}: {factor:.2f}x (geomean), {cold[name]:.2f}x on the first call of a turn")
     for workload in result["workloads"]:
         if "skipped" in workload:
             console.print(f"{workload['workload']} skipped: {workload['skipped']}")

@@ -30,7 +30,9 @@ def emit_region(placed: Placed, position: int, backends: Backends) -> str:
 
 
 def region_streams(region: Op) -> list[int]:
-    return list(dict.fromkeys(op.stream for op in region.ops if op.stream is not None and op.operation != "record_stream"))
+    return list(
+        dict.fromkeys(op.stream for op in region.ops if op.stream is not None and op.operation != "record_stream")
+    )
 
 
 class _Emitter:
@@ -238,7 +240,9 @@ class _Scope:
             out.add(f"{op.result} = {e.on(op.stream).codegen_query_stream(stream, e.index(op.stream))}")
 
     def event_on_host(self, op: Op) -> None:
-        on = [o.stream for top in self.placed.ops for o in (top, *top.ops) if o.event == op.event and o.stream is not None]
+        on = [
+            o.stream for top in self.placed.ops for o in (top, *top.ops) if o.event == op.event and o.stream is not None
+        ]
         if op.operation == "elapsed_time" or not on:  # the event knows its backend, and we do not
             self.out.add(f"{op.result} = ask_event({op.operation.removesuffix('_event')!r}, {', '.join(op.operands)})")
         elif op.operation == "query_event":
@@ -279,9 +283,9 @@ class _Scope:
 
     def make_current(self, op: Op) -> DeviceKey | None:
         """Set the streams that the op expects, and return the device to guard."""
-        for device, stream in op.setting.streams:
+        for where, stream in op.setting.streams:
             if not self.e.captured or stream == op.stream:
-                self.e.switch(device, stream)
+                self.e.switch(where, stream)
         device = op.setting.device
         if device is None and op.stream is not None:  # setting a stream may have moved the current device
             own = self.placed.devices[op.stream]

@@ -14,6 +14,7 @@ from devabs.execution.stream_runner import StreamRunner
 from devabs.frontend import cutting, patches
 from devabs.frontend.inductor import checked_options
 from devabs.frontend.segments import segment
+from devabs.runtime.device import backend_running, chosen_backend
 
 _not_patched = patches.install()
 
@@ -31,11 +32,22 @@ class Backend:
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         home = Home(self.options)
         if cutting.has_native_streams(module):
-            return _in_eager(module, home, f"torch traced its streams itself, because {_not_patched or 'DDP split the graph'}")
+            return _in_eager(
+                module, home, f"torch traced its streams itself, because {_not_patched or 'DDP split the graph'}"
+            )
         if cutting.needs_cutting(module, inputs):
             return StreamRunner(segment(module, inputs, lambda m, i: Segment(m, i, self.inductor, home)), home)
-        whole = Segment(module, inputs, self.inductor, home)
+        whole = Segment(module, inputs, self.inductor, home, defer_checks=_may_be_guessed(inputs))
         return whole if whole.written else whole.compiled
+
+
+def _may_be_guessed(inputs: list[Any]) -> bool:
+    """Whether this is an inference graph on one device that replays. Options play no part: they share kernels."""
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    if len({t.device for t in tensors}) != 1 or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+        return False
+    ops = backend_running(tensors[0].device.type, chosen_backend.get())
+    return ops is not None and "capture" in ops.capabilities
 
 
 def _in_eager(module: torch.fx.GraphModule, home: Home, reason: str) -> Callable[..., Any]:

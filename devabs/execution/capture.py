@@ -36,7 +36,14 @@ class Capture:
     """Reads the ``pinned`` arguments where they are, and copies of the ``staged`` ones."""
 
     def __init__(
-        self, job: Job, args: list[Any], pinned: list[int], staged: list[int], ops: DeviceOpOverrides, index: int, lane: Lane
+        self,
+        job: Job,
+        args: list[Any],
+        pinned: list[int],
+        staged: list[int],
+        ops: DeviceOpOverrides,
+        index: int,
+        lane: Lane,
     ) -> None:
         self.lane, self.pinned, self.replays = lane, pinned, 0
         self.addresses: list[int | None] = [None] * len(args)
@@ -45,7 +52,9 @@ class Capture:
             self.addresses[position] = args[position].data_ptr()
         self._ops, self._index, self.staged, self._observed = ops, index, staged, "observe" in ops.capabilities
         self._written = [position for position in staged if position in job.written]
-        self._flattened = {p for p in staged if not is_dense(args[p]) and (p not in job.written or 0 in args[p].stride())}
+        self._flattened = {
+            p for p in staged if not is_dense(args[p]) and (p not in job.written or 0 in args[p].stride())
+        }
         self._buffers: dict[int, torch.Tensor] = {}
         self._homes: list[list[Capture]] = []
 

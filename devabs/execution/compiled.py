@@ -144,7 +144,9 @@ class CompiledFunction:
     def __reduce__(self) -> Any:
         module = getattr(self, "__module__", None)
         name = getattr(self, "__qualname__", "")
-        decorated = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module or ""))
+        decorated = functools.reduce(
+            lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module or "")
+        )
         return name if decorated is self else (CompiledFunction, (self._fn, self._settings))
 
 

@@ -24,7 +24,9 @@ def explain_call(compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict
         launches=sum(len(plan.program.launches) for plan in plans),
         races=list(session.races),
         fallbacks=list(session.fallbacks),
-        _schedule="\n".join(f"graph {n}\n{_lanes(plan)}" if plans[1:] else _lanes(plan) for n, plan in enumerate(plans)),
+        _schedule="\n".join(
+            f"graph {n}\n{_lanes(plan)}" if plans[1:] else _lanes(plan) for n, plan in enumerate(plans)
+        ),
     )
 
 
@@ -42,6 +44,8 @@ def _lanes(plan: Plan) -> str:
         elif isinstance(step, Run):
             after = waits.pop(step.stream, [])
             name = plan.program.launches[step.launch].name
-            rows[step.stream].append(f"    {step.launch:>3} {name}" + (f"  (after {', '.join(after)})" if after else ""))
+            rows[step.stream].append(
+                f"    {step.launch:>3} {name}" + (f"  (after {', '.join(after)})" if after else "")
+            )
             last[step.stream] = str(step.launch)
     return "\n".join(f"  stream {stream}\n" + "\n".join(rows[stream]) for stream in sorted(rows))

@@ -19,7 +19,7 @@ def input_storages(inputs: Sequence[Any]) -> InputStorages:
     found: InputStorages = {}
     for position, t in enumerate(inputs):
         if isinstance(t, torch.Tensor) and t.numel():
-            entry = (t.storage_offset() * t.element_size(), position, (tuple(t.shape), t.stride(), t.dtype))
+            entry = (int(t.storage_offset()) * t.element_size(), position, (tuple(t.shape), t.stride(), t.dtype))
             found.setdefault(t.untyped_storage().data_ptr(), []).append(entry)
     return found
 

@@ -21,7 +21,7 @@ class Placement:
 
     def __init__(self, job: Job) -> None:
         self._written, self._fixed = job.written, job.fixed
-        self._seen: dict[int, tuple[object, int]] = {}
+        self._seen: dict[int, tuple[Any, int]] = {}
         self._persistent = set(job.persistent)
         self._stays: set[int] = set()
         self._moves: Counter[int] = Counter()

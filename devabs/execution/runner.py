@@ -13,14 +13,15 @@ from devabs.execution.replay import Replayer
 from devabs.execution.report import Shown
 from devabs.execution.session import Home, Session
 from devabs.execution.speculation import current_call
-from devabs.frontend import declarations
+from devabs.frontend import declarations, index_checks
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.inductor import Lowered
 from devabs.frontend.tensors import ALIGNMENT
 from devabs.graph.dependences import has_branches
 from devabs.graph.pieces import Piece, split
 from devabs.graph.program import Program
-from devabs.overrides import DeviceOpOverrides, registry
+from devabs.overrides import DeviceOpOverrides
+from devabs.runtime.device import backend_running
 
 Run = Callable[[list[Any], Session], Sequence[Any]]
 
@@ -31,6 +32,7 @@ class _Read:
     device: torch.device
     aligned: frozenset[str]
     declared: object
+    returns_flag: bool  # its last result says whether its indices were in range
 
 
 class GraphRunner:
@@ -67,7 +69,9 @@ class GraphRunner:
                 if isinstance(value, torch.Tensor) and value.device.type != "cpu" and value.layout == torch.strided
                 if position in self.lowered.realigned or name in reading.realigned or not value.data_ptr() % ALIGNMENT
             }
-            self._read, self._wrappers = _Read(reading.program, device, frozenset(aligned), declarations.current()), {}
+            program, returns_flag = index_checks.without_check(reading.program)
+            self._read = _Read(program, device, frozenset(aligned), declarations.current(), returns_flag)
+            self._wrappers = {}
         return self._read
 
     def _bind(self, session: Session, chosen: DeviceOpOverrides | None, args: list[Any]) -> Run:
@@ -77,14 +81,15 @@ class GraphRunner:
         except Unreadable as reason:
             return self._stock(session, f"Inductor's own wrapper runs, because {reason}")
         kind = read.device.type
-        ops = chosen if chosen and chosen.info.torch_device == kind else registry.backend_of(kind)
+        ops = backend_running(kind, chosen)
         if ops is None:
             return self._stock(session, f"Inductor's own wrapper runs, because no backend drives {kind} devices")
         index = ops.current_device() if read.device.index is None else read.device.index
         replayed = self._can_replay(session, ops, read.program)
         pieces = split(read.program) if replayed else [Piece(read.program, False)]
         runs = [self._bind_piece(session, ops, index, read, piece, number) for number, piece in enumerate(pieces)]
-        return runs[0] if len(runs) == 1 else _in_turn(read.program, pieces, runs)
+        run = runs[0] if len(runs) == 1 else _in_turn(read.program, pieces, runs)
+        return _checked(run) if read.returns_flag else run
 
     def _stock(self, session: Session, reason: str) -> Run:
         session.fall_back("one stream", reason)
@@ -113,8 +118,8 @@ class GraphRunner:
         if piece.capturable and "multi_stream_capture" not in ops.capabilities:
             why, limits[1] = f"the {ops.name} backend captures one stream only", 1
         else:
-            why = f'more streams do not pay on {ops.name}{"" if piece.capturable or ops.queues_on_host else " without replay"}'
-            why += '; pass a number as streams= to use them anyway'
+            when = "" if piece.capturable or ops.queues_on_host else " without replay"
+            why = f"more streams do not pay on {ops.name}{when}; pass a number as streams= to use them anyway"
         if limits[piece.capturable] == 1 and options.streams != 1 and has_branches(program):
             session.fall_back("one stream", why)
 
@@ -160,6 +165,15 @@ def _replayed(job: ProgramJob, ops: DeviceOpOverrides, index: int) -> Run:
             return job.run(args)
         stream = ops.current_stream(index)
         return job.record(args, [stream, *scope.sides[stream]])
+
+    return run
+
+
+def _checked(unchecked: Run) -> Run:
+    def run(args: list[Any], session: Session) -> Sequence[Any]:
+        *results, in_range = unchecked(args, session)
+        index_checks.check(in_range)
+        return results
 
     return run
 

@@ -20,11 +20,18 @@ class Segment:
     Dynamo does not guard that, so we check it, and compile again for another overlap.
     """
 
-    def __init__(self, module: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any], home: Home):
+    def __init__(
+        self,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        options: Mapping[str, Any],
+        home: Home,
+        defer_checks: bool = False,
+    ) -> None:
         self._options, self._home = options, home
         self.runners: list[GraphRunner] = []
         self._module = _copied(module)
-        self.compiled, self.written = compile_graph(module, inputs, options, self._runner)
+        self.compiled, self.written = compile_graph(module, inputs, options, self._runner, defer_checks)
         self._variants: dict[object, Callable[..., Any] | str] = {}
         self._overlaps: dict[object, tuple[Any, ...]] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)

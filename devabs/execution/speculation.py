@@ -85,11 +85,13 @@ class Speculation:
         self._straight = stack
         staged = [args[position] for position in capture.staged]
         if call.launched is not None:
-            call.confirmed = capture.lane.started == (id(capture), call.token) and all(map(operator.is_, staged, call.launched))
+            call.confirmed = capture.lane.started == (id(capture), call.token) and all(
+                map(operator.is_, staged, call.launched)
+            )
             return call.confirmed
         self._streak = self._streak + 1 if self._last and self._last() is capture else 0
         self._last, self.guess = weakref.ref(capture), None
-        keys: dict[int, int | str] = {id(value): key for key, value in (*enumerate(call.args), *call.kwargs.items())}
+        keys: dict[int, Any] = {id(value): key for key, value in (*enumerate(call.args), *call.kwargs.items())}
         if self._streak >= self._patience and all(id(tensor) in keys for tensor in staged):
             self.guess = _Guess(capture, [keys[id(tensor)] for tensor in staged], call, args)
         return False

@@ -36,7 +36,7 @@ class StreamRunner:
     def __call__(self, *args: Any) -> Any:
         session, chosen = self._home.for_forward()
         session.runs += 1
-        caller = chosen and (chosen.name, chosen.current_device())
+        caller = (chosen.name, chosen.current_device()) if chosen else None
         if caller not in self._devices:
             self._devices[caller] = [(get_backend(name), index) for name, index in self._devices_used(caller)]
         found = [(ops, index, ops.current_stream(index)) for ops, index in self._devices[caller]]
@@ -129,7 +129,7 @@ class StreamRunner:
         accelerated = any(get_backend(name).info.torch_device != "cpu" for name, _ in placed.devices)
         host = [n for (name, _), n in placed.ambient.items() if get_backend(name).info.torch_device == "cpu"]
         repaired, found = races.repair(placed, frozenset(host if accelerated else ()))
-        names = {n: "the current stream" for n in placed.ambient.values()}
+        names = dict.fromkeys(placed.ambient.values(), "the current stream")
         names = {n: self._segmented.stream_names[name] for name, n in binding.streams.items()} | names
         policy = session.options.on_race
         for race in found:
@@ -151,7 +151,7 @@ def _runs_on(kind: tuple[str, int | None], chosen: DeviceKey | None, caller: Dev
     if current and get_backend(current[0]).info.torch_device == kind[0]:
         return current[0], current[1] if kind[1] is None else kind[1]
     ops = registry.backend_of(kind[0])
-    return ops and (ops.name, kind[1] or 0)
+    return (ops.name, kind[1] or 0) if ops else None
 
 
 @contextlib.contextmanager

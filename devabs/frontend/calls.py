@@ -32,7 +32,9 @@ def describe_call(
     if name in cpp:
         return _kernel(name, cpp[name], len(positional), arguments), arguments
     if method == "run" and "stream" in keywords and (kernel := name.removesuffix(".run")) in namespace:
-        return _kernel(kernel, kernels.triton_kernel(namespace[kernel], len(positional)), len(positional), arguments), arguments
+        return _kernel(
+            kernel, kernels.triton_kernel(namespace[kernel], len(positional)), len(positional), arguments
+        ), arguments
     if name.startswith("extern_kernels."):
         return Behaviour(method, written=frozenset({"out"}), total=is_total(method)), arguments
     if isinstance(op := _look_up(name, namespace), torch._ops.OpOverload | torch._ops.OpOverloadPacket):

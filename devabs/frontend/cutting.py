@@ -9,7 +9,18 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from devabs.frontend.facts import RESHAPED, WRITTEN, Facts, buffer_of, facts_of, is_inside_transform, name_of, source_line, tensors_of, value_of
+from devabs.frontend.facts import (
+    RESHAPED,
+    WRITTEN,
+    Facts,
+    buffer_of,
+    facts_of,
+    is_inside_transform,
+    name_of,
+    source_line,
+    tensors_of,
+    value_of,
+)
 from devabs.frontend.markers import is_marker
 from devabs.frontend.tensors import is_persistent
 
@@ -37,11 +48,17 @@ def has_markers(module: GraphModule) -> bool:
 
 def has_native_streams(module: GraphModule) -> bool:
     """Whether Dynamo's own tracing of streams got in, which Inductor can reorder."""
-    return any(
-        getattr(node.target, "namespace", None) == "streams"
-        or str(getattr(node.target, "_qualified_op_name", "")).startswith("streams::")
-        for node in module.graph.nodes
-    ) or len({node.meta["custom"]["stream"] for node in module.graph.nodes if "stream" in node.meta.get("custom", ())}) > 1
+    return (
+        any(
+            getattr(node.target, "namespace", None) == "streams"
+            or str(getattr(node.target, "_qualified_op_name", "")).startswith("streams::")
+            for node in module.graph.nodes
+        )
+        or len(
+            {node.meta["custom"]["stream"] for node in module.graph.nodes if "stream" in node.meta.get("custom", ())}
+        )
+        > 1
+    )
 
 
 def needs_cutting(module: GraphModule, inputs: list[object]) -> bool:
@@ -65,7 +82,9 @@ def is_copied(node: Node) -> bool:
     if node.op == "placeholder" or not isinstance(value_of(node), _SCALARS) or is_marker(node):
         return False
     if name_of(node) == "item":  # how Dynamo passes a Python float
-        return all(source.op == "placeholder" and not free_unbacked_symbols(value_of(node)) for source in node.all_input_nodes)
+        return all(
+            source.op == "placeholder" and not free_unbacked_symbols(value_of(node)) for source in node.all_input_nodes
+        )
     return all(not tensors_of(s) and (s.op == "placeholder" or is_copied(s)) for s in node.all_input_nodes)
 
 
@@ -215,7 +234,9 @@ class _Cutter:
         if part.kind != "compiled":
             return
         members = set(part.nodes)
-        given = [value_of(s) for node in part.nodes for s in node.all_input_nodes if s not in members and not is_copied(s)]
+        given = [
+            value_of(s) for node in part.nodes for s in node.all_input_nodes if s not in members and not is_copied(s)
+        ]
         if all(facts.is_view for facts in part.facts):
             part.kind = "eager"
         elif any(isinstance(v, (torch.Tensor, *_SCALARS)) and free_unbacked_symbols(v) for v in tree_leaves(given)):
@@ -262,7 +283,7 @@ def extract(module: GraphModule, part: Part, inputs: list[Node], outputs: list[N
 
 
 def inputs_of(nodes: list[Node]) -> list[Node]:
-    members, found = set(nodes), {}
+    members, found = set(nodes), dict[Node, None]()
     pending = [source for node in reversed(nodes) for source in reversed(node.all_input_nodes)]
     while pending:
         source = pending.pop()

@@ -21,7 +21,9 @@ WRITTEN, RESHAPED = "devabs_written", "devabs_reshaped"
 # These touch elements that their data chooses, so nothing is provable about where.
 _INDEXED = re.compile(r"_?(index|scatter|masked|put|gather|take|embedding|fill_diagonal)")
 _METADATA_ONLY = re.compile(r"new_|.*_like$|^(type|view|expand|reshape)_as$|^to$|^getattr$")
-_RANDOM = re.compile("rand|dropout|bernoulli|normal|uniform|multinomial|poisson|exponential|geometric|cauchy|rrelu|gumbel")
+_RANDOM = re.compile(
+    "rand|dropout|bernoulli|normal|uniform|multinomial|poisson|exponential|geometric|cauchy|rrelu|gumbel"
+)
 _WAITS_FOR_DEVICE = {"item", "tolist", "nonzero", "masked_select", "unique", "equal", "allclose"}
 
 
@@ -140,7 +142,9 @@ def facts_of(node: Node) -> Facts:
         accesses.append(Access(Region(buffer_of(tensor)), "create", variable_name(node), where))
 
     devices = frozenset(t.device for t in [*(t for t in inputs if t.dim() or t.device.type != "cpu"), *outputs])
-    crosses = len(devices) > 1 and not is_opaque and name in ("to", "copy_", "cpu", "type_as", "setitem", *_types(devices))
+    crosses = (
+        len(devices) > 1 and not is_opaque and name in ("to", "copy_", "cpu", "type_as", "setitem", *_types(devices))
+    )
     blocking = not (node.kwargs.get("non_blocking") or any(argument is True for argument in node.args))
     return Facts(
         accesses=tuple(accesses),

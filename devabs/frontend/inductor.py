@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch._inductor import compile_fx as stock
 from torch._inductor import config
+from torch._inductor.codegen import common
 from torch._inductor.output_code import CompiledFxGraph
 
 from devabs.errors import UsageError
-from devabs.frontend import facts
+from devabs.frontend import facts, index_checks
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.reader import Reading, read
 
@@ -62,6 +63,13 @@ class Lowered:
             return read(ast.parse(self.source), self.function, self.namespace, args, self.device(args))
 
 
+def makes_kernels_for(torch_device: str) -> bool:
+    if torch_device not in ("cpu", "cuda", "xpu"):  # Inductor looks for a vendor's only once, so not before it must
+        common.init_backend_registration()
+        return common.get_scheduling_for_device(torch_device) is not None
+    return True
+
+
 def checked_options(options: Mapping[str, Any] | None, mode: str | None) -> dict[str, Any]:
     """Return Inductor's settings for ``options`` and ``mode``, which mean what they do in torch.compile."""
     if options is not None and not isinstance(options, Mapping):
@@ -91,11 +99,16 @@ def _watch_cache_hits() -> None:
 
 
 def compile_graph(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any], runner: Callable[[Lowered], Boxed]
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any],
+    runner: Callable[[Lowered], Boxed],
+    defer_checks: bool = False,
 ) -> tuple[Callable[..., Any], frozenset[int]]:
     """Compile a graph, and return it with the positions of the inputs that it may write.
 
-    ``runner`` supplies what runs in place of each wrapper, the backward's included.
+    ``runner`` supplies what runs in place of each wrapper, the backward's included. ``defer_checks`` is for graphs
+    that may be launched on a guess.
     """
     _watch_cache_hits()
     nodes = module.graph.find_nodes(op="placeholder")
@@ -124,6 +137,9 @@ def compile_graph(
 
     known = config.get_config_copy()
     settings = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
+    if defer_checks and not written and index_checks.has_integers(module):
+        own_pass = settings.get("post_grad_custom_post_pass", config.post_grad_custom_post_pass)
+        settings["post_grad_custom_post_pass"] = own_pass or index_checks.DeferChecks()
     # AOTAutograd compiles for the way that inputs overlap, but leaves that out of its cache key.
     storages = [facts.buffer_of(value) for value in inputs if isinstance(value, torch.Tensor)]
     uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
@@ -157,11 +173,12 @@ def _lowered(graph: CompiledFxGraph) -> Lowered:
     )
 
 
-def _module_of(fn: object) -> dict[str, Any] | None:
+def _module_of(fn: Any) -> dict[str, Any] | None:
     """The globals of the generated ``call``, under whatever closures Inductor put around it."""
     if not inspect.isfunction(fn):
         return None
-    if fn.__globals__.get("call") is fn:
-        return fn.__globals__
+    namespace = fn.__globals__
+    if namespace.get("call") is fn:
+        return namespace
     inner = (_module_of(cell.cell_contents) for cell in fn.__closure__ or () if cell.cell_contents is not fn)
-    return next((namespace for namespace in inner if namespace is not None), None)
+    return next((found for found in inner if found is not None), None)

@@ -23,9 +23,16 @@ def cpp_kernels(module: ast.Module) -> dict[str, Kernel]:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [types, source, *_])):
                 const = tuple(kind.startswith("const ") for kind in ast.literal_eval(types))
-                may_fail = re.search(r"TORCH_CHECK|throw|div_floor|\bmod\(", ast.unparse(source))
-                kernels[name] = Kernel(const, config.assert_indirect_indexing and not may_fail)
+                kernels[name] = Kernel(
+                    const, config.assert_indirect_indexing and not _may_fail(name, ast.unparse(source))
+                )
     return kernels
+
+
+def _may_fail(name: str, cpp: str) -> bool:
+    """Whether a kernel holds a check, or may divide by an integer that comes from data."""
+    truncates = "_div" in name and re.search(r"int\d+_t\*|convert<u?int", cpp)
+    return bool(truncates or re.search(r"TORCH_CHECK|\bthrow\b|tmp\d+ % tmp|\bmod\(|divide_", cpp))
 
 
 def triton_kernel(kernel: Any, count: int) -> Kernel:

@@ -74,7 +74,9 @@ def _call_builtin(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any)
 
 def _holds_object(variable: Any) -> bool:
     """Without realising a lazy variable of anything else, which would guard on it."""
-    return isinstance(variable.unwrap(), ObjectVariable) if variable.is_realized() else _is_traced(variable.peek_value())
+    return (
+        isinstance(variable.unwrap(), ObjectVariable) if variable.is_realized() else _is_traced(variable.peek_value())
+    )
 
 
 def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -135,7 +137,7 @@ def install() -> str | None:
     """Patch Dynamo, or change nothing and return why not."""
     callers = "UserFunction", "SkipFunction", "TorchInGraphFunction", "UserDefinedClass", "TorchCtxManagerClass"
     translator = symbolic_convert.InstructionTranslatorBase
-    seams = [
+    seams: list[tuple[Any, str, Any]] = [
         (VariableBuilder, "_wrap", _wrap),
         *((getattr(variables, f"{name}Variable", None), "call_function", _call_function) for name in callers),
         (variables.BuiltinVariable, "call_function", _call_builtin),

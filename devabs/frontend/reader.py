@@ -66,7 +66,9 @@ class _Reader:
             if self.results is not None:
                 raise Unreadable("it goes on after returning")
             if isinstance(statement, ast.With):
-                if not re.fullmatch(r"torch\.\w+\.(\w+\.)?(_DeviceGuard|device)", callee(statement.items[0].context_expr)):
+                if not re.fullmatch(
+                    r"torch\.\w+\.(\w+\.)?(_DeviceGuard|device)", callee(statement.items[0].context_expr)
+                ):
                     raise Unreadable(f"it uses the context {ast.unparse(statement.items[0])}")
                 self.block(statement.body)
             elif not self.skipped(statement):
@@ -153,7 +155,9 @@ class _Reader:
     def derive(self, name: str, statement: ast.Assign, used: set[str], of_sizes: bool) -> None:
         """Take in a size, or an item of a launch's result, as part of what it comes from."""
         if of_sizes and not used & self.tensors and not is_pure(statement.value, self.tensors):
-            known = isinstance(statement.value, ast.Call) and describe_call(statement.value, self.namespace, self.cpp, ())
+            known = isinstance(statement.value, ast.Call) and describe_call(
+                statement.value, self.namespace, self.cpp, ()
+            )
             return self.launch(statement, *known) if known else self.barrier(statement)
         is_item = isinstance(statement.value, ast.Subscript) and used & self.definer.keys()
         if used & self.allocations.keys() or not (of_sizes or is_item):

@@ -65,7 +65,9 @@ def segment(module: GraphModule, inputs: list[Any], compile_segment: Compile) ->
     )
     reasons = tuple(dict.fromkeys(part.reason for part in parts if part.reason))
     called = {_name(node): variable_name(node) for node in placeholders if _name(node) in trace.streams}
-    names_of = {name: "a stream made in the function" if "SYNTHETIC" in text else f"`{text}`" for name, text in called.items()}
+    names_of = {
+        name: "a stream made in the function" if "SYNTHETIC" in text else f"`{text}`" for name, text in called.items()
+    }
     return Segmented(trace, functions, reasons, names_of)
 
 
@@ -85,7 +87,7 @@ def _work(part: Part, name: str, given: list[Node], outputs: list[Node]) -> Work
         label=", ".join(dict.fromkeys(map(name_of, part.nodes))),
         uses=tuple(map(_name, given)),
         defines=tuple(map(_name, outputs)),
-        device=device and (device.type, device.index),
+        device=(device.type, device.index) if device else None,
         accesses=tuple(access for facts in part.facts for access in facts.accesses),
         written=frozenset(buffer_of(tensor) for _, tensor in written),
         waits=any(facts.waits for facts in part.facts),
@@ -104,7 +106,7 @@ def _compile_all(
     compile_segment: Compile,
 ) -> None:
     """Compile each segment under the grad mode, autocast and so on that it will run under."""
-    context, values = TracingContext.get(), {}
+    context, values = TracingContext.get(), dict[Any, Any]()
     failure: BaseException | None = None
     for part, name, given, outputs in jobs:
         if part.kind == "state" and not name_of(part.nodes[0]).endswith("_nesting"):

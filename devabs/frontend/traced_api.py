@@ -11,7 +11,15 @@ from torch._dynamo.variables.base import VariableTracker
 
 from devabs.errors import DevabsError, DeviceError, UsageError
 from devabs.frontend import markers
-from devabs.frontend.variables import ContextVariable, DeviceVariable, ObjectVariable, Tracing, constant, graph_break, is_library
+from devabs.frontend.variables import (
+    ContextVariable,
+    DeviceVariable,
+    ObjectVariable,
+    Tracing,
+    constant,
+    graph_break,
+    is_library,
+)
 from devabs.overrides import registry
 from devabs.runtime import device as devices
 from devabs.runtime import streams
@@ -205,6 +213,11 @@ def _record_stream(tx: Any, backend: str | None, tensor: Any, stream: Any) -> Va
 
 record_stream = _checked(_record_stream)
 
+
+def _synchronize(tx: Any, backend: str | None, device: Any = None) -> Any:
+    return _emit(tx, "synchronize_device", _device(tx, backend, device))
+
+
 _BY_NAME: dict[str, Handler] = {
     "current_stream": _current_stream,
     "default_stream": _default_stream,
@@ -213,7 +226,7 @@ _BY_NAME: dict[str, Handler] = {
     "StreamContext": _stream_context,
     "set_device": _set_device,
     "device": _device_guard,
-    "synchronize": lambda tx, backend, device=None: _emit(tx, "synchronize_device", _device(tx, backend, device)),
+    "synchronize": _synchronize,
 }
 _OURS: dict[int, Handler] = {
     **{id(vars(home)[name]): h for name, h in _BY_NAME.items() for home in (devices, streams) if name in vars(home)},

@@ -46,7 +46,9 @@ class _Placer:
     def work(self, work: Work) -> None:
         device = work.device and self.binding.runs_on(work.device, self.device)
         current = self.binding.ambient if work.on_callers_stream else self.current
-        op = Op("work", current[device] if device else None, work=work, setting=Setting(self.device, tuple(current.items())))
+        op = Op(
+            "work", current[device] if device else None, work=work, setting=Setting(self.device, tuple(current.items()))
+        )
         if device:
             self.wait_stream(current[device], self.current[device])
         self.ops.append(op)
@@ -86,7 +88,9 @@ class _Placer:
         else:
             # What no context will undo outlasts the call, even one that raises.
             restored = any(entered == device and had is not None for entered, had, _, _ in self.contexts)
-            lasting = Setting(None if self.contexts else device, () if stream is None or restored else ((device, stream),))
+            lasting = Setting(
+                None if self.contexts else device, () if stream is None or restored else ((device, stream),)
+            )
             if lasting != Setting():
                 self.ops.append(Op("rest", setting=lasting))
         self.device = device

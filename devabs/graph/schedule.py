@@ -23,7 +23,7 @@ def schedule(program: Program, limit: int) -> Plan:
 def _assign(program: Program, needs: list[set[int]], limit: int) -> list[int]:
     """List scheduling with equal costs. A launch goes where it can start first and adds no false dependence."""
     tails, stream_of = [ENTRY], []
-    finish, ancestors = {ENTRY: 0}, []
+    finish, ancestors = {ENTRY: 0}, list[int]()
     for index, launch in enumerate(program.launches):
         before = 0
         for need in needs[index]:

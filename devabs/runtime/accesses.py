@@ -30,7 +30,7 @@ class observing(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if not isinstance(func, torch._ops.OpOverload) or func.is_view or func.namespace in ("inductor", "profiler"):
             return result
-        name, reads, writes = func._schema.name, [], []
+        name, reads, writes = func._schema.name, list[torch.Tensor](), list[torch.Tensor]()
         values = {**dict(zip((a.name for a in func._schema.arguments), args)), **(kwargs or {})}
         # Which elements an index picks depends on its data, so the tensor that it picks from is left out.
         for argument in func._schema.arguments[bool(_INDEXED.match(name)) :]:

@@ -56,6 +56,11 @@ def default_backend() -> DeviceOpOverrides:
     return chosen_backend.get() or _fallback_backend()
 
 
+def backend_running(torch_device: str, chosen: DeviceOpOverrides | None) -> DeviceOpOverrides | None:
+    """The backend for tensors of a torch device type: the chosen one if they can be its, else torch's own."""
+    return chosen if chosen and chosen.info.torch_device == torch_device else registry.backend_of(torch_device)
+
+
 def parse(device: object) -> tuple[DeviceOpOverrides, int | None]:
     """Return the backend that a device names, and its index if it has one."""
     if device is None:

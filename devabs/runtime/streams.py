@@ -8,19 +8,27 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from devabs.errors import DeviceError, UsageError
 from devabs.overrides import DeviceOpOverrides, registry
-from devabs.runtime.device import DeviceLike, chosen_backend, default_backend, enter_device, exit_device, name_of, resolve
+from devabs.runtime.device import (
+    DeviceLike,
+    chosen_backend,
+    default_backend,
+    enter_device,
+    exit_device,
+    name_of,
+    resolve,
+)
 from devabs.runtime.opaque import opaque
 from devabs.runtime.tasks import carried
 
 
 @functools.cache
-def _also(ours: type, native: type) -> type:
+def _also(ours: Any, native: Any) -> type:
     body = {"__module__": ours.__module__, "__doc__": ours.__doc__, "_is_devabs_mix": True}
     return type(ours.__name__, (ours, native), body)
 
@@ -245,7 +253,7 @@ class Event:
         # A subclass's own signature hides the flag, which torch fixes at allocation.
         timing = cls.__init__ is not Event.__init__ or bool(args[0] if args else kwargs.get("enable_timing"))
         new: Any = types[1].__new__
-        self = new(cls if issubclass(cls, types[1]) else _also(cls, types[1]), enable_timing=timing)
+        self = new(cls if issubclass(cls, types[1]) else _also(cast(Any, cls), types[1]), enable_timing=timing)
         self._native = super(Event, self)  # torch's methods on this very object; also a cycle, as streams have
         return self
 
