@@ -50,22 +50,32 @@ def compile(
     if unknown:
         known = [name for name in inspect.signature(compile).parameters if name not in ("fn", "unknown")]
         raise UsageError(f"devabs.compile has no option {min(unknown)!r}. Use one of {', '.join(known)}.")
-    if torch.__version__ < OLDEST_TORCH and not str(torch.__version__).startswith(f"{OLDEST_TORCH}."):
-        raise CompileError(
-            f"devabs.compile needs torch {OLDEST_TORCH} or newer, and this is torch {torch.__version__}. "
-            "Upgrade torch. Streams, events and guards work without the compiler."
-        )
+    ops, index = (None, None) if device is None else parse(device)
+    if reason := why_no_compiler(ops.info.torch_device if ops else "cpu"):
+        raise CompileError(f"{reason}. Streams, events and guards work without the compiler.")
     if not isinstance(fullgraph, bool) or not isinstance(dynamic, bool | None):
         raise UsageError(f"fullgraph={fullgraph!r}, dynamic={dynamic!r}: pass True or False, or None for dynamic.")
     from devabs.execution.compiled import Settings
     from devabs.frontend.inductor import checked_options
 
-    name = None
-    if device is not None:
-        ops, index = parse(device)
-        name = ops.name if index is None else f"{ops.name}:{index}"
-    settings = Settings(name, Options(streams, replay, on_race, speculate), fullgraph, dynamic, checked_options(options, mode))
+    name = None if ops is None else ops.name if index is None else f"{ops.name}:{index}"
+    settings = Settings(
+        name, Options(streams, replay, on_race, speculate), fullgraph, dynamic, checked_options(options, mode)
+    )
     return functools.partial(_compiled, settings=settings) if fn is None else _compiled(fn, settings)
+
+
+def why_no_compiler(torch_device: str) -> str | None:
+    """Return why nothing can be compiled for a torch device type, with the remedy, or None if it can."""
+    if torch.__version__ < OLDEST_TORCH and not str(torch.__version__).startswith(f"{OLDEST_TORCH}."):
+        return (
+            f"devabs.compile needs torch {OLDEST_TORCH} or newer, and this is torch {torch.__version__}. Upgrade torch"
+        )
+    from devabs.frontend.inductor import makes_kernels_for
+
+    if not makes_kernels_for(torch_device):
+        return f"Inductor makes no kernels for {torch_device} devices. Import the vendor's package that registers them"
+    return None
 
 
 def _compiled(fn: Any, settings: Any) -> Any:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -45,13 +46,68 @@ def _parser() -> argparse.ArgumentParser:
     bench = command("bench", _bench, "Compare devabs with eager and torch.compile.")
     bench.add_argument("workloads", nargs="*", help="default: all nine")
     bench.add_argument("--device", help="default: the first accelerator, else the CPU")
-    bench.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: float32 on the CPU, else bfloat16")
+    bench.add_argument(
+        "--dtype", choices=["bfloat16", "float16", "float32"], help="default: float32 on the CPU, else bfloat16"
+    )
     bench.add_argument("--train", action="store_true", help="time a forward and backward, and check the gradients")
-    bench.add_argument("--rounds", type=_at_least(2), help="turns of 8 timed calls per contender (default: 25, or 4 on the CPU)")
-    bench.add_argument("--identical", type=_at_least(0), metavar="N", help="calls to compare with streams=1 (default: 1000, or 10 on the CPU)")
+    bench.add_argument(
+        "--rounds", type=_at_least(2), help="turns of 8 timed calls per contender (default: 25, or 4 on the CPU)"
+    )
+    bench.add_argument(
+        "--identical",
+        type=_at_least(0),
+        metavar="N",
+        help="calls to compare with streams=1 (default: 1000, or 10 on the CPU)",
+    )
     bench.add_argument("--jobs", type=_at_least(1), help="workloads to compile at once (default: half the cores)")
     bench.add_argument("--json", type=Path, metavar="PATH", help="also write every figure to this file")
+
+    command(
+        "backends", _backends, "List the backends, with their devices and capabilities or why they are unavailable."
+    )
+
+    check = command("check", _check, "Run the conformance suite against a backend.")
+    check.add_argument("backend", help="an installed backend's name, or module:Class")
+    check.add_argument("--only", default="", metavar="TEXT", help="run the rules whose names hold this text")
+    check.add_argument("--known-failure", action="append", default=[], metavar="RULE", help="a rule that must fail")
+    check.add_argument(
+        "--timeout",
+        type=_at_least(1),
+        default=30,
+        metavar="SECONDS",
+        help="when a rule counts as hanging (default: 30, and 20 times that for one that compiles)",
+    )
+
+    new = command("new-backend", _new_backend, "Write an installable plugin, with tests, that passes the suite.")
+    new.add_argument("name", help="what users will pass as device")
+    new.add_argument("--directory", type=Path, default=Path(), help="where to put its folder (default: here)")
     return parser
+
+
+def _backends(arguments: argparse.Namespace) -> int:
+    for status in devabs.list_backends():
+        print(f"{status.name}  (from {status.origin})")
+        if status.available:
+            print(f"    devices: {status.devices}")
+            print(f"    capabilities: {', '.join(sorted(status.capabilities)) or 'the required ones'}")
+        else:
+            print(f"    unavailable: {status.reason}")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from devabs.testing.check import check
+
+    return 0 if check(arguments.backend, arguments.only, arguments.known_failure, arguments.timeout) else 1
+
+
+def _new_backend(arguments: argparse.Namespace) -> int:
+    from devabs.scaffold import write_plugin
+
+    folder = write_plugin(arguments.name, arguments.directory)
+    print(f"Wrote {folder}. Next:\n    pip install -e {shlex.quote(str(folder.resolve()))}")
+    print(f"    devabs check {arguments.name}")
+    return 0
 
 
 def _demo(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,8 @@
 """Models and delays that several test modules use. Values are small integers, so comparisons are exact."""
 
+import contextlib
 import itertools
+import os
 import subprocess
 import sys
 import textwrap
@@ -73,3 +75,26 @@ def run_python(code, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def command(*arguments, **options):
+    """Run the devabs command, with both of its outputs in ``stdout``."""
+    line = [sys.executable, "-m", "devabs", *map(str, arguments)]
+    return subprocess.run(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+@contextlib.contextmanager
+def registered(plugin, **options):
+    plugin = devabs.register(plugin, **options)
+    try:
+        yield plugin
+    finally:
+        devabs.unregister(plugin)
+
+
+def install(folder, distribution, version="1.0", **backends):
+    """Make a distribution, with these entry points, visible to processes that get the returned environment."""
+    (info := folder / f"{distribution.replace('-', '_')}-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n")
+    (info / "entry_points.txt").write_text("[devabs]\n" + "".join(f"{n} = {v}\n" for n, v in backends.items()))
+    return {**os.environ, "PYTHONPATH": str(folder)}

@@ -152,7 +152,10 @@ def test_a_compiled_module_is_the_module():
     model = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
     fast, calls = devabs.compile(model), []
     parent = nn.ModuleDict({"inner": fast})
-    assert list(parent.state_dict()) == ["inner.0.weight", "inner.0.bias"] and list(fast.state_dict()) == ["0.weight", "0.bias"]
+    assert list(parent.state_dict()) == ["inner.0.weight", "inner.0.bias"] and list(fast.state_dict()) == [
+        "0.weight",
+        "0.bias",
+    ]
     parent.load_state_dict({key: torch.ones_like(value) for key, value in parent.state_dict().items()})
     same(pickle.loads(pickle.dumps(fast)).eval()(torch.ones(2)), torch.full((2,), 3.0))
     assert parent.eval().double() and not model.training and fast[0] is model[0] and len(fast) == 2

@@ -160,7 +160,11 @@ def test_streams_and_events_are_one_world_with_torchs():
     for stream in (theirs, generic):
         with devabs.stream(stream):
             assert torch.cuda.current_stream().stream_id == stream.stream_id
-    for event, waiter in [(devabs.Event(), theirs), (torch.cuda.Event(), devabs.Stream()), (torch.Event(), devabs.Stream())]:
+    for event, waiter in [
+        (devabs.Event(), theirs),
+        (torch.cuda.Event(), devabs.Stream()),
+        (torch.Event(), devabs.Stream()),
+    ]:
         x = ints(8, device="cuda")
         ours.wait_stream(torch.cuda.current_stream())
         with ours:
@@ -192,7 +196,9 @@ def test_the_compilers_streams_are_not_from_torchs_pool():
 
     where.register_fake(lambda x: torch.empty_like(x))
     devabs.declare_op(where, overlap=True)
-    devabs.compile(lambda x, y: where(x) + where(y), streams=2, replay=False)(ints(4, device="cuda"), ints(4, device="cuda"))
+    devabs.compile(lambda x, y: where(x) + where(y), streams=2, replay=False)(
+        ints(4, device="cuda"), ints(4, device="cuda")
+    )
     assert len(set(seen)) == 2 and set(seen).isdisjoint(torch.cuda.Stream().cuda_stream for _ in range(40))
 
 

@@ -159,7 +159,7 @@ def test_bad_input_is_named_and_changes_nothing(action, message):
 @pytest.mark.skipif(torch.xpu.is_available(), reason="needs a machine without an XPU")
 def test_an_unavailable_backend_says_why():
     assert devabs.device_count("xpu") == 0
-    with pytest.raises(devabs.BackendUnavailable, match="finds no xpu device.*choose another device"):
+    with pytest.raises(devabs.BackendUnavailable, match=r"finds no xpu device.*choose another device"):
         devabs.Stream("xpu")
 
 

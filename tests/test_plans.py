@@ -57,7 +57,14 @@ def random_program(rng, length=30):
                 write_part(name, part)
         elif choice < 0.55:
             read, result = view(source), (name, (Region(name),))
-            add(f"{name} = {read[0]}.repeat(2, 2) + 1", [read], [result], {source}, defines=(name,), barrier=choice < 0.22)
+            add(
+                f"{name} = {read[0]}.repeat(2, 2) + 1",
+                [read],
+                [result],
+                {source},
+                defines=(name,),
+                barrier=choice < 0.22,
+            )
         elif choice < 0.62:  # an operator that returns a view
             aliases[name] = aliases.get(source, frozenset()) | {source}
             whole = (source, tuple(map(Region, aliases[name])))
@@ -142,7 +149,12 @@ def random_function(rng):
     lines, live = [], ["x", "y"]
     for number in range(12):
         a, b, name, row = rng.choice(live), rng.choice(live), f"t{number}", rng.randrange(0, 8, 2)
-        fresh = [f"({a} @ {b}) % 5", f"late({a}) - {b}", f"{a}.t()", f"torch.cat([late({a})[:, :3], ({a} @ {b})[:, 3:] % 5], 1)"]
+        fresh = [
+            f"({a} @ {b}) % 5",
+            f"late({a}) - {b}",
+            f"{a}.t()",
+            f"torch.cat([late({a})[:, :3], ({a} @ {b})[:, 3:] % 5], 1)",
+        ]
         changes = [f"{a}.add_(late({b}))", f"{a}[{row}:{row + 2}] = ({b}[:2] @ {b}) % 5", f"{a}[:, {row}].mul_(-1)"]
         if rng.random() < 0.3:
             lines.append(rng.choice(changes))

@@ -37,7 +37,8 @@ def in_source_order(fn, x):
 
 
 @pytest.mark.parametrize(
-    ("fn", "on_race"), [(unjoined_read, "auto"), (unforked_read, "auto"), (unjoined_read, "repair"), (racing_write, "repair")]
+    ("fn", "on_race"),
+    [(unjoined_read, "auto"), (unforked_read, "auto"), (unjoined_read, "repair"), (racing_write, "repair")],
 )
 def test_a_race_is_repaired_with_one_warning(fn, on_race, place):
     fast = devabs.compile(fn, fullgraph=True, on_race=on_race)
@@ -52,7 +53,11 @@ def test_a_race_is_repaired_with_one_warning(fn, on_race, place):
 
 @pytest.mark.parametrize(("fn", "on_race"), [(racing_write, "auto"), (racing_write, "raise"), (unjoined_read, "raise")])
 def test_a_race_raises_before_anything_runs(fn, on_race, place):
-    fast, x, stream = devabs.compile(fn, fullgraph=True, on_race=on_race), ints(4, device=place), devabs.current_stream()
+    fast, x, stream = (
+        devabs.compile(fn, fullgraph=True, on_race=on_race),
+        ints(4, device=place),
+        devabs.current_stream(),
+    )
     before = x.clone()
     for _ in range(2):
         with pytest.raises(devabs.StreamRaceError, match='on_race="repair"'):
@@ -65,7 +70,13 @@ def test_a_race_raises_before_anything_runs(fn, on_race, place):
 
 def test_the_message_names_the_tensor_both_lines_and_the_wait():
     (read,) = devabs.explain(unjoined_read, ints(4), devabs.Stream("cpu"), device="cpu").races
-    for part in ("`result`", "result = late(x) * 2", "return result + 1", "test_races.py:", "current_stream().wait_stream(side)"):
+    for part in (
+        "`result`",
+        "result = late(x) * 2",
+        "return result + 1",
+        "test_races.py:",
+        "current_stream().wait_stream(side)",
+    ):
         assert part in read
     (write,) = devabs.explain(racing_write, ints(4), devabs.Stream("cpu"), device="cpu").races
     assert "`x`" in write and "y = late(x) + 1" in write and "written in place" in write and "x.mul_(2)" in write

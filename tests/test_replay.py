@@ -146,7 +146,9 @@ def test_mutated_inputs_in_any_layout(layout, place):
     assert fast.stats().replays >= 3
 
 
-@pytest.mark.parametrize("starts", [[(0, 4), (0, 2), (2, 0), (1, 3)], [(0, 2), (0, 4), (1, 3)]], ids=["apart", "shared"])
+@pytest.mark.parametrize(
+    "starts", [[(0, 4), (0, 2), (2, 0), (1, 3)], [(0, 2), (0, 4), (1, 3)]], ids=["apart", "shared"]
+)
 def test_inputs_that_begin_or_cease_to_overlap(starts, place):
     fast = devabs.compile(mutating, replay="require")
     for first, second in starts * 3:

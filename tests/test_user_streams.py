@@ -198,7 +198,16 @@ def break_that_raises(x, s, t):
     return y
 
 
-PROGRAMS = [nested, early_return, caught, bare_set_stream, kept_context, users_own_contexts, truth_and_identity, attributes]
+PROGRAMS = [
+    nested,
+    early_return,
+    caught,
+    bare_set_stream,
+    kept_context,
+    users_own_contexts,
+    truth_and_identity,
+    attributes,
+]
 PROGRAMS += [value for name, value in list(globals().items()) if name.startswith("break_")]
 
 
@@ -365,7 +374,7 @@ def test_queries_and_timings_keep_their_place(fullgraph, place):
 
 
 def test_side_work_that_is_only_ordered_by_its_stream(place):
-    """Nothing but the stream orders the function after the caller's earlier work, or the caller's later work after it."""
+    """Nothing but the stream orders the function between the caller's earlier work and the caller's later work."""
     side, shared, copy = devabs.Stream(), torch.zeros(4, device=place), torch.zeros(4, device=place)
 
     def fn(x):
@@ -423,7 +432,9 @@ def test_a_closed_fork_and_join_is_one_replay(place):
     assert fast.stats().replays == before + 1
 
 
-@pytest.mark.parametrize("write", ["t[:2] += late(t[:2]).flip(0)", "t.index_add_(0, rows, late(t[:2]))", "t.view(torch.int32)[:2].zero_()"])
+@pytest.mark.parametrize(
+    "write", ["t[:2] += late(t[:2]).flip(0)", "t.index_add_(0, rows, late(t[:2]))", "t.view(torch.int32)[:2].zero_()"]
+)
 def test_a_write_touches_only_what_eager_touches(write, place):
     """The caller's other stream fills the other half while the function is still running."""
     scope = {"torch": torch, "late": late, "rows": torch.tensor([0, 1], device=place)}

@@ -15,21 +15,26 @@ class TorchDeviceBackend:
     name: str
 
     @functools.cached_property
+    def device_type(self) -> str:
+        """The name of torch's device type and module. Set it where that differs from ``name``."""
+        return self.name
+
+    @functools.cached_property
     def module(self) -> Any:
-        return getattr(torch, self.name, None)
+        return getattr(torch, self.device_type)
 
     @hookimpl
     def describe(self) -> BackendInfo:
-        return BackendInfo(self.name, torch_device=self.name, contract=1)
+        return BackendInfo(self.name, torch_device=self.device_type, contract=1)
 
     @hookimpl
     def device_count(self) -> int:
-        if self.module is None:
-            raise BackendUnavailable(f"there is no torch.{self.name}; import the vendor's package first")
+        if not hasattr(torch, self.device_type):
+            raise BackendUnavailable(f"there is no torch.{self.device_type}; import the vendor's package first")
         if not self.module.is_available():
             raise BackendUnavailable(
-                f"torch {torch.__version__} finds no {self.name} device; "
-                f"that takes the hardware, its driver and a {self.name} build of torch"
+                f"torch {torch.__version__} finds no {self.device_type} device; "
+                f"that takes the hardware, its driver and a build of torch for {self.device_type}"
             )
         return self.module.device_count()
 
@@ -71,7 +76,7 @@ class TorchDeviceBackend:
 
     @hookimpl
     def native_handle(self, stream: Any) -> int:
-        return getattr(stream, f"{self.name}_stream", stream.stream_id)
+        return getattr(stream, f"{self.device_type}_stream", stream.stream_id)
 
     @hookimpl
     def new_event(self, enable_timing: bool) -> Any:
@@ -104,19 +109,19 @@ class TorchDeviceBackend:
 
     @hookimpl
     def codegen_device_guard(self, index: str) -> str:
-        return f"torch.{self.name}.device({index})"
+        return f"torch.{self.device_type}.device({index})"
 
     @hookimpl
     def codegen_current_stream(self, index: str) -> str:
-        return f"torch.{self.name}.current_stream({index})"
+        return f"torch.{self.device_type}.current_stream({index})"
 
     @hookimpl
     def codegen_set_stream(self, stream: str) -> str:
-        return f"torch.{self.name}.set_stream({stream})"
+        return f"torch.{self.device_type}.set_stream({stream})"
 
     @hookimpl
     def codegen_new_event(self, enable_timing: str) -> str:
-        return f"torch.{self.name}.Event(enable_timing={enable_timing})"
+        return f"torch.{self.device_type}.Event(enable_timing={enable_timing})"
 
     @hookimpl
     def codegen_record_event(self, event: str, stream: str) -> str:

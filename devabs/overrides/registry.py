@@ -1,10 +1,13 @@
 """Finds backends. Each entry point is loaded alone and on first need, so a broken one harms no other."""
 
+import contextlib
 import inspect
+import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
+from typing import NoReturn
 
 from devabs.errors import BackendUnavailable, DeviceError, PluginError
 from devabs.overrides.contract import PROJECT
@@ -46,7 +49,7 @@ def origin_of(entry: EntryPoint) -> str:
 def installed() -> list[EntryPoint]:
     """Return every entry point, ours first so that no plugin can take their names. Imports nothing."""
     found = {(entry.name, entry.value): entry for entry in entry_points(group=PROJECT)}
-    own = [found.pop(pair, None) or EntryPoint(*pair, PROJECT) for pair in _OWN.items()]
+    own = [found.pop(pair, EntryPoint(*pair, PROJECT)) for pair in _OWN.items()]
     return own + [found[key] for key in sorted(found)]
 
 
@@ -65,19 +68,35 @@ def _pending() -> list[EntryPoint]:
 def _load(entry: EntryPoint) -> None:
     _pending().remove(entry)
     try:
-        _add(_instance(entry.load()), origin_of(entry))
+        with _exit_raises():
+            plugin = _instance(entry.load())
+        _add(plugin, origin_of(entry))
     except PluginError as error:
-        reject(entry, str(error))
+        _reject(entry, str(error))
     except (Exception, SystemExit) as error:
-        reject(entry, f"Loading {entry.value} raised {error!r}. Fix or uninstall {origin_of(entry)}.")
+        _reject(entry, f"Loading {entry.value} raised {error!r}. Fix or uninstall {origin_of(entry)}.")
 
 
-def reject(entry: EntryPoint, reason: str) -> None:
-    """Note that an entry point is broken, and never load it."""
-    with _lock:
-        if entry in _pending():
-            _pending().remove(entry)
-        _rejected.append(BackendStatus(entry.name, origin_of(entry), 0, frozenset(), reason))
+@contextlib.contextmanager
+def _exit_raises() -> Iterator[None]:
+    """Some vendors' packages call ``os._exit`` when they are imported beside the wrong torch."""
+    real, loader = os._exit, (os.getpid(), threading.get_ident())
+    loading = True
+
+    def leave(status: int) -> NoReturn:
+        if loading and (os.getpid(), threading.get_ident()) == loader:
+            raise SystemExit(status)
+        real(status)
+
+    os._exit = leave
+    try:
+        yield
+    finally:
+        os._exit, loading = real, False
+
+
+def _reject(entry: EntryPoint, reason: str) -> None:
+    _rejected.append(BackendStatus(entry.name, origin_of(entry), 0, frozenset(), reason))
 
 
 def _instance(plugin: object) -> object:

@@ -14,6 +14,8 @@ from devabs.overrides.contract import CAPABILITIES, CONTRACT_VERSION, PROJECT, R
 
 Hooks = dict[str, Callable[..., Any]]
 
+NAME = r"[a-z][a-z0-9_]*"
+
 SPECS: Hooks = {
     name: fn
     for module in (runtime_hooks, codegen_hooks)
@@ -109,7 +111,7 @@ def _check_info(plugin: object, info: object) -> BackendInfo:
             f"targets contract version {info.contract}, and this devabs has version {CONTRACT_VERSION}. "
             "Upgrade devabs, or install an older release of the plugin.",
         )
-    if not (isinstance(info.name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", info.name)):
+    if not (isinstance(info.name, str) and re.fullmatch(NAME, info.name)):
         raise _rejected(plugin, f"is named {info.name!r}. Use lower-case letters, digits and underscores.")
     return info
 

@@ -9,6 +9,7 @@ import pytest
 import devabs
 from devabs.overrides import BackendStatus, get_backend, registry
 from devabs.overrides.contract import ALL_CAPABILITIES
+from devabs.testing.summary import Summary
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,6 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Summary(), "devabs-summary")  # idle unless the project has conformance tests
     chosen = config.getoption("devabs_backend")
     if not (chosen or config.getini("devabs")):
         return
@@ -125,7 +127,9 @@ class Backends:
         backends = [get_backend(name) for name in self._usable]
         before = [(ops.current_device(), [ops.current_stream(i) for i in _in_use(ops)]) for ops in backends]
         yield
-        leaks = [f"the current device was {device} and is {devabs.current_device()}"] * (devabs.current_device() != device)
+        leaks = [f"the current device was {device} and is {devabs.current_device()}"] * (
+            devabs.current_device() != device
+        )
         for ops, (index, streams) in zip(backends, before):
             if (now := ops.current_device()) != index and not leaks:
                 leaks.append(f"the current {ops.name} device was {index} and is {now}")

@@ -5,7 +5,6 @@ from typing import Any
 
 from devabs.overrides import get_backend
 from devabs.testing import observing
-
 from devabs_sim.errors import Deadlock, SimError, UnorderedAccess, WrongDevice
 
 __all__ = ["Deadlock", "SimError", "UnorderedAccess", "WrongDevice", "check_eager", "seed"]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from devabs import BackendInfo, BackendUnavailable, UsageError, hookimpl
-
 from devabs_sim.checker import Checker
 from devabs_sim.errors import SimError, WrongDevice
 from devabs_sim.graphs import Graph, Point

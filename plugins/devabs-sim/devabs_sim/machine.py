@@ -134,7 +134,7 @@ class Machine:
                 continue
             seen.add(goal)
             found[goal.stream] = None
-            ahead = itertools.takewhile(lambda item: item.record is not goal, goal.stream.queue)  # noqa: B023
+            ahead = itertools.takewhile(lambda item: item.record is not goal, goal.stream.queue)
             pending += [item.wait for item in ahead if item.wait]
         return list(found)
 

@@ -1,0 +1,113 @@
+"""Rules for whole programs, through the public API."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import devabs
+from devabs.testing.probe import Probe
+from devabs.testing.rules.rule import expect, rule
+
+_CALLS = 5
+
+
+@functools.cache
+def _late() -> Callable[[torch.Tensor], torch.Tensor]:
+    """An operator that copies its input slowly, so that a lost wait shows."""
+
+    @torch.library.custom_op("devabs::conformance_late", mutates_args=())
+    def late(x: torch.Tensor) -> torch.Tensor:
+        if x.device.type == "cpu":
+            time.sleep(0.01)
+        else:
+            load = x.new_zeros(1 << 24)
+            for _ in range(50):
+                load.add_(1)
+        return x.clone()
+
+    late.register_fake(lambda x: torch.empty_like(x))
+    late.register_autograd(lambda context, gradient: late(gradient))
+    return devabs.declare_op(late, overlap=True)
+
+
+def _fresh(p: Probe, index: int = 0) -> torch.Tensor:
+    return torch.randint(-4, 5, (8, 8)).float().to(p.place(index))
+
+
+def _agrees(p: Probe, fn: Callable[..., Any], *others: Any, index: int = 0, **options: Any) -> Any:
+    """Compile a function of two tensors, and hold every call's results and inputs against eager's."""
+    device = f"{p.ops.name}:{index}"
+    fast, kept = devabs.compile(fn, device=device, fullgraph=True, **options), []
+    for _ in range(_CALLS):
+        inputs = [_fresh(p, index), _fresh(p, index)]
+        copies = [tensor.clone() for tensor in inputs]
+        with devabs.device_guard(device):
+            want = fn(*copies, *(devabs.current_stream() for _ in others))
+        kept.append(([fast(*inputs, *others), *inputs], [want, *copies]))
+        expect(p.ops.current_device() == 0, "the call changed the current device")
+    for call, (got, wanted) in enumerate(kept, 1):
+        expect(all(map(torch.equal, got, wanted)), f"call {call} differs from eager")
+    if "capture" in p.ops.capabilities and options.get("replay") is not False:
+        stats = fast.stats()
+        expect(stats.replays >= _CALLS - 2, f"it was not replayed: {'; '.join(stats.fallbacks)}")
+    return fast
+
+
+def _branches() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    late = _late()
+    return lambda x, y: late(x @ y) @ x + (y @ x) @ late(late(y @ y))
+
+
+@rule("set_stream record_event wait_event", needs="compile")
+def compiled_branches_agree_with_eager(p: Probe) -> None:
+    """A function that the compiler spreads over streams gives eager's result, and restores the current stream."""
+    before = p.ops.current_stream(0)
+    _agrees(p, _branches(), streams=3, replay=False)
+    expect(p.ops.current_stream(0) == before, "the call changed the current stream")
+    report = devabs.explain(_branches(), _fresh(p), _fresh(p), device=p.ops.name, streams=3, replay=False)
+    expect(report.streams > 1, f"it ran on one stream: {'; '.join(report.fallbacks)}")
+
+
+@rule("capture replay", needs="compile capture")
+def replayed_branches_agree_with_eager(p: Probe) -> None:
+    """A replayed function gives eager's result on each call, in memory that later calls leave alone."""
+    _agrees(p, _branches(), streams=3)
+
+
+@rule("set_stream record_event wait_event", needs="compile")
+def the_users_streams_agree_with_eager(p: Probe) -> None:
+    """A function that forks to a stream of its own, writes an input there and joins it gives eager's result."""
+    late = _late()
+
+    def forked(x: torch.Tensor, y: torch.Tensor, side: devabs.Stream) -> torch.Tensor:
+        main = devabs.current_stream()
+        first = late(x @ y)
+        side.wait_stream(main)
+        with devabs.stream(side):
+            y.copy_(late(first))
+        second = x @ x
+        main.wait_stream(side)
+        return second @ y
+
+    for replay in ("auto", False):
+        _agrees(p, forked, devabs.Stream(p.ops.name), replay=replay)
+
+
+@rule("device_guard", needs="compile two_devices")
+def a_function_runs_on_the_second_device(p: Probe) -> None:
+    """A function compiled for another device runs there, and restores the current one."""
+    _agrees(p, _branches(), index=1, streams=3)
+
+
+@rule("set_stream record_event wait_event", needs="compile")
+def compiled_gradients_agree_with_eager(p: Probe) -> None:
+    """A backward that the compiler spreads over streams gives eager's gradients."""
+    fn = _branches()
+    fast = devabs.compile(fn, device=p.ops.name, streams=3, fullgraph=True)
+    for call in range(1, _CALLS + 1):
+        inputs = [_fresh(p).requires_grad_(), _fresh(p).requires_grad_()]
+        got, want = (torch.autograd.grad(run(*inputs).sum(), inputs) for run in (fast, fn))
+        expect(all(map(torch.equal, got, want)), f"call {call} differs from eager")

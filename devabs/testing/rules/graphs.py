@@ -1,0 +1,104 @@
+"""Rules for capture and replay."""
+
+from collections.abc import Callable
+from typing import Any
+
+from devabs.testing.probe import Probe
+from devabs.testing.rules.rule import expect, rule
+
+
+def _captured(p: Probe, work: Callable[[], object], stream: Any = None) -> tuple[Any, Any]:
+    """Return the graph of some work, and the pool that must outlive it."""
+    stream, pool = stream or p.ops.side_stream(0), p.ops.new_pool(0)
+    return p.ops.capture(lambda: p.queue(stream, work), [stream], 0, pool), pool
+
+
+def _replay(p: Probe, graph: Any, stream: Any) -> None:
+    with p.on(stream):
+        p.ops.replay(graph, stream)
+    p.finish(stream)
+
+
+@rule("capture", needs="capture")
+def a_capture_runs_nothing(p: Probe) -> None:
+    """Captured work does not run until it is replayed, and the current stream stays as it was."""
+    cell, before = p.cell(), p.ops.current_stream(0)
+    _captured(p, lambda: cell.add_(1))
+    expect(p.ops.current_stream(0) == before, "it changed the current stream")
+    p.ops.synchronize_device(0)
+    expect(cell.item() == 0, "the work ran")
+
+
+@rule("replay", needs="capture")
+def each_replay_runs_the_work(p: Probe) -> None:
+    """Each replay runs the work once, in stream order, on the values that its inputs hold by then."""
+    source, total, stream, want = p.cell(), p.cell(), p.stream(), 0
+    graph, _pool = _captured(p, lambda: total.add_(source * 2))
+    for count in range(1, 4):
+        want += 2 * p.produce(stream, source)
+        _replay(p, graph, stream)
+        expect(total.item() == want, f"replay {count} was stale, early or repeated: {total.item()}, not {want}")
+
+
+@rule("capture", needs="capture")
+def a_failed_capture_leaves_no_trace(p: Probe) -> None:
+    """An exception comes through, the current stream is restored, and the stream can be captured again."""
+    stream, before, cell, pool = p.ops.side_stream(0), p.ops.current_stream(0), p.cell(), p.ops.new_pool(0)
+    try:
+        p.ops.capture(lambda: (p.queue(stream, lambda: cell.add_(5)), 1 / 0), [stream], 0, pool)
+    except ZeroDivisionError:
+        expect(p.ops.current_stream(0) == before, "it left another stream current")
+    else:
+        expect(False, "the exception was lost")
+    graph, _pool = _captured(p, lambda: cell.add_(1), stream)
+    _replay(p, graph, before)
+    expect(cell.item() == 1, f"the next capture's replay gave {cell.item()}, not 1")
+
+
+@rule("is_capturing", needs="capture")
+def a_capture_can_be_seen(p: Probe) -> None:
+    """The first stream is current during a capture, and counts as capturing then and only then."""
+    stream, cell, pool, seen = p.ops.side_stream(0), p.cell(), p.ops.new_pool(0), []
+
+    def record() -> None:
+        seen.append(p.ops.current_stream(0) == stream and p.ops.is_capturing(stream))
+        p.queue(stream, lambda: cell.add_(1))
+
+    p.ops.capture(record, [stream], 0, pool)
+    with p.on(stream):
+        seen.append(p.ops.is_capturing(stream))
+    expect(seen == [True, False], f"during and after a capture it gave {seen}")
+
+
+@rule("new_pool pool_bytes", needs="capture")
+def graphs_can_share_a_pool(p: Probe) -> None:
+    """Graphs of one pool each give their result when they take turns, and the pool's size is a count of bytes."""
+    stream, cell, pool = p.ops.side_stream(0), p.cell(), p.ops.new_pool(0)
+    works = [lambda: cell.copy_(cell + 3), lambda: cell.copy_(cell * 2)]
+    graphs = [p.ops.capture(lambda work=work: p.queue(stream, work), [stream], 0, pool) for work in works]
+    for graph in graphs * 2:
+        _replay(p, graph, p.ops.current_stream(0))
+    expect(cell.item() == 18, f"they gave {cell.item()}, not 18")
+    size = p.ops.pool_bytes(pool)
+    expect(type(size) is int and size >= 0, f"pool_bytes gave {size!r}")
+
+
+@rule("capture replay", needs="multi_stream_capture")
+def a_graph_keeps_its_forks_and_joins(p: Probe) -> None:
+    """Work that a capture forks to another stream is replayed, between the fork and the join."""
+    (main, side), pool = (p.ops.side_stream(0) for _ in range(2)), p.ops.new_pool(0)
+    source, middle, result, stream = p.cell(), p.cell(), p.cell(), p.stream()
+
+    def record() -> None:
+        p.queue(main, lambda: source.add_(1))
+        p.ops.wait_event(side, p.recorded(main))
+        for _ in range(50):
+            p.queue(side, lambda: middle.add_(source))
+        p.ops.wait_event(main, p.recorded(side))
+        p.copy(main, middle, result)
+
+    graph, want = p.ops.capture(record, [main, side], 0, pool), 0
+    for _ in range(2):
+        want += 50 * (p.produce(stream, source) + 1)
+        _replay(p, graph, stream)
+        expect(result.item() == want, f"a replay gave {result.item()}, not {want}")
