@@ -51,7 +51,7 @@ def compile(
         known = [name for name in inspect.signature(compile).parameters if name not in ("fn", "unknown")]
         raise UsageError(f"devabs.compile has no option {min(unknown)!r}. Use one of {', '.join(known)}.")
     ops, index = (None, None) if device is None else parse(device)
-    if reason := why_no_compiler(ops.info.torch_device if ops else "cpu"):
+    if reason := why_no_compiler(ops.info.torch_device if ops else None):
         raise CompileError(f"{reason}. Streams, events and guards work without the compiler.")
     if not isinstance(fullgraph, bool) or not isinstance(dynamic, bool | None):
         raise UsageError(f"fullgraph={fullgraph!r}, dynamic={dynamic!r}: pass True or False, or None for dynamic.")
@@ -65,7 +65,7 @@ def compile(
     return functools.partial(_compiled, settings=settings) if fn is None else _compiled(fn, settings)
 
 
-def why_no_compiler(torch_device: str) -> str | None:
+def why_no_compiler(torch_device: str | None) -> str | None:
     """Return why nothing can be compiled for a torch device type, with the remedy, or None if it can."""
     if torch.__version__ < OLDEST_TORCH and not str(torch.__version__).startswith(f"{OLDEST_TORCH}."):
         return (
@@ -73,7 +73,7 @@ def why_no_compiler(torch_device: str) -> str | None:
         )
     from devabs.frontend.inductor import makes_kernels_for
 
-    if not makes_kernels_for(torch_device):
+    if torch_device and not makes_kernels_for(torch_device):
         return f"Inductor makes no kernels for {torch_device} devices. Import the vendor's package that registers them"
     return None
 

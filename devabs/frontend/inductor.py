@@ -64,10 +64,8 @@ class Lowered:
 
 
 def makes_kernels_for(torch_device: str) -> bool:
-    if torch_device not in ("cpu", "cuda", "xpu"):  # Inductor looks for a vendor's only once, so not before it must
-        common.init_backend_registration()
-        return common.get_scheduling_for_device(torch_device) is not None
-    return True
+    common.init_backend_registration()
+    return common.get_scheduling_for_device(torch_device) is not None
 
 
 def checked_options(options: Mapping[str, Any] | None, mode: str | None) -> dict[str, Any]:

@@ -5,6 +5,8 @@ import threading
 import traceback
 from collections.abc import Iterable
 
+from torch._subclasses import FakeTensorMode
+
 from devabs.api import why_no_compiler
 from devabs.errors import UsageError
 from devabs.overrides import DeviceOpOverrides
@@ -48,6 +50,10 @@ def judge(rule: Rule, ops: DeviceOpOverrides, timeout: float, probe: type[Probe]
     for need in rule.needs:
         if reason := _unmet(need, ops):
             return Outcome(rule.name, capability_of(rule), "skipped", reason)
+    if "compile" in rule.needs:
+        # Without a GPU, the first thread to enter this mode lends all others a CUDA guard, and they crash once it ends.
+        with FakeTensorMode():
+            pass
     found = [failure(rule, f"{HANGS}, with no answer in {time_limit(rule, timeout):g} s")]
 
     def run() -> None:

@@ -44,9 +44,14 @@ def each_replay_runs_the_work(p: Probe) -> None:
 def a_failed_capture_leaves_no_trace(p: Probe) -> None:
     """An exception comes through, the current stream is restored, and the stream can be captured again."""
     stream, before, cell, pool = p.ops.side_stream(0), p.ops.current_stream(0), p.cell(), p.ops.new_pool(0)
+
+    def record() -> None:
+        p.queue(stream, lambda: cell.add_(5))
+        raise LookupError
+
     try:
-        p.ops.capture(lambda: (p.queue(stream, lambda: cell.add_(5)), 1 / 0), [stream], 0, pool)
-    except ZeroDivisionError:
+        p.ops.capture(record, [stream], 0, pool)
+    except LookupError:
         expect(p.ops.current_stream(0) == before, "it left another stream current")
     else:
         expect(False, "the exception was lost")
