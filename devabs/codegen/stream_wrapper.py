@@ -315,7 +315,7 @@ class _Scope:
 
     def observed(self, op: Op, work: Work) -> None:
         watched = work.kind == "eager" and op.stream is not None and "observe" in self.backend(op.stream).capabilities
-        if not watched or op.stream is None:
+        if not watched or op.stream is None or work.holds_streams:
             self.e.call(work)
             return
         with self.out.block(f"with observing(backends[{self.backend(op.stream).name!r}].observe):"):

@@ -1,12 +1,14 @@
 """The Dynamo backend."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from devabs.errors import UsageError
+from devabs.execution.backward import records_grad
 from devabs.execution.options import Options
 from devabs.execution.segment import Segment
 from devabs.execution.session import Home
@@ -36,15 +38,20 @@ class Backend:
                 module, home, f"torch traced its streams itself, because {_not_patched or 'DDP split the graph'}"
             )
         if cutting.needs_cutting(module, inputs):
-            return StreamRunner(segment(module, inputs, lambda m, i: Segment(m, i, self.inductor, home)), home)
-        whole = Segment(module, inputs, self.inductor, home, defer_checks=_may_be_guessed(inputs))
-        return whole if whole.written else whole.compiled
+            return self._streamed(module, inputs, home)
+        return Segment(module, inputs, self.inductor, home, defer_checks=_may_be_guessed(inputs)).entry
+
+    def _streamed(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home) -> StreamRunner:
+        compile_segment = functools.partial(Segment, options=self.inductor, home=home)
+        return StreamRunner(
+            segment(module, inputs, compile_segment, functools.partial(self._streamed, home=home)), home
+        )
 
 
 def _may_be_guessed(inputs: list[Any]) -> bool:
     """Whether this is an inference graph on one device that replays. Options play no part: they share kernels."""
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    if len({t.device for t in tensors}) != 1 or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+    if len({t.device for t in tensors}) != 1 or (torch.is_grad_enabled() and records_grad(tensors)):
         return False
     ops = backend_running(tensors[0].device.type, chosen_backend.get())
     return ops is not None and "capture" in ops.capabilities

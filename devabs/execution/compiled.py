@@ -99,9 +99,11 @@ class CompiledFunction:
         finally:
             current_session.reset(tokens[0])
             current_call.reset(tokens[1])
-            if call and call.launched is not None:
-                with session.lock:
-                    session.speculation.settle(call)
+            if call:
+                if call.launched is not None:
+                    with session.lock:
+                        session.speculation.settle(call)
+                call.args, call.kwargs, call.launched = (), {}, None  # a captured launch may hold a copy of the context
             if device is not None:
                 devices.exit_device()
         session.calls += 1
@@ -191,7 +193,10 @@ class CompiledModule(torch.nn.Module):
         return getattr(object.__getattribute__(self, "_original"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
+        if name == "__class__":  # FSDP derives a class from the one that it is given, which is this one
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._original, name, value)
 
     def __bool__(self) -> bool:
         return True

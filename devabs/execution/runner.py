@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from devabs.execution.backward import as_forward
 from devabs.execution.job import enclosing
 from devabs.execution.program_job import ProgramJob, Wrapper
 from devabs.execution.replay import Replayer
@@ -18,6 +19,7 @@ from devabs.frontend.expressions import Unreadable
 from devabs.frontend.inductor import Lowered
 from devabs.frontend.tensors import ALIGNMENT
 from devabs.graph.dependences import has_branches
+from devabs.graph.overlap import delay_waits
 from devabs.graph.pieces import Piece, split
 from devabs.graph.program import Program
 from devabs.overrides import DeviceOpOverrides
@@ -42,7 +44,12 @@ class GraphRunner:
         self._wrappers: dict[tuple[Any, ...], Wrapper] = {}
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
-        session, chosen = self._home.for_backward() if self.lowered.is_backward else self._home.for_forward()
+        if not self.lowered.is_backward:
+            return self._run(args, *self._home.for_forward())
+        with as_forward(self._home.for_backward()) as (session, chosen):
+            return self._run(args, session, chosen)
+
+    def _run(self, args: list[Any], session: Session, chosen: DeviceOpOverrides | None) -> Sequence[Any]:
         session.runs += 1
         if call := current_call.get():
             call.graphs += 1
@@ -53,6 +60,11 @@ class GraphRunner:
         if not run:
             run = session.bound.setdefault(self, {}).setdefault(key, self._bind(session, chosen, args))
         return run(args, session)
+
+    @functools.cached_property
+    def _namespace(self) -> dict[str, Any]:
+        bodies = {name: GraphRunner(body, self._home) for name, body in self.lowered.bodies().items()}
+        return {**(self.lowered.namespace or {}), **bodies}
 
     @property
     def is_capturable(self) -> bool:
@@ -69,7 +81,7 @@ class GraphRunner:
                 if isinstance(value, torch.Tensor) and value.device.type != "cpu" and value.layout == torch.strided
                 if position in self.lowered.realigned or name in reading.realigned or not value.data_ptr() % ALIGNMENT
             }
-            program, returns_flag = index_checks.without_check(reading.program)
+            program, returns_flag = index_checks.without_check(delay_waits(reading.program))
             self._read = _Read(program, device, frozenset(aligned), declarations.current(), returns_flag)
             self._wrappers = {}
         return self._read
@@ -124,9 +136,7 @@ class GraphRunner:
             session.fall_back("one stream", why)
 
         is_whole = program is read.program
-        wrapper = functools.partial(
-            _wrapper, self._wrappers, (ops, is_whole, number), program, self.lowered.namespace or {}
-        )
+        wrapper = functools.partial(_wrapper, self._wrappers, (ops, is_whole, number), program, self._namespace)
         persistent = {read.program.inputs[position] for position in self.lowered.persistent}
         job = ProgramJob(
             program,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from devabs.execution.backward import note_origin, records_grad
 from devabs.execution.runner import GraphRunner
 from devabs.execution.session import Home
 from devabs.frontend.inductor import Lowered, compile_graph
@@ -32,6 +33,7 @@ class Segment:
         self.runners: list[GraphRunner] = []
         self._module = _copied(module)
         self.compiled, self.written = compile_graph(module, inputs, options, self._runner, defer_checks)
+        self._records_grad = torch.is_grad_enabled() and records_grad(inputs)
         self._variants: dict[object, Callable[..., Any] | str] = {}
         self._overlaps: dict[object, tuple[Any, ...]] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
@@ -40,7 +42,18 @@ class Segment:
         self.runners.append(GraphRunner(lowered, self._home))
         return self.runners[-1]
 
+    @property
+    def entry(self) -> Callable[..., Any]:
+        """What to call: the compiled graph itself where there is nothing to check or note."""
+        return self if self.written or self._records_grad else self.compiled
+
     def __call__(self, *args: Any) -> Any:
+        results = self._run(args)
+        if self._records_grad:
+            note_origin(results, *self._home.for_forward())
+        return results
+
+    def _run(self, args: Sequence[Any]) -> Any:
         if not self.written:
             return self.compiled(*args)
         overlap = self._overlap(args)

@@ -83,6 +83,6 @@ class Home:
         return session, chosen
 
     def for_backward(self) -> tuple[Session, DeviceOpOverrides | None]:
-        """A backward runs after its function has returned, often on another thread, so it follows the last forward."""
+        """Return the same for the last forward, since a backward runs after its call, often on another thread."""
         session, chosen = self._forward
         return session() or Session(Options(replay=False)), chosen

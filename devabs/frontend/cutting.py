@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
+from devabs.frontend.control_flow import holds_markers
 from devabs.frontend.facts import (
     RESHAPED,
     WRITTEN,
@@ -40,10 +41,11 @@ class Part:
     reason: str | None = None  # why eager operators are not compiled
     needs_caller: bool = False  # it depends on state of the calling thread, so it can be neither queued nor captured
     on_callers_stream: bool = False
+    holds_streams: bool = False  # it is one branch or loop, with stream operations inside
 
 
 def has_markers(module: GraphModule) -> bool:
-    return any(map(is_marker, module.graph.nodes))
+    return any(is_marker(node) or holds_markers(node) for node in module.graph.nodes)
 
 
 def has_native_streams(module: GraphModule) -> bool:
@@ -184,6 +186,9 @@ class _Cutter:
         if is_marker(node) or _changes_state(node):
             return self.alone(Part("marker" if is_marker(node) else "state", [node]))
         facts = facts_of(node)
+        if holds_markers(node):
+            reason = f"{source_line(node)} has stream operations inside, so the host runs it over compiled bodies"
+            return self.alone(Part("eager", [node], [facts], reason, needs_caller=True, holds_streams=True))
         if self.slices_an_input(node, facts):
             self.parts.insert(len(self.parts) - (self.open is not None), Part("eager", [node], [facts]))
             return None

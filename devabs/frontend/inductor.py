@@ -6,10 +6,11 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 from torch._inductor import compile_fx as stock
 from torch._inductor import config
 from torch._inductor.codegen import common
@@ -17,7 +18,7 @@ from torch._inductor.output_code import CompiledFxGraph
 
 from devabs.errors import UsageError
 from devabs.frontend import facts, index_checks
-from devabs.frontend.expressions import Unreadable
+from devabs.frontend.expressions import Unreadable, names
 from devabs.frontend.reader import Reading, read
 
 # Reuse makes false dependences, and we plan memory ourselves. The rest would wrap the launches out of our sight.
@@ -55,6 +56,17 @@ class Lowered:
         if len(accelerators) > 1:
             raise Unreadable(f"it spans the devices {', '.join(sorted(map(str, accelerators)))}")
         return accelerators.pop() if accelerators else torch.device("cpu")
+
+    def bodies(self) -> dict[str, "Lowered"]:
+        """The functions that this one calls for the branches, loops and shared regions in it."""
+        defined = {node.name: node for node in ast.parse(self.source).body if isinstance(node, ast.FunctionDef)}
+        called = sorted(names(defined[self.function]) & defined.keys()) if self.function in defined else []
+        own: dict[str, Any] = {"persistent": frozenset(), "realigned": frozenset()}
+        return {
+            name: replace(self, function=name, stock=self.namespace[name], **own)
+            for name in called
+            if self.namespace and ast.unparse(defined[name].args) == "args"
+        }
 
     def read(self, args: Sequence[object]) -> Reading:
         if self.namespace is None:
@@ -124,6 +136,9 @@ def compile_graph(
             graph.current_callable = runner(_lowered(graph))
 
     def inner_compile(*args: Any, **kwargs: Any) -> Any:
+        # A backward that may overwrite what was saved for it refuses retain_graph. Ours reuses no input's memory.
+        if (metadata := getattr(TracingContext.try_get(), "fw_metadata", None)) and metadata.bw_donated_idxs:
+            metadata.bw_donated_idxs = []
         # Inductor compiles graphs of its own while it works, to time them.
         token = _adopting.set(None)
         try:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -33,6 +33,7 @@ class Behaviour:
     random: bool = False
     hidden_state: bool = False
     total: bool = False
+    collective: Literal["start", "wait"] | None = None
     uncapturable: str | None = None
 
 
@@ -72,6 +73,7 @@ def behaviour(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> 
         changes_storage="inplace_view" in tags or name in _RESHAPE_STORAGE,
         random=random,
         total=is_total(name),
+        collective=None if not collective else "wait" if name.endswith("wait_tensor") else "start",
         hidden_state=not declared.overlap or name in _CHECK_ON_HOST,
         uncapturable=_why_uncapturable(name, tags, collective, declared.capture),
     )

@@ -242,6 +242,7 @@ class _Reader:
                 on_host=does.hidden_state,
                 random=does.random,
                 total=does.total,
+                collective=does.collective,
                 uncapturable=f"{does.name} touches memory off {self.device}" if elsewhere else does.uncapturable,
                 touched=(tuple(text for text, _ in read), (*(text for text, _ in written), *defined)),
             ),
@@ -269,6 +270,8 @@ class _Reader:
         defined = sorted(stored - set(last.defines))
         if not isinstance(statement, ast.Assign):  # a branch may leave them unset
             code = [f"{name} = None" for name in defined] + code
+        if isinstance(statement, ast.If | ast.While):
+            last = replace(last, uncapturable="the host decides a branch or a loop")
         touched = self.regions([(name, Region(name)) for name in sorted(used & self.tensors)])
         self.add(
             replace(

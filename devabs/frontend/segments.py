@@ -9,7 +9,7 @@ import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from devabs.frontend import cutting
+from devabs.frontend import control_flow, cutting
 from devabs.frontend.cutting import Part
 from devabs.frontend.facts import buffer_of, name_of, tensors_of, value_of, variable_name
 from devabs.frontend.markers import SLOT
@@ -26,7 +26,7 @@ class Segmented:
     stream_names: dict[str, str]  # what the user calls each stream
 
 
-def segment(module: GraphModule, inputs: list[Any], compile_segment: Compile) -> Segmented:
+def segment(module: GraphModule, inputs: list[Any], compile_segment: Compile, compile_body: Compile) -> Segmented:
     cutting.forward_in_place_results(module)
     parts = cutting.cut(module, inputs)
     placeholders = module.graph.find_nodes(op="placeholder")
@@ -49,10 +49,12 @@ def segment(module: GraphModule, inputs: list[Any], compile_segment: Compile) ->
         given = list(dict.fromkeys([*(sizes if part.kind == "compiled" else ()), *cutting.inputs_of(part.nodes)]))
         outputs = [node for node in part.nodes if not members.issuperset(node.users)]
         name = f"{'segment' if part.kind == 'compiled' else part.kind}{len(functions)}"
+        if part.holds_streams:
+            control_flow.label_streams(part.nodes[0])
         functions[name] = cutting.extract(module, part, given, outputs)
         jobs.append((part, name, given, outputs))
         items.append(_work(part, name, given, outputs))
-    _compile_all(jobs, functions, dict(zip(placeholders, inputs)), compile_segment)
+    _compile_all(jobs, functions, dict(zip(placeholders, inputs)), compile_segment, compile_body)
 
     trace = Trace(
         inputs=tuple(map(_name, placeholders)),
@@ -95,6 +97,7 @@ def _work(part: Part, name: str, given: list[Node], outputs: list[Node]) -> Work
         records_grad=any(tensor.requires_grad for tensor in results),
         one_device=len(devices) <= 1,
         on_callers_stream=part.on_callers_stream,
+        holds_streams=part.holds_streams,
         is_plain=not part.needs_caller and all(facts.is_plain for facts in part.facts),
     )
 
@@ -104,6 +107,7 @@ def _compile_all(
     functions: dict[str, Any],
     real: dict[Node, Any],
     compile_segment: Compile,
+    compile_body: Compile,
 ) -> None:
     """Compile each segment under the grad mode, autocast and so on that it will run under."""
     context, values = TracingContext.get(), dict[Any, Any]()
@@ -112,11 +116,14 @@ def _compile_all(
         if part.kind == "state" and not name_of(part.nodes[0]).endswith("_nesting"):
             if all(node in values for node in given):  # also after a failure, so that every context is left
                 values.update(zip(outputs, functions[name](*(values[node] for node in given))))
-        elif part.kind == "compiled" and failure is None:
+        elif (part.kind == "compiled" or part.holds_streams) and failure is None:
             examples = [_example(node, real, context.fake_mode) for node in given]
             try:
                 with _own_metadata(context):
-                    functions[name] = compile_segment(functions[name], examples)
+                    if part.holds_streams:
+                        functions[name] = control_flow.on_host(functions[name], compile_body)
+                    else:
+                        functions[name] = compile_segment(functions[name], examples)
             except BaseException as error:
                 failure = error
     if failure is not None:
@@ -125,7 +132,7 @@ def _compile_all(
 
 def _example(node: Node, real: dict[Node, Any], fake_mode: Any) -> Any:
     value = real.get(node, value_of(node))
-    if node in real and isinstance(value, torch.Tensor):
+    if node in real and isinstance(value, torch.Tensor) and value is not value_of(node):
         return value
     value = value_of(node)
     return fake_mode.from_tensor(value) if isinstance(value, torch.Tensor) else value

@@ -68,6 +68,18 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+
+
+def compiled_nodes(results: Sequence[Any]) -> Iterator[tuple[Any, str]]:
+    """The autograd nodes of compiled graphs behind these results or their bases, each with its result's device type."""
+    for result in results:
+        if isinstance(result, torch.Tensor) and result.requires_grad:
+            node = (result if result._base is None else result._base).grad_fn
+            if type(node).__name__ == "CompiledFunctionBackward":
+                yield node, result.device.type
+
+
 def leaving_transforms(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Return ``fn``, made to leave the ``torch.func`` transforms that an exception finds it in."""
 

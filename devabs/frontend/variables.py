@@ -17,11 +17,16 @@ from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
 
 from devabs.frontend import markers
+from devabs.frontend.control_flow import is_control_flow
 from devabs.overrides import get_backend
 from devabs.runtime.device import Device, current_device, name_of
 from devabs.runtime.streams import Stream, as_stream
 
 constant = ConstantVariable.create
+
+# What a body may do: nothing that outlasts it, since the trace cannot know whether it runs.
+_IN_BODIES = {"enter_stream", "enter_device", "exit", "record", "wait", "wait_stream", "record_stream"}
+_IN_BODIES |= {"synchronize_stream", "synchronize_event", "synchronize_device"}
 
 
 def graph_break(explanation: str, error: Exception | None = None) -> NoReturn:
@@ -119,8 +124,13 @@ class Tracing:
         return variable
 
     def emit(self, operation: str, *operands: Any) -> Any:
-        if self.output.current_tracer is not self.output.root_tracer:
-            graph_break("Streams and events cannot be traced inside a higher-order operator's body.")
+        tracer = self.output.current_tracer
+        while tracer is not self.output.root_tracer:
+            if not is_control_flow(tracer.source_target):
+                graph_break("Streams and events cannot be traced inside this higher-order operator's body.")
+            if operation not in _IN_BODIES:
+                graph_break(f"{operation} cannot be traced inside a branch or a loop. Move it outside.")
+            tracer = tracer.parent
         values = [str(o) if isinstance(o, str) else o.proxy for o in operands]
         return self.output.create_proxy("call_function", markers.mark, (operation, *values), {})
 

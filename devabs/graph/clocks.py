@@ -30,6 +30,9 @@ class Clocks:
             self.learn(op.stream, bit)
             if op.stream is None or (host_waits and (op.work.waits or op.stream in self._host_streams)):
                 self._host |= self.now(op.stream)
+            if host_waits and op.work.holds_streams:  # it may join any stream, so no race past it is provable
+                for done in self._streams.values():
+                    self._host |= done
         elif op.operation == "synchronize_device" and op.stream is not None:
             for stream, device in enumerate(self._devices):
                 self._host |= self._streams[stream] if device == self._devices[op.stream] else 0

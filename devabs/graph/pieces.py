@@ -51,11 +51,16 @@ def _capturable(launch: Launch) -> bool:
 
 
 def _groups(program: Program) -> list[list[Launch]]:
-    """Each launch goes into the earliest phase of its kind. Odd phases are captured."""
+    """Each launch goes into the earliest phase of its kind. Odd phases are captured.
+
+    What lies between a collective and its wait stays there, to overlap with it.
+    """
     phases: list[int] = []
+    floor = latest = 0
     for launch, needs in zip(program.launches, dependences(program)):
-        earliest = max((phases[need] for need in needs), default=0)
+        earliest = max([latest if launch.collective == "wait" else floor, *(phases[need] for need in needs)])
         phases.append(earliest + (earliest % 2 != _capturable(launch)))
+        floor, latest = phases[-1] if launch.collective else floor, max(latest, phases[-1])
     groups: dict[int, list[Launch]] = {phase: [] for phase in sorted(set(phases))}
     for launch, phase in zip(program.launches, phases):
         groups[phase].append(launch)

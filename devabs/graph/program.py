@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from devabs.graph.region import Region
 
@@ -23,6 +24,7 @@ class Launch:
     on_host: bool = False  # must run on the calling thread, where launches are otherwise queued to others
     random: bool = False  # draws from a generator, so it is launched afresh beside a replay
     total: bool = False  # no values in its inputs can make it fail, hang or leave its buffers
+    collective: Literal["start", "wait"] | None = None
     uncapturable: str | None = None  # why it cannot be part of a captured graph
     touched: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # expressions for the tensors read and written
 

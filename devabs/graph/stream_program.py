@@ -34,6 +34,7 @@ class Work:
     records_grad: bool = False
     one_device: bool = True
     on_callers_stream: bool = False  # it runs there, ordered as if it ran on its own
+    holds_streams: bool = False  # it records and waits in ways that only its run decides
     is_plain: bool = True  # as eager operators, it would draw no random numbers and call no unknown code
 
 

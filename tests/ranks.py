@@ -1,0 +1,85 @@
+"""One rank of test_distributed.py, started by torchrun: ``ranks.py DEVICE CHECK...``."""
+
+import copy
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from helpers import Branches, ints, late, same
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import devabs
+
+
+def batches(place, width=16):
+    """Every rank's batch, of which each takes its own."""
+    return [ints(4, width, device=place) for _ in range(dist.get_world_size())]
+
+
+def trains_like_eager(run, model, reference, place, width=16):
+    for _ in range(5):
+        model.zero_grad(), reference.zero_grad()
+        xs = batches(place, width)
+        run(xs[dist.get_rank()]).sum().backward()
+        (sum(reference(x).sum() for x in xs) / len(xs)).backward()
+        whole = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]
+        same(whole, [p.grad for p in reference.parameters()])
+
+
+def ddp(place):
+    for outside in (True, False):
+        torch._dynamo.reset()
+        reference = Branches(384).to(place)  # more than one bucket, so that Dynamo splits the graph
+        model, options = copy.deepcopy(reference), {"bucket_cap_mb": 1}
+        if outside:
+            run = fast = devabs.compile(torch.nn.parallel.DistributedDataParallel(model, **options))
+        else:
+            run = torch.nn.parallel.DistributedDataParallel(fast := devabs.compile(model), **options)
+        trains_like_eager(run, model, reference, place, 384)
+        assert fast.stats().replays >= 6, fast.stats()
+
+
+def fsdp(place):
+    reference = torch.nn.Sequential(Branches(), torch.nn.Linear(48, 2, bias=False)).to(place)
+    reference[1].weight.data = ints(2, 48, device=place)
+    model, mesh = copy.deepcopy(reference), init_device_mesh(place.type, (dist.get_world_size(),))
+    model[0] = fast = devabs.compile(model[0])
+    fully_shard(fast, mesh=mesh), fully_shard(model, mesh=mesh)
+    trains_like_eager(model, model, reference, place)
+    assert fast.stats().replays >= 6, fast.stats()
+
+
+def overlap(place):
+    group = dist.group.WORLD
+
+    def fn(x, y):
+        first = collectives.all_reduce(late(x) if dist.get_rank() else x * 1, "sum", group)
+        second = collectives.all_reduce(y * 2, "max", group)
+        return first - second, late(y @ y.T) @ x
+
+    fast = devabs.compile(fn, fullgraph=True, streams=3)
+    for _ in range(5):
+        xs, ys, rank = batches(place), batches(place), dist.get_rank()
+        want = sum(xs) - 2 * torch.stack(ys).amax(0), ys[rank] @ ys[rank].T @ xs[rank]
+        same(fast(xs[rank], ys[rank]), want)
+    assert fast.stats().replays >= 4, fast.stats()
+    # Independent work is issued while a collective is in flight.
+    for replay in ("auto", False):
+        source = devabs.explain(fn, xs[rank], ys[rank], streams=3, replay=replay).source
+        assert source.index("all_reduce") < source.index("extern_kernels.mm") < source.rindex("wait_tensor"), source
+
+
+def main(device, *checks):
+    with devabs.device_guard(device):
+        place = devabs.current_device().torch_device
+        dist.init_process_group("gloo" if place.type == "cpu" else "nccl")
+        for check in checks:
+            globals()[check](place)
+            print(f"{check} passed on rank {dist.get_rank()}\n", end="", flush=True)
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

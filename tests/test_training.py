@@ -1,0 +1,193 @@
+"""Forward and backward, in the ways that training scripts use them."""
+
+import copy
+
+import pytest
+import torch
+from helpers import Branches, ints, late, same
+from torch.utils.checkpoint import checkpoint
+
+import devabs
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def plain(run, x, y):
+    run(x).sum().backward()
+
+
+def accumulation(run, x, y):
+    run(x).sum().backward()
+    (2 * run(y)).sum().backward()
+
+
+def two_forwards(run, x, y):
+    (run(x) * run(y)).sum().backward()
+
+
+def interleaved(run, x, y):
+    first, second = run(x), run(y)
+    first.sum().backward()
+    (3 * second).sum().backward()
+
+
+def retained(run, x, y):
+    out = run(x)
+    out.sum().backward(retain_graph=True)
+    (2 * out).sum().backward()
+
+
+def checkpointed_outside(run, x, y):
+    checkpoint(run, x, use_reentrant=False).sum().backward()
+
+
+def under_autocast(run, x, y):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        out = run(x.sign())
+    out.sum().backward()
+
+
+def on_a_side_stream(run, x, y):
+    side, main = devabs.Stream(), devabs.current_stream()
+    side.wait_stream(main)
+    with side:
+        run(x).sum().backward()
+    main.wait_stream(side)
+
+
+STEPS = [
+    plain,
+    accumulation,
+    two_forwards,
+    interleaved,
+    retained,
+    checkpointed_outside,
+    under_autocast,
+    on_a_side_stream,
+]
+
+
+@pytest.mark.parametrize("step", STEPS, ids=lambda step: step.__name__)
+def test_gradients_equal_eagers(step, devabs_device, place):
+    theirs = Branches().to(place)
+    fast = devabs.compile(ours := copy.deepcopy(theirs), streams=3, fullgraph=True)
+    for _ in range(4):
+        x, y, before = ints(4, 16, device=place), ints(4, 16, device=place), fast.stats().replays
+        for run, model in ((fast, ours), (theirs, theirs)):
+            model.zero_grad()
+            step(run, x, y)
+        same(gradients(ours), gradients(theirs))
+    if devabs_device.type != "cpu":
+        assert fast.stats().replays - before >= 2 and not fast.stats().fallbacks
+
+
+class Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return 3 * gradient * context.saved_tensors[0]
+
+
+def with_a_function(w, x, factor):
+    return Tripled.apply(x @ w) @ w
+
+
+def with_a_checkpoint(w, x, factor):
+    return checkpoint(lambda h: (h @ w).relu() @ w, x @ w, use_reentrant=False)
+
+
+def with_a_hook(w, x, factor):
+    inner = x @ w
+    inner.register_hook(lambda gradient: gradient * factor)
+    return inner @ w
+
+
+def with_a_side_stream(w, x, factor):
+    main, side = devabs.current_stream(), devabs.Stream()
+    first = late(x @ w)
+    side.wait_stream(main)
+    with side:
+        shared = late(first @ w)
+    routed = first.relu()
+    main.wait_stream(side)
+    return shared + routed
+
+
+@pytest.mark.parametrize("fn", [with_a_function, with_a_checkpoint, with_a_hook, with_a_side_stream])
+def test_what_a_forward_may_hold(fn, devabs_device, place):
+    fast, w = devabs.compile(fn, streams=3), torch.nn.Parameter(ints(4, 4, device=place))
+    for call in range(6):
+        x, factor = ints(4, 4, device=place), torch.full((), call + 2.0, device=place) if call < 4 else call
+        got, want = (torch.autograd.grad(run(w, x, factor).sum(), w) for run in (fast, fn))
+        same(got, want)
+    assert devabs_device.type == "cpu" or fast.stats().replays >= 4
+
+
+SEEN = []
+
+
+@torch.library.custom_op("devabs_tests::note_stream", mutates_args=())
+def note_stream(x: torch.Tensor, label: str) -> torch.Tensor:
+    SEEN.append((label, devabs.current_stream()))
+    return x.clone()
+
+
+note_stream.register_fake(lambda x, label: torch.empty_like(x))
+note_stream.register_autograd(
+    lambda context, gradient: (note_stream(gradient, f"{context.label} backward"), None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "label", inputs[1]),
+)
+devabs.declare_op(note_stream, capture=False)
+
+
+def test_a_backward_runs_on_its_forwards_stream(place):
+    def fn(w, side):
+        main = devabs.current_stream()
+        h = late(note_stream(w * 2, "main"))
+        side.wait_stream(main)
+        with side:
+            h = late(note_stream(h @ h, "side"))
+        main.wait_stream(side)
+        return late(h * 3)
+
+    fast, main = devabs.compile(fn, fullgraph=True), devabs.current_stream()
+    for _ in range(4):
+        side, w = devabs.Stream(), ints(4, 4, device=place).requires_grad_()
+        want = torch.autograd.grad(fn(w, main).sum(), w)
+        SEEN.clear()
+        same(torch.autograd.grad(fast(w, side).sum(), w), want)
+        assert dict(SEEN) == {"main": main, "side": side, "side backward": side, "main backward": main}
+
+
+@pytest.mark.devabs(capability="capture")
+def test_layers_that_share_a_graph_each_own_their_backward(place):
+    layers = [devabs.compile(torch.nn.Linear(4, 4).to(place)) for _ in range(2)]
+    for _ in range(4):
+        layers[1](layers[0](ints(4, 4, device=place).requires_grad_())).sum().backward()
+    assert [layer.stats().replays for layer in layers] == [6, 6]
+
+
+def test_a_compiled_optimizer_follows_eagers_losses(devabs_device, place):
+    theirs = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1)).to(place)
+    ours, curves = copy.deepcopy(theirs), []
+    batches = torch.randn(200, 16, 8, device=place)
+    for model, compile in ((theirs, lambda fn: fn), (ours, devabs.compile)):
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        run, step, losses = compile(model), compile(optimizer.step), []
+        for x in batches:
+            optimizer.zero_grad()
+            losses.append(((run(x) - x.sum(1, keepdim=True)) ** 2).mean())
+            losses[-1].backward()
+            step()
+        curves.append(torch.stack(losses).detach())
+    torch.testing.assert_close(curves[1], curves[0], rtol=1e-2, atol=1e-3)
+    assert curves[1][-10:].mean() < curves[1][0] / 10
+    if devabs_device.type != "cpu":
+        assert step.stats().replays > 190 and run.stats().replays > 390
+        assert step.stats().captures + run.stats().captures < 10

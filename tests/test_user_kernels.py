@@ -1,0 +1,87 @@
+"""Users' Triton kernels, custom operators that mutate, and Inductor's own options."""
+
+import pytest
+import torch
+from helpers import ints, late, same
+
+import devabs
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+@torch.library.custom_op("devabs_tests::add_late_", mutates_args=["target"])
+def add_late_(target: torch.Tensor, amount: torch.Tensor) -> None:
+    target.add_(late(amount))
+
+
+devabs.declare_op(add_late_, overlap=True)
+
+
+def test_a_custom_op_that_mutates(place):
+    def fn(x, state):
+        h, before = x @ x, state @ x
+        add_late_(h[1:], x[1:])
+        add_late_(state, h)
+        return before, h @ x, state @ x
+
+    fast = devabs.compile(fn, fullgraph=True, streams=3)
+    for _ in range(5):
+        x, theirs = ints(4, 4, device=place), ints(4, 4, device=place)
+        same((fast(x, ours := theirs.clone()), ours), (fn(x, theirs), theirs))
+
+
+def test_folded_constants_follow_the_weights(place):
+    model = torch.nn.Linear(4, 4, bias=False).to(place)
+
+    def fn(x):
+        return x @ (model.weight * 2 + torch.ones(4, 4, device=place).cumsum(0))
+
+    fast = devabs.compile(fn, options={"joint_graph_constant_folding": True}, streams=3)
+    for _ in range(5):
+        model.weight.copy_(ints(4, 4))
+        same(fast(x := ints(4, 4, device=place)), fn(x))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("tuned", [False, True])
+def test_triton_kernels_with_symbolic_grids_views_and_offsets(tuned):
+    from triton_kernels_for_tests import scale, scale_tuned
+
+    def fn(x):
+        first, second, count = late(x), torch.zeros_like(x), x.numel() - 3
+
+        def grid(meta):
+            return (max(1, (count + meta["BLOCK"] - 1) // meta["BLOCK"]),)
+
+        for source, target in ((first[3:], second[1:-2]), (second[3:], first[:-3])):
+            if tuned:
+                scale_tuned[grid](source, target, count)
+            else:
+                scale[grid](source, target, count, BLOCK=16)
+        return first, second + 1
+
+    fast = devabs.compile(fn, fullgraph=True, dynamic=True)
+    for size in (40, 77, 40, 77, 40, 300):
+        same(fast(x := ints(size, device="cuda")), fn(x))
+    assert fast.stats().replays == 3 and not fast.stats().fallbacks
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"triton.cooperative_reductions": True}, {"triton.multi_kernel": 1}, {"max_autotune": True}],
+    ids=lambda options: next(iter(options), "defaults"),
+)
+def test_kernels_with_workspaces_side_by_side(options):
+    def fn(x, y, m):
+        return x.cumsum(0), y.cumsum(0), (x * 2).sum(), (y + 1).sum(), (m @ m).amax(1) + m.sum(1)
+
+    fast = devabs.compile(fn, fullgraph=True, options=options)
+    for _ in range(20):
+        inputs = ints(1 << 19, device="cuda"), ints(3 << 17, device="cuda"), ints(512, 512, device="cuda")
+        same(fast(*inputs), fn(*inputs))
+    assert fast.stats().replays == 19 and devabs.explain(fn, *inputs, options=options).streams > 1
