@@ -1,4 +1,4 @@
-"""Runs the test suite's stream cases, in the torch.cuda spelling, under each compiler. Each run has its own process."""
+"""Runs the test suite's stream cases, in the torch.cuda spelling, under each compiler."""
 
 import functools
 import multiprocessing
@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-import torch._inductor.compile_fx  # imported once, ahead of the forks
 
 import devabs
 
@@ -23,27 +22,37 @@ COMPILERS = {
 }
 
 
+# A failure can leave the process unusable, so each compiler that may fail comes last in a process of its own.
+TOGETHER = [("eager", "devabs", "torch.compile"), ("reduce-overhead",)]
+
+
 def outcome(number: int, compiler: str) -> str:
+    torch._dynamo.reset()
     try:
         CASES[number](torch.cuda, torch.device("cuda", 0), COMPILERS[compiler])
         torch.cuda.synchronize()
     except Exception as error:
+        print(f"{CASES[number].__name__}, {compiler}: {error!r:.200}", file=sys.stderr)
         if "Tensor-likes are not" in str(error):
             return "wrong values"
         return "check fails" if type(error) is AssertionError else "raises"
     return "passes"
 
 
+def outcomes(number: int, compilers: tuple[str, ...]) -> dict[str, str]:
+    return {compiler: outcome(number, compiler) for compiler in compilers}
+
+
 def main() -> None:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._inductor.compile_fx", "__main__"])
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 14), context, max_tasks_per_child=1) as pool:
-        rows = [[pool.submit(outcome, number, name) for name in COMPILERS] for number in range(len(CASES))]
-        print(f"| torch {torch.__version__} | {' | '.join(COMPILERS)} |\n|{'---|' * (1 + len(COMPILERS))}")
-        for case, row in zip(CASES, rows):
-            print(f"| {case.__name__} | {' | '.join(run.result() for run in row)} |", flush=True)
-    passed = [str(sum(run.result() == "passes" for run in column)) for column in zip(*rows)]
-    print(f"| **passed, of {len(CASES)}** | {' | '.join(passed)} |")
+    context, passed = multiprocessing.get_context("spawn"), dict.fromkeys(COMPILERS, 0)
+    print(f"| torch {torch.__version__} | {' | '.join(COMPILERS)} |\n|{'---|' * (1 + len(COMPILERS))}")
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 8), context, max_tasks_per_child=1) as pool:
+        rows = [[pool.submit(outcomes, number, names) for names in TOGETHER] for number in range(len(CASES))]
+        for case, runs in zip(CASES, rows):
+            row = {name: result for run in runs for name, result in run.result().items()}
+            print(f"| {case.__name__} | {' | '.join(row[name] for name in COMPILERS)} |", flush=True)
+            passed = {name: count + (row[name] == "passes") for name, count in passed.items()}
+    print(f"| **passed, of {len(CASES)}** | {' | '.join(map(str, passed.values()))} |")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from devabs.execution.job import Job
 from devabs.execution.lanes import Lane
 from devabs.execution.outputs import Outputs, input_storages
 from devabs.execution.side_streams import side_streams
+from devabs.frontend import index_checks
 from devabs.frontend.tensors import copy_all, device_tensors, flat, is_dense, same_addresses, unfilled_like
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
@@ -56,6 +57,7 @@ class Capture:
             p for p in staged if not is_dense(args[p]) and (p not in job.written or 0 in args[p].stride())
         }
         self._buffers: dict[int, torch.Tensor] = {}
+        self._flagged = job.flagged
         self._homes: list[list[Capture]] = []
 
         def record() -> None:
@@ -75,7 +77,7 @@ class Capture:
         self._outputs = None if isinstance(self._results, Tasks) else self._recipe(self._results)
 
     def _recipe(self, results: list[Any]) -> Outputs:
-        return Outputs(results, self._storages, self._ops.info.torch_device)
+        return Outputs(results[: len(results) - self._flagged], self._storages, self._ops.info.torch_device)
 
     def _side(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         return flat(tensor) if position in self._flattened else tensor
@@ -86,33 +88,53 @@ class Capture:
     def _start(self, inputs: list[torch.Tensor], stream: Any) -> None:
         if self._flattened:
             inputs = list(map(self._side, self.staged, inputs))
-        if len(inputs) == 1:
-            self._targets[0].copy_(inputs[0])
-        elif inputs:
+        if len(inputs) > 2:
             copy_all(self._targets, inputs)
+        else:
+            for target, source in zip(self._targets, inputs):
+                target.copy_(source)
         self._ops.replay(self._graph, stream)
 
-    def start_early(self, inputs: list[torch.Tensor], token: object) -> bool:
+    def start_early(self, inputs: list[torch.Tensor], call: object) -> bool:
         """Launch the graph on a guess, if the current stream is the one that it last ran on."""
         ops, lane, index = self._ops, self.lane, self._index
-        if ops.current_device() != index or (stream := ops.current_stream(index)) != lane.stream:
+        if ops.current_device() != index:
             return False
-        if ops.is_capturing(stream):
+        stream = ops.current_stream(index)
+        if (stream is not lane.stream and stream != lane.stream) or ops.is_capturing(stream):
             return False
-        inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
+        if torch.is_grad_enabled():
+            inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
         if ops.queues_on_host:  # the host must not run on beside it, since the call may come to free its inputs
             ops.launch(stream, lambda: self._start(inputs, stream))
             ops.drain(stream, index)
         else:
             self._start(inputs, stream)
-        ops.record_event(lane.done, stream)
-        lane.started = id(self), token
+        lane.started = call
         return True
 
-    def run(self, args: list[Any], stream: Any, started: bool) -> list[Any]:
-        if not started:
-            self._start([args[position] for position in self.staged], stream)
-        outputs = self._outputs or self._recipe(self._results.check())
+    def finish_early(self, args: list[Any]) -> list[Any]:
+        """Return the results of the early launch. Its stream is still current, and holds no queued host work."""
+        self.replays += 1
+        try:
+            return self._finish(args)
+        finally:
+            self.mark_done()
+
+    def mark_done(self) -> None:
+        lane = self.lane
+        self._ops.record_event(lane.done, lane.stream)
+        lane.started = None
+
+    def run(self, args: list[Any], stream: Any) -> list[Any]:
+        self._start([args[position] for position in self.staged], stream)
+        return self._finish(args)
+
+    def _finish(self, args: list[Any]) -> list[Any]:
+        made = self._results if self._outputs else self._results.check()
+        outputs = self._outputs or self._recipe(made)
+        if self._flagged:
+            index_checks.check(made[-1])
         if self._written:
             # Through .data: whoever compiled the write has already counted it in the tensor's version.
             targets = [self._side(position, args[position].data) for position in self._written]

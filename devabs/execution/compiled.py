@@ -66,6 +66,7 @@ class CompiledFunction:
             functools.update_wrapper(self, fn, updated=())
         self._fn, self._settings = fn, settings
         self._device = None if settings.device is None else devices.parse(settings.device)
+        self._accepted: tuple[torch.device, int] | None = None  # where the first input last was, for which device
         self._session = session = Session(settings.options)
         notes = _breaks.setdefault(_code_of(fn), {})
         self._notes = notes
@@ -83,31 +84,37 @@ class CompiledFunction:
             for kind, reason in list(self._notes):
                 session.fall_back(kind, reason)
         if device is not None:
-            ops, index = device[0], device[0].current_device() if device[1] is None else device[1]
-            first = args[0] if args else None
-            where = first.device if isinstance(first, torch.Tensor) else None
-            if not (session.calls and where and where.type == ops.info.torch_device and where.index in (None, index)):
+            ops, index = device
+            callers = ops.current_device()
+            index = callers if index is None else index
+            where = args[0].device if args and isinstance(args[0], torch.Tensor) else None
+            if where is None or self._accepted != (where, index):
                 self._check_devices(ops, index, args, kwargs)
-            devices.enter_device(ops, index)
+                self._accepted = (where, index) if where and _is_on(where, ops, index) else None
+            if index != callers:  # a guard would cost more than all of this
+                ops.set_device(index)
+            backend_token = devices.chosen_backend.set(ops)
         call = Call(id(sys._getframe()), args, kwargs) if session.options.speculate else None
-        tokens, runs = (current_session.set(session), current_call.set(call)), session.runs
+        session_token, call_token, runs = current_session.set(session), current_call.set(call), session.runs
+        confirmed = False
         try:
             if call and (guess := session.speculation.guess):
-                with session.lock:
-                    guess.launch(call)
+                guess.launch(call)
             result = self._run(*args, **kwargs)
         finally:
-            current_session.reset(tokens[0])
-            current_call.reset(tokens[1])
+            current_session.reset(session_token)
+            current_call.reset(call_token)
             if call:
-                if call.launched is not None:
-                    with session.lock:
-                        session.speculation.settle(call)
-                call.args, call.kwargs, call.launched = (), {}, None  # a captured launch may hold a copy of the context
+                confirmed = call.confirmed
+                if call.guess:
+                    session.speculation.settle(call)
+                call.__dict__.clear()  # a lane, or a captured copy of the context, may hold it
             if device is not None:
-                devices.exit_device()
+                devices.chosen_backend.reset(backend_token)
+                if ops.current_device() != callers:
+                    ops.set_device(callers)
         session.calls += 1
-        if session.runs == runs:
+        if session.runs == runs and not confirmed:
             session.fall_back("graph break", "no compiled graph ran in a call, so all of it ran in eager")
         return result
 
@@ -119,7 +126,7 @@ class CompiledFunction:
         kind = ops.info.torch_device
         for what, values in groups.items():
             tensors = [value for value in values if isinstance(value, torch.Tensor)]
-            if any(t.device.type == kind and t.device.index in (None, index) for t in tensors):
+            if any(_is_on(t.device, ops, index) for t in tensors):
                 continue
             if stray := [t for t in tensors if t.device.type != "cpu" or (t.dim() and not t.is_pinned())]:
                 target = kind if kind == "cpu" else f"{kind}:{index}"
@@ -150,6 +157,10 @@ class CompiledFunction:
             lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module or "")
         )
         return name if decorated is self else (CompiledFunction, (self._fn, self._settings))
+
+
+def _is_on(where: torch.device, ops: Any, index: int) -> bool:
+    return where.type == ops.info.torch_device and where.index in (None, index)
 
 
 def _code_of(fn: Any) -> Any:

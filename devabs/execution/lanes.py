@@ -23,7 +23,7 @@ class Lane:
         self.stream = stream  # where it last ran
         self.done = ops.new_event(index, False)
         self.captures: list[Capture] = []
-        self.started: object = None  # the early launch whose results its memory holds
+        self.started: object = None  # the call whose early launch is its latest work, which `done` does not cover
 
 
 class Lanes:
@@ -40,7 +40,7 @@ class Lanes:
                 return capture
         if "query" in self._ops.capabilities:
             for capture in captures:
-                if self._ops.query_event(capture.lane.done):
+                if capture.lane.started is None and self._ops.query_event(capture.lane.done):
                     capture.lane.stream = stream
                     return capture
         return None
@@ -55,6 +55,9 @@ class Lanes:
     def take_over(self, lane: Lane | None, stream: Any) -> Lane:
         """Queue the stream behind a lane's last user: the given lane's, or any."""
         lane = lane or self._lanes[0]
+        if lane.started is not None:
+            self._ops.record_event(lane.done, lane.stream)
+            lane.started = None
         self._ops.wait_event(stream, lane.done)
         lane.stream = stream
         return lane

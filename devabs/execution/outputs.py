@@ -32,6 +32,7 @@ class Outputs:
         self.sources: list[torch.Tensor] = []
         self._copied: dict[int, int] = {}
         self._builders = [self._builder(result) for result in results]
+        self._is_one_tensor = len(results) == len(self.sources) == 1 and _is_alike(results[0], self.sources[0])
         self._copies_at = [
             position
             for position, result in enumerate(results)
@@ -39,6 +40,8 @@ class Outputs:
         ]
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
+        if self._is_one_tensor:
+            return [self.sources[0].clone()]
         if len(self.sources) == 1:
             copies = [self.sources[0].clone()]
         elif copies := list(map(torch.empty_like, self.sources)):
@@ -79,6 +82,10 @@ class Outputs:
         if is_first:
             self.sources.append(torch.empty(0, dtype=dtype, device=device).set_(storage))
         return lambda args, copies: _view(copies[slot], shape, strides, start, dtype)
+
+
+def _is_alike(result: Any, source: torch.Tensor) -> bool:
+    return isinstance(result, torch.Tensor) and result.is_set_to(source) and result.dtype == source.dtype
 
 
 def _view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], skip: int, dtype: Any) -> torch.Tensor:

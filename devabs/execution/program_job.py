@@ -45,12 +45,13 @@ class ProgramJob:
         aligned: Sequence[int],
         persistent: frozenset[int],
         is_whole: bool,
+        flagged: bool,
     ) -> None:
         self.wrapper, self._ops, self._index, self._aligned = wrapper, ops, index, aligned
         self._direct_limit, self._replay_limit = limits
         self.written, self.persistent, self.fixed = program.written_inputs(), persistent, frozenset[int]()
         self.harmless = is_whole and not self.written and all(launch.total for launch in program.launches)
-        self.symbolic = bool(program.scalars)
+        self.symbolic, self.flagged = bool(program.scalars), flagged
         self.may_alias = not is_whole and bool(program.aliases)  # AOTAutograd merges a graph's own overlapping inputs
 
     @functools.cached_property

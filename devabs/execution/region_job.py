@@ -38,7 +38,7 @@ class _OnUserStreams:
 class Region:
     """A ``Job``. If it cannot be captured, its segments still replay one by one."""
 
-    may_alias, harmless = True, False
+    may_alias, harmless, flagged = True, False, False
     persistent = frozenset[int]()
 
     def __init__(

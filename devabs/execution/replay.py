@@ -13,6 +13,7 @@ from devabs.execution.outputs import NotReplayable
 from devabs.execution.placement import MAX_CAPTURES, Placement, overlaps_a_written
 from devabs.execution.report import Kind
 from devabs.execution.session import Session
+from devabs.execution.speculation import current_call
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
@@ -124,15 +125,16 @@ class Replayer:
         return capture
 
     def _replay(self, job: Job, capture: Capture, args: list[Any], stream: Any, session: Session) -> list[Any] | Tasks:
-        started = job.harmless and session.speculation.confirms(capture, args)
+        if job.harmless and (call := current_call.get()) and call.graphs == 1:
+            call.replayed = capture, args
         capture.lane.started = None
         results: list[Any] | Tasks
         if self._ops.queues_on_host:
             # One launch, so that nothing comes between the copies and the replay, and no wait under the lock.
             results = tasks = Tasks()
-            self._ops.launch(stream, tasks(lambda: tasks.results.extend(capture.run(args, stream, started))))
+            self._ops.launch(stream, tasks(lambda: tasks.results.extend(capture.run(args, stream))))
         else:
-            results = capture.run(args, stream, started)
+            results = capture.run(args, stream)
         self._ops.record_event(capture.lane.done, stream)
         capture.replays += 1
         session.replays += 1

@@ -1,6 +1,7 @@
 """What runs in place of one of Inductor's wrappers."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,15 +45,22 @@ class GraphRunner:
         self._wrappers: dict[tuple[Any, ...], Wrapper] = {}
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
-        if not self.lowered.is_backward:
-            return self._run(args, *self._home.for_forward())
-        with as_forward(self._home.for_backward()) as (session, chosen):
-            return self._run(args, session, chosen)
+        call = current_call.get()
+        if call:
+            call.graphs += 1
+            if call.guess and call.graphs == 1 and (guessed := call.guess.results(call, args)) is not None:
+                return guessed
+        if self.lowered.is_backward:
+            with as_forward(self._home.for_backward()) as (session, chosen):
+                return self._run(args, session, chosen)
+        session, chosen = self._home.for_forward()
+        results = self._run(args, session, chosen)
+        if call and call.replayed and call.graphs == 1 and not call.guess:
+            session.speculation.learn(call, *call.replayed, sys._getframe())
+        return results
 
     def _run(self, args: list[Any], session: Session, chosen: DeviceOpOverrides | None) -> Sequence[Any]:
         session.runs += 1
-        if call := current_call.get():
-            call.graphs += 1
         # A backend that shares its torch device with others is told apart by the thread's current device.
         key = chosen and (chosen, chosen.current_device())
         bound = session.bound.get(self)
@@ -101,7 +109,7 @@ class GraphRunner:
         pieces = split(read.program) if replayed else [Piece(read.program, False)]
         runs = [self._bind_piece(session, ops, index, read, piece, number) for number, piece in enumerate(pieces)]
         run = runs[0] if len(runs) == 1 else _in_turn(read.program, pieces, runs)
-        return _checked(run) if read.returns_flag else run
+        return _checked(run, len(read.program.results)) if read.returns_flag else run
 
     def _stock(self, session: Session, reason: str) -> Run:
         session.fall_back("one stream", reason)
@@ -147,6 +155,7 @@ class GraphRunner:
             aligned=[position for position, name in enumerate(program.inputs) if name in read.aligned],
             persistent=frozenset(position for position, name in enumerate(program.inputs) if name in persistent),
             is_whole=is_whole,
+            flagged=is_whole and read.returns_flag,
         )
         if program.launches or is_whole:
             session.shown[id(self), number] = (job.captured if piece.capturable else job.direct).shown
@@ -179,10 +188,12 @@ def _replayed(job: ProgramJob, ops: DeviceOpOverrides, index: int) -> Run:
     return run
 
 
-def _checked(unchecked: Run) -> Run:
+def _checked(unchecked: Run, count: int) -> Run:
     def run(args: list[Any], session: Session) -> Sequence[Any]:
-        *results, in_range = unchecked(args, session)
-        index_checks.check(in_range)
+        results = unchecked(args, session)
+        if len(results) == count:  # a replay has asserted it already, in the graph's own memory
+            index_checks.check(results[-1])
+            return results[:-1]
         return results
 
     return run

@@ -31,8 +31,8 @@ class Session:
         self.shown: dict[object, Shown] = {}
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self.bound: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-        self.speculation = Speculation()
         self.lock = threading.RLock()
+        self.speculation = Speculation(self.lock)
         self._lanes: dict[tuple[DeviceOpOverrides, int], Lanes] = {}
 
     def fall_back(self, kind: Kind, reason: str) -> None:
@@ -60,7 +60,7 @@ class Session:
     def stats(self) -> Stats:
         with self.lock:
             held = sum(lanes.bytes_held() for lanes in self._lanes.values())
-        counts = self.calls, len(self.graphs), self.captures, self.replays
+        counts = self.calls, len(self.graphs), self.captures, self.replays + self.speculation.hits
         return Stats(*counts, tuple(self.fallbacks), held, self.speculation.hits, self.speculation.misses)
 
 

@@ -52,7 +52,8 @@ class _Gate:
         unfinished, breaks = _unfinished_frames(), dict(counters["graph_break"])
         refusals = dict(counters["unimplemented"])
         try:
-            result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
+            with torch._dynamo.config.patch(record_runtime_overhead=False):  # its profiler marks cost every call
+                result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         except Exception as error:
             if (ours := _ours(error)) is error:
                 raise

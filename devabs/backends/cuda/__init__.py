@@ -30,6 +30,10 @@ class CudaBackend(TorchDeviceBackend):
         return super().device_count()
 
     @hookimpl
+    def current_device(self) -> int:
+        return torch._C._cuda_getDevice() if self._known else torch.cuda.current_device()
+
+    @hookimpl
     def current_stream(self, index: int) -> torch.cuda.Stream:
         # Building torch's object costs several times the look-up.
         if not self._known:
@@ -105,7 +109,7 @@ class CudaBackend(TorchDeviceBackend):
 
     @hookimpl
     def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return torch._C._cuda_isCurrentStreamCapturing()
 
 
 class _Lease:
