@@ -17,7 +17,7 @@ from devabs.errors import (
 from devabs.overrides import BackendInfo, hookimpl, list_backends, register, unregister
 
 if TYPE_CHECKING:
-    from devabs.api import compile, declare_op, explain
+    from devabs.api import compile, declare_op, explain, set_replay_limit
     from devabs.runtime.device import current_device, device_count, device_guard, set_device, synchronize
     from devabs.runtime.streams import Event, Stream, current_stream, default_stream, record_stream, set_stream, stream
 
@@ -49,6 +49,7 @@ __all__ = [
     "record_stream",
     "register",
     "set_device",
+    "set_replay_limit",
     "set_stream",
     "stream",
     "synchronize",

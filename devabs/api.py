@@ -1,4 +1,4 @@
-"""``compile``, ``explain`` and ``declare_op``. The compiler is imported on first use."""
+"""The compiler's public functions. The compiler is imported on first use."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from devabs.errors import CompileError, UsageError
+from devabs.execution.budget import budget
 from devabs.execution.options import Options
 from devabs.frontend import declarations
 from devabs.runtime.device import DeviceLike, parse
@@ -97,6 +98,13 @@ def explain(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None
 
     compiled = compile(fn, **options)
     return explain_call(getattr(compiled, "_compiled", compiled), args, dict(kwargs or {}))
+
+
+def set_replay_limit(size: int) -> int:
+    """Bound the bytes that all captured graphs in this process hold, and return the previous bound."""
+    if type(size) is not int or size < 0:
+        raise UsageError(f"The limit is a whole number of bytes, such as 2 << 30, not {size!r}.")
+    return budget.set_limit(size)
 
 
 def declare_op(op: Any, *, overlap: bool = False, capture: bool = True) -> Any:

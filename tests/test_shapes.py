@@ -23,6 +23,37 @@ def test_one_plan_serves_all_sizes(devabs_device, place):
         same(fast(x := ints(rows, 16, device=place)), model(x))
 
 
+@pytest.fixture
+def limit():
+    previous = devabs.set_replay_limit(0)  # which also evicts what other tests have left
+    yield devabs.set_replay_limit
+    devabs.set_replay_limit(previous)
+
+
+@pytest.mark.devabs(capability="capture")
+def test_one_limit_bounds_every_functions_graphs(limit, place):
+    old, new = (devabs.compile(lambda x: x * 2 + 1, dynamic=True) for _ in range(2))
+
+    def call(fast, size, times):
+        for _ in range(times):
+            same(fast(x := ints(size, device=place)), x * 2 + 1)
+
+    limit(1)  # room for the one graph that passes it
+    for size in (4, 5, 6):
+        call(old, size, 3)
+    assert (old.stats().captures, old.stats().replays) == (1, 2)
+    call(new, 7, 1000)
+    assert new.stats().replays == 0 and "set_replay_limit" in new.stats().fallbacks[0]
+    call(new, 7, 100)  # by now the idle function's graph has made way
+    assert new.stats().replays > 50 and old.stats().bytes_held == 0
+    for _ in range(1100):  # a graph that is in use stays
+        call(new, 7, 2), call(old, 4, 1)
+    assert (old.stats().captures, new.stats().captures) == (1, 1)
+    assert limit(0) == 1 and new.stats().bytes_held == 0
+    with pytest.raises(devabs.UsageError, match="number of bytes"):
+        limit("2GB")
+
+
 def masked(x):
     return late(x @ x)[x > 2].sum() + x.T @ x
 

@@ -35,15 +35,22 @@ def test_a_custom_op_that_mutates(place):
 
 
 def test_folded_constants_follow_the_weights(place):
-    model = torch.nn.Linear(4, 4, bias=False).to(place)
-
-    def fn(x):
-        return x @ (model.weight * 2 + torch.ones(4, 4, device=place).cumsum(0))
-
-    fast = devabs.compile(fn, options={"joint_graph_constant_folding": True}, streams=3)
-    for _ in range(5):
-        model.weight.copy_(ints(4, 4))
-        same(fast(x := ints(4, 4, device=place)), fn(x))
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.BatchNorm2d(2)).eval().to(place)
+    conv, norm = model
+    changes = [
+        lambda: None,
+        lambda: conv.weight.mul_(2),
+        lambda: norm.running_mean.add_(1),
+        lambda: setattr(conv.bias, "data", conv.bias + 1),
+        lambda: setattr(norm, "weight", torch.nn.Parameter(norm.weight * 3)),
+    ]
+    with torch._inductor.config.patch(freezing=True):
+        fast = devabs.compile(model, fullgraph=True)
+        for change in changes:
+            change()
+            for _ in range(4):
+                torch.testing.assert_close(fast(x := ints(1, 2, 3, 3, device=place)), model(x), rtol=0.01, atol=0.05)
+    assert fast.stats().graphs == len(changes)
 
 
 @pytest.mark.cuda
@@ -81,7 +88,7 @@ def test_triton_kernels_with_symbolic_grids_views_and_offsets(tuned, dynamic):
 )
 def test_kernels_with_workspaces_side_by_side(options):
     def fn(x, y, m):
-        scans = () if "triton.cooperative_reductions" in options else (x.cumsum(0), y.cumsum(0))  # Inductor fails on both
+        scans = () if "triton.cooperative_reductions" in options else (x.cumsum(0), y.cumsum(0))  # or Inductor fails
         return *scans, (x * 2).sum(), (y + 1).sum(), (m @ m).amax(1) + m.sum(1)
 
     fast = devabs.compile(fn, fullgraph=True, options=options)

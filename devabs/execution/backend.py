@@ -13,7 +13,7 @@ from devabs.execution.options import Options
 from devabs.execution.segment import Segment
 from devabs.execution.session import Home
 from devabs.execution.stream_runner import StreamRunner
-from devabs.frontend import cutting, patches
+from devabs.frontend import cutting, freezing, patches
 from devabs.frontend.inductor import checked_options
 from devabs.frontend.segments import segment
 from devabs.runtime.device import backend_running, chosen_backend
@@ -33,6 +33,7 @@ class Backend:
 
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         home = Home(self.options)
+        freezing.guard_folded_weights(module)
         if cutting.has_native_streams(module):
             return _in_eager(
                 module, home, f"torch traced its streams itself, because {_not_patched or 'DDP split the graph'}"

@@ -57,7 +57,9 @@ class Capture:
             p for p in staged if not is_dense(args[p]) and (p not in job.written or 0 in args[p].stride())
         }
         self._buffers: dict[int, torch.Tensor] = {}
+        self._job = job  # its kernels and constants must outlive the graph, which a guess launches unasked
         self._flagged = job.flagged
+        self._own_bytes = 0
         self._homes: list[list[Capture]] = []
 
         def record() -> None:
@@ -77,7 +79,7 @@ class Capture:
         self._outputs = None if isinstance(self._results, Tasks) else self._recipe(self._results)
 
     def _recipe(self, results: list[Any]) -> Outputs:
-        return Outputs(results[: len(results) - self._flagged], self._storages, self._ops.info.torch_device)
+        return Outputs(results[:-1] if self._flagged else results, self._storages, self._ops.info.torch_device)
 
     def _side(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         return flat(tensor) if position in self._flattened else tensor
@@ -146,8 +148,13 @@ class Capture:
         return results
 
     def own_bytes(self) -> int:
-        results = self._results.results if isinstance(self._results, Tasks) else self._results
-        return sum(t.untyped_storage().nbytes() for t in self._targets + self._recipe(results).sources)
+        if not self._own_bytes:
+            results = self._results.results if isinstance(self._results, Tasks) else self._results
+            total = sum(t.untyped_storage().nbytes() for t in self._targets + self._recipe(results).sources)
+            if not results:  # queued work has none until its first replay
+                return total
+            self._own_bytes = total
+        return self._own_bytes
 
     def file_in(self, *homes: "list[Capture]") -> None:
         self._homes = list(homes)

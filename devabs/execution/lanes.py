@@ -6,24 +6,47 @@ Graphs that take turns on one stream can therefore share a pool. A lane is such 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from devabs.execution.budget import budget
 from devabs.overrides import DeviceOpOverrides
 
 if TYPE_CHECKING:
     from devabs.execution.capture import Capture
+    from devabs.execution.session import Session
 
 MAX_LANES = 4  # calls in flight on more streams than this take turns
 
 
 class Lane:
-    def __init__(self, ops: DeviceOpOverrides, index: int, stream: Any) -> None:
+    def __init__(self, ops: DeviceOpOverrides, index: int, stream: Any, session: Session) -> None:
+        self._ops, self._index, self._session = ops, index, weakref.ref(session)
+        self.size = 0  # bytes, as of its last capture
         self.pool = ops.new_pool(index)
         self.stream = stream  # where it last ran
         self.done = ops.new_event(index, False)
         self.captures: list[Capture] = []
         self.started: object = None  # the call whose early launch is its latest work, which `done` does not cover
+
+    def measure(self) -> int:
+        self.size = self._ops.pool_bytes(self.pool) or sum(capture.own_bytes() for capture in self.captures)
+        return self.size
+
+    def replays(self) -> int:
+        return sum(capture.replays for capture in list(self.captures))
+
+    def evict(self) -> bool:
+        """Drop the graphs and the pool, unless their function is frozen or in use by another thread."""
+        session = self._session()
+        if session is None or session.frozen or not session.lock.acquire(blocking=False):
+            return False
+        try:
+            session.lanes(self._ops, self._index).drop(self)
+        finally:
+            session.lock.release()
+        return True
 
 
 class Lanes:
@@ -45,11 +68,12 @@ class Lanes:
                     return capture
         return None
 
-    def room_for(self, stream: Any) -> Lane | None:
+    def room_for(self, stream: Any, session: Session) -> Lane | None:
         """Return the lane for a new capture on the stream, if the stream can have one to itself."""
         lane = next((lane for lane in self._lanes if lane.stream == stream), None)
         if lane is None and len(self._lanes) < MAX_LANES:
-            self._lanes.append(lane := Lane(self._ops, self._index, stream))
+            self._lanes.append(lane := Lane(self._ops, self._index, stream, session))
+            budget.track(lane)
         return lane
 
     def take_over(self, lane: Lane | None, stream: Any) -> Lane:
@@ -66,14 +90,14 @@ class Lanes:
         if not lane.captures:
             self._lanes.remove(lane)
 
+    def drop(self, lane: Lane) -> None:
+        for capture in list(lane.captures):
+            capture.drop()
+        self._lanes.remove(lane)
+
     def clear(self) -> None:
-        for lane in self._lanes:
-            for capture in list(lane.captures):
-                capture.drop()
-        self._lanes.clear()
+        for lane in list(self._lanes):
+            self.drop(lane)
 
     def bytes_held(self) -> int:
-        return sum(
-            self._ops.pool_bytes(lane.pool) or sum(capture.own_bytes() for capture in lane.captures)
-            for lane in self._lanes
-        )
+        return sum(lane.measure() for lane in self._lanes)

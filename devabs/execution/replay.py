@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from devabs.errors import UsageError
+from devabs.execution.budget import budget
 from devabs.execution.capture import Capture
 from devabs.execution.job import Job, Plain
 from devabs.execution.outputs import NotReplayable
@@ -18,6 +19,7 @@ from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
 MAX_SHAPES = 1024
+_FULL = "captured graphs hold all the memory that devabs.set_replay_limit allows"
 _MAX_REFUSALS = 3  # some causes pass: memory was short, or an input had not yet been made by a replay
 
 
@@ -92,7 +94,10 @@ class Replayer:
         can_capture = not session.frozen and shape.refusals < _MAX_REFUSALS
         if can_capture and threading.get_ident() not in shape.warmed:
             return None
-        lane = lanes.room_for(stream) if can_capture else None
+        if can_capture and not budget.admits():
+            can_capture, shape.refusal = False, _FULL
+            fitting = [capture for capture in fitting if capture in shape.captures]  # it may have evicted them
+        lane = lanes.room_for(stream, session) if can_capture else None
         if lane is None and fitting:
             lanes.take_over(fitting[0].lane, stream)
             return fitting[0]
@@ -117,6 +122,7 @@ class Replayer:
             return None
         else:
             capture.file_in(shape.captures, lane.captures)
+            lane.measure()
         finally:
             lanes.discard_if_empty(lane)
         if len(shape.captures) > MAX_CAPTURES:

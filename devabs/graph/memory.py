@@ -67,8 +67,9 @@ def plan_memory(plan: Plan, reuse_window: int, free_inputs: bool = True) -> Plan
     handed_on = {step.reuses for steps in before.values() for step in steps if isinstance(step, Allocate)}
 
     kept: list[Step] = []
+    held = program.scalars.union(handed_on, () if free_inputs else program.inputs)
     for variable, stream in owner.items():
-        if variable in program.scalars or variable in handed_on or (variable in program.inputs and not free_inputs):
+        if variable in held:
             continue
         buffers = [buffer for buffer in program.buffers_of(variable) if buffer in owner]
         points = [order.first_after(order.lasts(users[buffer]), owner[buffer]) for buffer in buffers]
