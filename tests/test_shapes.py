@@ -46,7 +46,7 @@ def test_one_limit_bounds_every_functions_graphs(limit, place):
     assert new.stats().replays == 0 and "set_replay_limit" in new.stats().fallbacks[0]
     call(new, 7, 100)  # by now the idle function's graph has made way
     assert new.stats().replays > 50 and old.stats().bytes_held == 0
-    for _ in range(1100):  # a graph that is in use stays
+    for _ in range(2100):  # a graph that is in use stays
         call(new, 7, 2), call(old, 4, 1)
     assert (old.stats().captures, new.stats().captures) == (1, 1)
     assert limit(0) == 1 and new.stats().bytes_held == 0

@@ -1,6 +1,8 @@
 """The XPU backend through the real ``torch.xpu`` Python layer. Run by test_xpu.py, in a process of its own."""
 
 import ast
+import importlib.metadata
+import sys
 import types
 
 import native_double as double
@@ -50,6 +52,12 @@ NAMESPACE = {
 
 def test_the_hooks_keep_the_rules():
     assert {"capture", "replay", "pool_bytes", "codegen_native_handle", "device_guard"} <= double.check_rules("xpu")
+
+
+def test_ipex_keeps_the_rules(monkeypatch):
+    monkeypatch.setitem(sys.modules, "intel_extension_for_pytorch", types.ModuleType("intel_extension_for_pytorch"))
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "2.8.0")
+    assert {"wait_event", "codegen_native_handle", "device_guard"} <= double.check_rules("ipex")
 
 
 def test_what_xpu_lacks_is_not_claimed():

@@ -327,7 +327,7 @@ class _Scope:
         taken, given = interface(self.placed, position)
         others, device = region_streams(op)[1:], self.placed.devices[root]
         for other in others:
-            e.record("joined", other, new=True)
+            e.record("joined", other, new=other == others[0])
             e.wait(root, "joined")
         self.await_values(taken, root, on_host=True)
         e.switch(device, root)

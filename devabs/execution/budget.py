@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 DEFAULT = 8 << 30
 GRAPH_BYTES = 256 << 10  # counted for each graph, which takes memory in the driver and on the host too
-_REVIEW_EVERY = 1024  # refusals
+_FIRST_REVIEW = 1024  # refusals; it doubles with each eviction, since refilling costs time
 
 
 class Budget:
@@ -23,7 +23,7 @@ class Budget:
         self.limit = DEFAULT
         self._lock = threading.RLock()
         self._lanes: weakref.WeakKeyDictionary[Lane, int] = weakref.WeakKeyDictionary()  # replays at the last review
-        self._refusals = 0
+        self._refusals, self._review_at = 0, _FIRST_REVIEW
 
     def track(self, lane: Lane) -> None:
         with self._lock:
@@ -42,9 +42,10 @@ class Budget:
             if self._used() < self.limit:
                 return True
             self._refusals += 1
-            if self._refusals >= _REVIEW_EVERY:
+            if self._refusals >= self._review_at:
                 for served, lane in self._coldest_first():
-                    if served >= self._refusals or lane.evict():
+                    if served < self._refusals and lane.evict():
+                        self._review_at *= 2
                         break
                 self._refusals = 0
                 self._lanes.update({lane: lane.replays() for lane in self._lanes})
@@ -53,6 +54,7 @@ class Budget:
     def set_limit(self, limit: int) -> int:
         with self._lock:
             previous, self.limit = self.limit, limit
+            self._refusals, self._review_at = 0, _FIRST_REVIEW
             for _, lane in self._coldest_first():
                 if self._used() > limit:
                     lane.evict()

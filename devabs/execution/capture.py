@@ -14,7 +14,7 @@ from devabs.execution.lanes import Lane
 from devabs.execution.outputs import Outputs, input_storages
 from devabs.execution.side_streams import side_streams
 from devabs.frontend import index_checks
-from devabs.frontend.tensors import copy_all, device_tensors, flat, is_dense, same_addresses, unfilled_like
+from devabs.frontend.tensors import copier, device_tensors, flat, is_dense, same_addresses, unfilled_like
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
@@ -75,7 +75,8 @@ class Capture:
         with _one_at_a_time, _no_collection():
             streams = side_streams(ops, index, "capture", job.streams)
             self._graph = ops.capture(record, streams, index, lane.pool)
-        self._targets = list(self._buffers.values())
+        self._targets, self._changed = list(self._buffers.values()), [self._buffers[p] for p in self._written]
+        self._copy_in, self._copy_back = copier(self._targets), copier(self._changed)
         self._outputs = None if isinstance(self._results, Tasks) else self._recipe(self._results)
 
     def _recipe(self, results: list[Any]) -> Outputs:
@@ -90,11 +91,7 @@ class Capture:
     def _start(self, inputs: list[torch.Tensor], stream: Any) -> None:
         if self._flattened:
             inputs = list(map(self._side, self.staged, inputs))
-        if len(inputs) > 2:
-            copy_all(self._targets, inputs)
-        else:
-            for target, source in zip(self._targets, inputs):
-                target.copy_(source)
+        self._copy_in(self._targets, inputs)
         self._ops.replay(self._graph, stream)
 
     def start_early(self, inputs: list[torch.Tensor], call: object) -> bool:
@@ -140,7 +137,7 @@ class Capture:
         if self._written:
             # Through .data: whoever compiled the write has already counted it in the tensor's version.
             targets = [self._side(position, args[position].data) for position in self._written]
-            copy_all(targets, [self._buffers[position] for position in self._written])
+            self._copy_back(targets, self._changed)
         results = outputs(args)
         if self._observed:  # not the inputs' copies, which read more than the program does and harm nothing
             written = device_tensors([args[position] for position in self._written])

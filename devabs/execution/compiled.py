@@ -108,7 +108,7 @@ class CompiledFunction:
                 confirmed = call.confirmed
                 if call.guess:
                     session.speculation.settle(call)
-                call.__dict__.clear()  # a lane, or a captured copy of the context, may hold it
+                call.end()
             if device is not None:
                 devices.chosen_backend.reset(backend_token)
                 if ops.current_device() != callers:

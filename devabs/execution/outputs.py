@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from devabs.frontend.tensors import copy_all, device_tensors, is_dense, reinterpret, span
+from devabs.frontend.tensors import copier, device_tensors, is_dense, reinterpret, span
 
 # For each storage among a graph's inputs, the arguments in it: first byte, position and layout.
 InputStorages = dict[int, list[tuple[int, int, object]]]
@@ -32,6 +32,7 @@ class Outputs:
         self.sources: list[torch.Tensor] = []
         self._copied: dict[int, int] = {}
         self._builders = [self._builder(result) for result in results]
+        self._copy = copier(self.sources)
         self._is_one_tensor = len(results) == len(self.sources) == 1 and _is_alike(results[0], self.sources[0])
         self._copies_at = [
             position
@@ -45,7 +46,7 @@ class Outputs:
         if len(self.sources) == 1:
             copies = [self.sources[0].clone()]
         elif copies := list(map(torch.empty_like, self.sources)):
-            copy_all(copies, self.sources)
+            self._copy(copies, self.sources)
         return [build(args, copies) for build in self._builders]
 
     def owned(self, results: list[Any]) -> list[torch.Tensor]:

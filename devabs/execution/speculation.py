@@ -37,6 +37,10 @@ class Call:
         self.frame = frame  # the id of its frame, which holds this object
         self.args, self.kwargs = args, kwargs
 
+    def end(self) -> None:
+        """Let go of the arguments. A copy of the context may hold this on, and no graph is then its first."""
+        self.__dict__ = {"graphs": 1}
+
 
 current_call: ContextVar[Call | None] = ContextVar("devabs_call", default=None)
 
@@ -114,10 +118,14 @@ class Speculation:
         with self._lock:
             self._streak = self._streak + 1 if self._last and self._last() is capture else 0
             self._last, self.guess = weakref.ref(capture), None
+            if self._streak < self._patience:
+                return
             keys: dict[int, Any] = {id(value): key for key, value in (*enumerate(call.args), *call.kwargs.items())}
             staged = [keys.get(id(args[position])) for position in capture.staged]
-            if self._streak >= self._patience and None not in staged and (route := straight_route(runner, call.frame)):
+            if None not in staged and (route := straight_route(runner, call.frame)):
                 self.guess = Guess(capture, route, staged, args, self._lock)  # type: ignore[arg-type]
+            else:  # that is unlikely to change, and finding out costs time
+                self._streak = -_MAX_PATIENCE
 
     def settle(self, call: Call) -> None:
         """Count a call that launched a guess. Each wrong one doubles the run of equal calls that the next needs."""

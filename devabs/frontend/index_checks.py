@@ -82,6 +82,8 @@ def _is_pure(node: Node) -> bool:
 def _indices(node: Node) -> list[Node | None] | None:
     """For a read by integer tensors from a tensor of known size, the index of each dimension."""
     args: Any = node.args
+    if not all(isinstance(source.meta.get("val"), torch.Tensor) for source in node.all_input_nodes):
+        return None
     if node.target is aten.embedding.default:
         indices = [args[1]]
     elif node.target is aten.index.Tensor:

@@ -1,5 +1,6 @@
 """Fast paths and facts about tensors that only torch's private API offers."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,23 @@ from torch.multiprocessing.reductions import StorageWeakRef
 ALIGNMENT = 16  # bytes; Triton kernels are specialised on it
 
 reinterpret: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
-copy_all: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
+
+
+def copier(like: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]:
+    """Return a function that copies sources to targets of these dtypes. torch fuses copies of one dtype only."""
+    groups: dict[torch.dtype, list[int]] = {}
+    for position, tensor in enumerate(like):
+        groups.setdefault(tensor.dtype, []).append(position)
+    alone = [positions[0] for positions in groups.values() if len(positions) == 1]
+    together = [operator.itemgetter(*positions) for positions in groups.values() if len(positions) > 1]
+
+    def copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+        for position in alone:
+            targets[position].copy_(sources[position])
+        for pick in together:
+            torch._foreach_copy_(pick(targets), pick(sources))
+
+    return copy
 
 
 def _same_addresses(tensors: list[Any], addresses: list[int | None], positions: list[int]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
@@ -42,7 +43,6 @@ def device_of(stream: object) -> Device:
 
 _GUARD_SCOPE = {
     "___devabs_device": current_device,
-    "___devabs_device_of": device_of,
     "___devabs_index": lambda name: get_backend(name).current_device(),
     "___devabs_current": markers.current,
     "___devabs_default": markers.default,
@@ -166,7 +166,8 @@ class ObjectVariable(VariableTracker):
         # How a guard gets the object. One that the function makes has none, and equals no other.
         self.expression = None if isinstance(source, SyntheticLocalSource) else source.name
         if self.expression:
-            placed = f" and ___devabs_device_of({source.name}) == {str(self.device)!r}" if self.device else ""
+            facts = ("_ops.name", "_index") if isinstance(value, Stream) else ("device_type", "device_index")
+            placed = "".join(f" and {source.name}.{n} == {attrgetter(n)(value)!r}" for n in facts if self.device)
             guard(f"type({source.name}) is ___devabs_type{placed}", ___devabs_type=type(value))
         tracer = tx.output.root_tracer
         self.proxy = tracer.create_graph_input("stream" if self.device else "event", object, 0, source=source)

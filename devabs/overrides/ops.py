@@ -22,6 +22,7 @@ class DeviceOpOverrides:
             + ["multi_stream_capture"] * self.info.multi_stream_capture
         )
         self.queues_on_host = "launch" in self.capabilities
+        self.devices = 0  # counted once, when the backend is first found usable
         self.generation = 0  # changes with the bindings, and so with the text that the codegen hooks give
         self.bind(())
 

@@ -202,7 +202,7 @@ def get_backend(name: str) -> DeviceOpOverrides:
             f"The {name!r} backend is unavailable: {reason.rstrip('.')}. "
             "Fix that, or choose another device; `devabs backends` lists them."
         )
-    _usable[name] = ops
+    _usable[name], ops.devices = ops, ops.device_count()
     return ops
 
 

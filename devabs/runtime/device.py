@@ -15,6 +15,7 @@ DeviceLike = str | torch.device | None
 
 # The backend that device=None means. Its own current_device hook gives the index.
 chosen_backend: ContextVar[DeviceOpOverrides | None] = ContextVar("devabs_backend", default=None)
+_split = re.compile(r"(\w+)(?::([0-9]+))?").fullmatch
 _fallback_backend = functools.cache(registry.first_available)
 
 
@@ -68,7 +69,7 @@ def parse(device: object) -> tuple[DeviceOpOverrides, int | None]:
     if isinstance(device, int) and not isinstance(device, bool):
         ops, index = default_backend(), device
     elif isinstance(device, str | torch.device):
-        match = re.fullmatch(r"(\w+)(?::([0-9]+))?", str(device))
+        match = _split(str(device))
         if match is None:
             raise DeviceError(f"{device!r} is not a device. Write 'name' or 'name:index', as in 'cuda:0'.")
         ops = get_backend(match[1])
@@ -77,7 +78,7 @@ def parse(device: object) -> tuple[DeviceOpOverrides, int | None]:
         index = int(match[2])
     else:
         raise UsageError(f"A device is a string such as 'cuda:0' or a torch.device, not {type(device).__name__}.")
-    if not 0 <= index < (count := ops.device_count()):
+    if not 0 <= index < (count := ops.devices):
         raise DeviceError(f"There is no {ops.name}:{index}. Use an index from 0 to {count - 1}.")
     return ops, index
 

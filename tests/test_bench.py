@@ -1,0 +1,29 @@
+"""``devabs bench`` as a command. Its figures are not tested."""
+
+import json
+
+import pytest
+from helpers import command
+
+
+@pytest.mark.sim
+def test_a_run_checks_times_and_saves(tmp_path):
+    path = tmp_path / "result.json"
+    done = command("bench", "ranker", "--device", "sim", "--rounds", "2", "--identical", "3", "--json", path)
+    assert done.returncode == 0 and "3 of 3 calls gave the bits of streams=1" in done.stdout, done.stdout
+    contenders = json.loads(path.read_text())["workloads"][0]["contenders"]
+    assert list(contenders) == ["eager", "torch.compile", "devabs streams=1", "devabs"]
+    assert all(figures["error"] < 0.01 for figures in contenders.values()) and contenders["devabs"]["replays"] > 16
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("resnet", "no workload 'resnet'"),
+        ("moe --json no/such/folder.json", "Cannot write"),
+        ("--rounds 1", "at least 2"),
+    ],
+)
+def test_bad_arguments_are_named_before_any_work(arguments, message):
+    done = command("bench", *arguments.split())
+    assert done.returncode == 2 and message in done.stdout
