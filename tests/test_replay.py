@@ -90,6 +90,7 @@ def to_a_misaligned_view(model):
 def test_changed_weights_are_seen(change, fast, model, place):
     for _ in range(7):
         change(model)
+        gc.collect()  # a replaced weight that is still alive passes for another layer's
         agrees(fast, model, place, calls=2)
     assert fast.stats().captures <= 5  # weights that keep moving are copied
 

@@ -655,3 +655,25 @@ def test_user_streams_are_threads_that_overlap(devabs_device):
         return y + z
 
     same(warm(devabs.compile(fn, fullgraph=True, streams=1), x := ints(4))(x), 3 * x + 2)
+
+
+def test_a_replayed_run_of_segments_stores_no_more_than_they_write(place):
+    def fn(x, y, first, second):
+        first.wait_stream(devabs.current_stream())
+        second.wait_stream(devabs.current_stream())
+        with first:
+            x[2].add_(late(y[0]))
+        with second:
+            x[0].mul_(-1)
+        with second:  # one graph with the line above, which is handed all of x, and ends after the other's write
+            return late(late(late(y)))
+
+    fast, main, sides = devabs.compile(fn, fullgraph=True), devabs.current_stream(), (devabs.Stream(), devabs.Stream())
+    kept = ints(4, 4, device=place)
+    for call in range(10):
+        theirs, y = ints(4, 4, device=place), ints(4, 4, device=place)
+        ours = theirs.clone() if call < 5 else kept.copy_(theirs)
+        got = fast(ours, y, *sides)
+        for side in sides:
+            main.wait_stream(side)
+        same((got, ours), (fn(theirs, y, main, main), theirs))

@@ -55,11 +55,14 @@ class Region:
         name, index = placed.devices[numbers[0]]
         ops = scope["backends"][name]
         works = [op.work for op in region.ops if op.work]
-        wholly = {b for w in works for p in written_by.get(w.name, ()) for b in buffers[w.uses[p]]}
-        partly = {buffer for work in works if work.kind == "eager" for buffer in work.written}
         taken = interface(placed, position)[0]
-        self.written = tuple(p for p, variable in enumerate(taken) if buffers[variable] & (wholly | partly))
+        # A copy is stored back whole, so only an argument that a segment writes all of may be copied in. A write
+        # through a view that is taken in here leaves the rest to other streams.
+        wholly = {work.uses[p] for work in works for p in written_by.get(work.name, ())}
+        partly = {buffer for work in works if work.kind == "eager" for buffer in work.written}
+        partly.update(*(buffers[variable] for variable in wholly.difference(taken)))
         self.fixed = frozenset(p for p, variable in enumerate(taken) if buffers[variable] & partly)
+        self.written = tuple(p for p, variable in enumerate(taken) if variable in wholly or p in self.fixed)
         self.symbolic = placed.trace.symbolic
         # The user's streams share the budget for streams that the compiler adds inside their segments.
         many = "multi_stream_capture" in ops.capabilities
