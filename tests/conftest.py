@@ -22,3 +22,13 @@ def fresh_compiler():
 def place(devabs_device):
     """The torch device for the backend under test."""
     return devabs_device.torch_device
+
+
+@pytest.fixture
+def distilgpt2():
+    from transformers import AutoModelForCausalLM
+
+    try:
+        return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")

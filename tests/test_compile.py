@@ -297,12 +297,8 @@ def test_a_missing_cpp_compiler_is_named(tmp_path):
 
 
 @pytest.mark.cpu
-def test_pretrained_distilgpt2_gives_eagers_logits(devabs_device):
-    transformers = pytest.importorskip("transformers")
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    except OSError as error:
-        pytest.skip(f"the model cannot be downloaded: {error}")
+def test_pretrained_distilgpt2_gives_eagers_logits(devabs_device, distilgpt2):
+    model = distilgpt2
     with torch.no_grad():
         for options in ({}, {"streams": 4}, {"device": "sim"}):
             fast = devabs.compile(model, **options)

@@ -22,10 +22,8 @@ def decodes_like_eager(model, place):
 
 
 @pytest.mark.sim
-def test_distilgpt2(devabs_device, place):
-    from transformers import AutoModelForCausalLM
-
-    decodes_like_eager(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval(), place)
+def test_distilgpt2(distilgpt2, place):
+    decodes_like_eager(distilgpt2, place)
 
 
 @pytest.mark.cuda
