@@ -19,6 +19,12 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def place(devabs_device):
     """The torch device for the backend under test."""
     return devabs_device.torch_device

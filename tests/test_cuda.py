@@ -12,13 +12,7 @@ from helpers import Branches, ints, late, run_python, same, warm
 import devabs
 from devabs.backends.cuda import graphs
 
-pytestmark = pytest.mark.cuda
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("inference")]
 
 
 class Wide(torch.nn.Module):

@@ -12,13 +12,7 @@ from helpers import Branches, ints, late, replays_during, same, warm
 
 import devabs
 
-pytestmark = pytest.mark.devabs(capability="multi_stream_capture")
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
+pytestmark = [pytest.mark.devabs(capability="multi_stream_capture"), pytest.mark.usefixtures("inference")]
 
 
 @pytest.fixture

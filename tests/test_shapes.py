@@ -1,16 +1,11 @@
 """Sizes that change between calls, are zero, or depend on data."""
 
 import pytest
-import torch
 from helpers import Branches, ints, late, same
 
 import devabs
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def test_one_plan_serves_all_sizes(devabs_device, place):

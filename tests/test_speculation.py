@@ -11,7 +11,7 @@ from torch import nn
 
 import devabs
 
-pytestmark = pytest.mark.devabs(capability="capture")
+pytestmark = [pytest.mark.devabs(capability="capture"), pytest.mark.usefixtures("inference")]
 
 OFFSET = 1
 
@@ -24,12 +24,6 @@ class Pair(nn.Module):
 
     def forward(self, x, y):
         return (x @ self.left).relu() * self.scale - y @ self.right + OFFSET
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture

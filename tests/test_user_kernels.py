@@ -6,11 +6,7 @@ from helpers import ints, late, same
 
 import devabs
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 @torch.library.custom_op("devabs_tests::add_late_", mutates_args=["target"])

@@ -52,7 +52,7 @@ class Backend:
 def _may_be_guessed(inputs: list[Any]) -> bool:
     """Whether this is an inference graph on one device that replays. Options play no part: they share kernels."""
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    if len({t.device for t in tensors}) != 1 or (torch.is_grad_enabled() and records_grad(tensors)):
+    if len({t.device for t in tensors}) != 1 or records_grad(tensors):
         return False
     ops = backend_running(tensors[0].device.type, chosen_backend.get())
     return ops is not None and "capture" in ops.capabilities

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from devabs.execution.options import Options
-from devabs.execution.session import Session
+from devabs.execution.session import Session, surviving
 from devabs.frontend.tensors import compiled_nodes, running_node
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime import device, streams
@@ -39,7 +38,7 @@ def as_forward(latest: tuple[Session, DeviceOpOverrides | None]) -> Iterator[tup
     if origin is None:
         yield latest
         return
-    found = origin.session() or Session(Options(replay=False)), origin.chosen
+    found = surviving(origin.session), origin.chosen
     if origin.stream is None or (callers := streams.current_stream(origin.stream.device)) == origin.stream:
         yield found
         return
@@ -52,4 +51,4 @@ def as_forward(latest: tuple[Session, DeviceOpOverrides | None]) -> Iterator[tup
 
 
 def records_grad(inputs: Sequence[Any]) -> bool:
-    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs)
+    return torch.is_grad_enabled() and any(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs)

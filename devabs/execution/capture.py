@@ -58,7 +58,6 @@ class Capture:
         }
         self._buffers: dict[int, torch.Tensor] = {}
         self._job = job  # its kernels and constants must outlive the graph, which a guess launches unasked
-        self._flagged = job.flagged
         self._own_bytes = 0
         self._homes: list[list[Capture]] = []
 
@@ -80,7 +79,7 @@ class Capture:
         self._outputs = None if isinstance(self._results, Tasks) else self._recipe(self._results)
 
     def _recipe(self, results: list[Any]) -> Outputs:
-        return Outputs(results[:-1] if self._flagged else results, self._storages, self._ops.info.torch_device)
+        return Outputs(results[:-1] if self._job.flagged else results, self._storages, self._ops.info.torch_device)
 
     def _side(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         return flat(tensor) if position in self._flattened else tensor
@@ -118,12 +117,7 @@ class Capture:
         try:
             return self._finish(args)
         finally:
-            self.mark_done()
-
-    def mark_done(self) -> None:
-        lane = self.lane
-        self._ops.record_event(lane.done, lane.stream)
-        lane.started = None
+            self.lane.mark_done()
 
     def run(self, args: list[Any], stream: Any) -> list[Any]:
         self._start([args[position] for position in self.staged], stream)
@@ -132,7 +126,7 @@ class Capture:
     def _finish(self, args: list[Any]) -> list[Any]:
         made = self._results if self._outputs else self._results.check()
         outputs = self._outputs or self._recipe(made)
-        if self._flagged:
+        if self._job.flagged:
             index_checks.check(made[-1])
         if self._written:
             # Through .data: whoever compiled the write has already counted it in the tensor's version.

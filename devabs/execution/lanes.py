@@ -30,6 +30,11 @@ class Lane:
         self.captures: list[Capture] = []
         self.started: object = None  # the call whose early launch is its latest work, which `done` does not cover
 
+    def mark_done(self) -> None:
+        """Make ``done`` cover an early launch."""
+        self._ops.record_event(self.done, self.stream)
+        self.started = None
+
     def measure(self) -> int:
         self.size = self._ops.pool_bytes(self.pool) or sum(capture.own_bytes() for capture in self.captures)
         return self.size
@@ -80,8 +85,7 @@ class Lanes:
         """Queue the stream behind a lane's last user: the given lane's, or any."""
         lane = lane or self._lanes[0]
         if lane.started is not None:
-            self._ops.record_event(lane.done, lane.stream)
-            lane.started = None
+            lane.mark_done()
         self._ops.wait_event(stream, lane.done)
         lane.stream = stream
         return lane

@@ -33,7 +33,7 @@ class Segment:
         self.runners: list[GraphRunner] = []
         self._module = _copied(module)
         self.compiled, self.written = compile_graph(module, inputs, options, self._runner, defer_checks)
-        self._records_grad = torch.is_grad_enabled() and records_grad(inputs)
+        self._records_grad = records_grad(inputs)
         self._variants: dict[object, Callable[..., Any] | str] = {}
         self._overlaps: dict[object, tuple[Any, ...]] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)

@@ -64,6 +64,11 @@ class Session:
         return Stats(*counts, tuple(self.fallbacks), held, self.speculation.hits, self.speculation.misses)
 
 
+def surviving(session: weakref.ref[Session]) -> Session:
+    """A backward can outlive its compiled function. It then runs without replay."""
+    return session() or Session(Options(replay=False))
+
+
 current_session: ContextVar[Session | None] = ContextVar("devabs_session", default=None)
 
 
@@ -85,4 +90,4 @@ class Home:
     def for_backward(self) -> tuple[Session, DeviceOpOverrides | None]:
         """Return the same for the last forward, since a backward runs after its call, often on another thread."""
         session, chosen = self._forward
-        return session() or Session(Options(replay=False)), chosen
+        return surviving(session), chosen

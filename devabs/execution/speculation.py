@@ -99,7 +99,7 @@ class Guess:
     def abandon(self, call: Call) -> None:
         with self._lock:
             if (capture := self._capture()) and capture.lane.started is call:
-                capture.mark_done()
+                capture.lane.mark_done()
 
 
 class Speculation:

@@ -58,12 +58,13 @@ class DeferChecks(CustomGraphPass):
                 from_data.add(node)
             if (indices := _indices(node)) is None or from_data.isdisjoint(indices):
                 continue
+            ranges = _ranges(node, indices)
             with graph.inserting_before(node):
-                for index, low, size in filter(None, _ranges(node, indices)):
+                for index, low, size in filter(None, ranges):
                     below, above = _call(graph, aten.lt.Scalar, index, low), _call(graph, aten.ge.Scalar, index, size)
                     shape = str(index.meta["val"].shape)
                     faults[shape] = _either(graph, [below, above, *filter(None, [faults.get(shape)])])
-                clamped = [span and _clamped(graph, *span) for span in _ranges(node, indices)]
+                clamped = [span and _clamped(graph, *span) for span in ranges]
                 from_data.add(_read_unchecked(graph, node, clamped))
         if faults:
             with graph.inserting_before(graph.output_node()):
