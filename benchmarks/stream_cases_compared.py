@@ -2,10 +2,10 @@
 
 import functools
 import multiprocessing
-import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -39,15 +39,32 @@ def outcome(number: int, compiler: str) -> str:
     return "passes"
 
 
-def outcomes(number: int, compilers: tuple[str, ...]) -> dict[str, str]:
-    return {compiler: outcome(number, compiler) for compiler in compilers}
+def _child(number: int, compilers: tuple[str, ...], pipe: Any) -> None:
+    for compiler in compilers:
+        pipe.send(outcome(number, compiler))
 
 
-def main() -> None:
-    context, passed = multiprocessing.get_context("spawn"), dict.fromkeys(COMPILERS, 0)
+def outcomes(context: Any, number: int, compilers: tuple[str, ...]) -> dict[str, str]:
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_child, args=(number, compilers, theirs))
+    process.start()
+    theirs.close()
+    found = {}
+    for compiler in compilers:
+        try:
+            found[compiler] = ours.recv() if ours.poll(120) else "hangs"
+        except EOFError:
+            found[compiler] = "crashes"
+    process.kill()
+    return found
+
+
+def main(jobs: str = "8") -> None:
+    context, passed = multiprocessing.get_context("forkserver"), dict.fromkeys(COMPILERS, 0)
+    context.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx", "devabs.execution.compiled"])
     print(f"| torch {torch.__version__} | {' | '.join(COMPILERS)} |\n|{'---|' * (1 + len(COMPILERS))}")
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 8), context, max_tasks_per_child=1) as pool:
-        rows = [[pool.submit(outcomes, number, names) for names in TOGETHER] for number in range(len(CASES))]
+    with ThreadPoolExecutor(int(jobs)) as pool:
+        rows = [[pool.submit(outcomes, context, number, names) for names in TOGETHER] for number in range(len(CASES))]
         for case, runs in zip(CASES, rows):
             row = {name: result for run in runs for name, result in run.result().items()}
             print(f"| {case.__name__} | {' | '.join(row[name] for name in COMPILERS)} |", flush=True)
@@ -56,4 +73,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -33,9 +33,39 @@ def interleaved(run, x, y):
     (3 * second).sum().backward()
 
 
+def many_in_flight(run, x, y):
+    """More forwards than graphs can lend to, whose backwards come in the same order."""
+    outs = [run(x + number * y) for number in range(7)]
+    for number, out in enumerate(outs):
+        (number * out).sum().backward()
+
+
+def staggered(run, x, y):
+    waiting = run(x)
+    for number in range(6):
+        done, waiting = waiting, run(y + number)
+        done.sum().backward()
+
+
+def abandoned(run, x, y):
+    kept = run(x)
+    run(y)
+    with torch.no_grad():
+        run(y), run(y)
+    kept.sum().backward()
+
+
+def saved_by_a_hook(run, x, y):
+    """The hook keeps the memory, but not the tensor that it was given."""
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
+        first, second = run(x), run(y)
+    (first * second).sum().backward()
+
+
 def retained(run, x, y):
     out = run(x)
     out.sum().backward(retain_graph=True)
+    run(y)
     (2 * out).sum().backward()
 
 
@@ -62,6 +92,10 @@ STEPS = [
     accumulation,
     two_forwards,
     interleaved,
+    many_in_flight,
+    staggered,
+    abandoned,
+    saved_by_a_hook,
     retained,
     checkpointed_outside,
     under_autocast,
@@ -81,6 +115,47 @@ def test_gradients_equal_eagers(step, devabs_device, place):
         same(gradients(ours), gradients(theirs))
     if devabs_device.type != "cpu":
         assert fast.stats().replays - before >= 2 and not fast.stats().fallbacks
+
+
+class Deep(torch.nn.Module):
+    """Its backward reads products that only the forward's graph holds, and its output."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.weights, self.dropout = torch.nn.ParameterList(ints(16, 16).sign() for _ in range(3)), dropout
+
+    def forward(self, x):
+        h = torch.nn.functional.dropout(x @ self.weights[0], self.dropout)
+        return (late(h @ self.weights[1]).clamp(-3, 3) @ self.weights[2]).relu().clamp(max=4) * h.sign()
+
+
+@pytest.mark.devabs(capability="capture")
+@pytest.mark.parametrize("dropout", [0, 0.5])
+@pytest.mark.parametrize("step", STEPS[:-2], ids=lambda step: step.__name__)
+def test_saved_tensors_outlast_later_calls(step, dropout, place):
+    theirs = Deep(dropout).to(place)
+    fast, plain = devabs.compile(ours := copy.deepcopy(theirs)), devabs.compile(theirs, replay=False)
+    for call in range(8):
+        x, y, captures = ints(4, 16, device=place), ints(4, 16, device=place), fast.stats().captures
+        for run in (fast, plain):
+            torch.manual_seed(call)
+            run.zero_grad()
+            step(run, x, y)
+        same(gradients(ours), gradients(theirs))
+    assert fast.stats().captures == captures and fast.stats().replays >= 14
+
+
+@pytest.mark.devabs(capability="capture")
+def test_saved_tensors_are_not_copied_and_outputs_are(place):
+    fast, places, outputs = devabs.compile(Deep(0).to(place)), [], []
+    for _ in range(5):
+        outputs.append(fast(ints(4, 16, device=place)))
+        saved = outputs[-1].grad_fn.saved_tensors
+        places.append({(t.data_ptr(), t.untyped_storage()) for t in saved if t.shape == (4, 16)})
+        del saved
+        outputs[-1].sum().backward()
+    assert places[2] & places[3] & places[4] and len({out.data_ptr() for out in outputs}) == 5
+    assert fast.stats().captures == 2
 
 
 class Tripled(torch.autograd.Function):

@@ -108,6 +108,11 @@ class TorchDeviceBackend:
         tensor.record_stream(stream)
 
     @hookimpl
+    def trim_memory(self) -> None:
+        if hasattr(self.module, "empty_cache"):
+            self.module.empty_cache()
+
+    @hookimpl
     def codegen_device_guard(self, index: str) -> str:
         return f"torch.{self.device_type}.device({index})"
 

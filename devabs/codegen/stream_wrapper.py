@@ -88,8 +88,11 @@ class _Emitter:
             if self.states:
                 with self.branch("except BaseException:"):
                     self.unwind()
-            with self.branch("finally:"):
+            # A region on the caller's stream leaves everything as it was, unless it raises.
+            stays = all(op.operation == "region" and op.stream in placed.ambient.values() for op in placed.ops)
+            with self.branch("except BaseException:" if stays else "finally:"):
                 self.restore()
+                out.add("raise" * stays)
             for entered in placed.still_open:
                 target = f"stream{entered}" if isinstance(entered, int) else "None"
                 name, index = placed.devices[entered] if isinstance(entered, int) else entered
@@ -325,10 +328,10 @@ class _Scope:
         """The graph runs on the root stream, so the others are joined before it and fork again after it."""
         e, out = self.e, self.out
         taken, given = interface(self.placed, position)
-        others, device = region_streams(op)[1:], self.placed.devices[root]
+        others, device, edge = region_streams(op)[1:], self.placed.devices[root], f"edge{position}"
         for other in others:
-            e.record("joined", other, new=other == others[0])
-            e.wait(root, "joined")
+            e.record(edge, other, new=other == others[0])
+            e.wait(root, edge)
         self.await_values(taken, root, on_host=True)
         e.switch(device, root)
         home: dict[DeviceKey, int | None] = {**e.current, device: root}
@@ -336,17 +339,16 @@ class _Scope:
             out.unpack(taken, "args")
             e.body(op.ops, given, home)
             out.add(f"return [{', '.join(given)}]")
-        with self.guarded(device):
-            call = f"region{position}([{', '.join(taken)}], without_replay{position})"
-            out.add(f"{listed(given)} = {call}" if given else call)
+        call = f"region{position}([{', '.join(taken)}], without_replay{position})"
+        out.add(f"{listed(given)} = {call}" if given else call)
         for event in dict.fromkeys(o.event for o in op.ops if o.operation == "record"):
             later = any(o.event == event for top in self.placed.ops[position + 1 :] for o in (top, *top.ops))
             if event is not None and (event < self.placed.events or later):
                 e.record(f"event{event}", root, new=event >= self.placed.events)
         if others:
-            e.record("forked", root, new=True)
+            e.record(edge, root, new=False)
         for other in others:
-            e.wait(other, "forked")
+            e.wait(other, edge)
         for name in taken:
             self.keep(name, root)
         for inner in op.ops:

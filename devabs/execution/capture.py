@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch
 
 from devabs.execution.job import Job
 from devabs.execution.lanes import Lane
+from devabs.execution.loans import lent_storages
 from devabs.execution.outputs import Outputs, input_storages
 from devabs.execution.side_streams import side_streams
 from devabs.frontend import index_checks
@@ -19,6 +21,7 @@ from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
 _one_at_a_time = threading.RLock()  # captures share their streams
+_serials = itertools.count()
 
 
 @contextlib.contextmanager
@@ -45,8 +48,10 @@ class Capture:
         ops: DeviceOpOverrides,
         index: int,
         lane: Lane,
+        lendable: frozenset[int],
     ) -> None:
         self.lane, self.pinned, self.replays = lane, pinned, 0
+        self.serial, self.lendable = next(_serials), lendable
         self.addresses: list[int | None] = [None] * len(args)
         self.tensors = {position: weakref.ref(args[position]) for position in pinned}
         for position in pinned:
@@ -79,7 +84,10 @@ class Capture:
         self._outputs = None if isinstance(self._results, Tasks) else self._recipe(self._results)
 
     def _recipe(self, results: list[Any]) -> Outputs:
-        return Outputs(results[:-1] if self._job.flagged else results, self._storages, self._ops.info.torch_device)
+        results, kind = results[:-1] if self._job.flagged else results, self._ops.info.torch_device
+        outputs = Outputs(results, self._storages, kind, self.lendable, numbers=self._job.gradients)
+        lent_storages.update(tensor.untyped_storage() for tensor in outputs.lent)
+        return outputs
 
     def _side(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         return flat(tensor) if position in self._flattened else tensor
@@ -100,6 +108,8 @@ class Capture:
             return False
         stream = ops.current_stream(index)
         if (stream is not lane.stream and stream != lane.stream) or ops.is_capturing(stream):
+            return False
+        if lane.loans and not lane.allows(self):
             return False
         if torch.is_grad_enabled():
             inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
@@ -132,7 +142,7 @@ class Capture:
             # Through .data: whoever compiled the write has already counted it in the tensor's version.
             targets = [self._side(position, args[position].data) for position in self._written]
             self._copy_back(targets, self._changed)
-        results = outputs(args)
+        results = outputs(args, outputs.copy())
         if self._observed:  # not the inputs' copies, which read more than the program does and harm nothing
             written = device_tensors([args[position] for position in self._written])
             self._ops.observe("replay", [], written + outputs.owned(results), False)
@@ -141,7 +151,8 @@ class Capture:
     def own_bytes(self) -> int:
         if not self._own_bytes:
             results = self._results.results if isinstance(self._results, Tasks) else self._results
-            total = sum(t.untyped_storage().nbytes() for t in self._targets + self._recipe(results).sources)
+            outputs = self._recipe(results)
+            total = sum(t.untyped_storage().nbytes() for t in self._targets + outputs.sources + outputs.lent)
             if not results:  # queued work has none until its first replay
                 return total
             self._own_bytes = total

@@ -1,6 +1,6 @@
 """What the replayer needs from the work that it captures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,6 +16,8 @@ class Job(Protocol):
     harmless: bool  # whether it has no effect but its results, whatever its inputs hold
     flagged: bool  # whether its last result is a flag to assert, and not the caller's
     may_alias: bool  # whether a written argument can overlap another
+    gradients: bool  # whether it is part of a backward
+    lendable: Callable[[], frozenset[int]]  # results that only a backward sees
 
     @property
     def streams(self) -> int:

@@ -15,6 +15,7 @@ from devabs.overrides import DeviceOpOverrides
 
 if TYPE_CHECKING:
     from devabs.execution.capture import Capture
+    from devabs.execution.loans import Loan
     from devabs.execution.session import Session
 
 MAX_LANES = 4  # calls in flight on more streams than this take turns
@@ -29,6 +30,26 @@ class Lane:
         self.done = ops.new_event(index, False)
         self.captures: list[Capture] = []
         self.started: object = None  # the call whose early launch is its latest work, which `done` does not cover
+        self.loans: list[tuple[int, weakref.ref[Loan]]] = []  # by the serial of the capture, which rises
+        self.has_lent = False  # then `done` does not cover all that reads its memory
+
+    def lent_up_to(self) -> int:
+        """The serial of the latest capture whose memory is out on loan, or -1."""
+        while self.loans and self.loans[-1][1]() is None:
+            self.loans.pop()
+        return self.loans[-1][0] if self.loans else -1
+
+    def allows(self, capture: Capture) -> bool:
+        return self.lent_up_to() < capture.serial
+
+    def lend(self, capture: Capture, loan: Loan) -> None:
+        self.loans.append((capture.serial, weakref.ref(loan)))
+        self.has_lent = loan.taken = True
+
+    def is_idle(self) -> bool:
+        if self.has_lent:
+            return self.lent_up_to() < 0 and self._ops.query_stream(self.stream, self._index)
+        return self.started is None and self._ops.query_event(self.done)
 
     def mark_done(self) -> None:
         """Make ``done`` cover an early launch."""
@@ -43,14 +64,16 @@ class Lane:
         return sum(capture.replays for capture in list(self.captures))
 
     def evict(self) -> bool:
-        """Drop the graphs and the pool, unless their function is frozen or in use by another thread."""
+        """Drop the graphs, and give the pool back to the device, unless their function is frozen or in use."""
         session = self._session()
         if session is None or session.frozen or not session.lock.acquire(blocking=False):
             return False
         try:
             session.lanes(self._ops, self._index).drop(self)
+            self.pool = None
         finally:
             session.lock.release()
+        self._ops.trim_memory(self._index)
         return True
 
 
@@ -68,7 +91,7 @@ class Lanes:
                 return capture
         if "query" in self._ops.capabilities:
             for capture in captures:
-                if capture.lane.started is None and self._ops.query_event(capture.lane.done):
+                if capture.lane.is_idle():
                     capture.lane.stream = stream
                     return capture
         return None
@@ -81,10 +104,12 @@ class Lanes:
             budget.track(lane)
         return lane
 
-    def take_over(self, lane: Lane | None, stream: Any) -> Lane:
-        """Queue the stream behind a lane's last user: the given lane's, or any."""
-        lane = lane or self._lanes[0]
-        if lane.started is not None:
+    def take_over(self, stream: Any, among: Sequence[Lane] = ()) -> Lane | None:
+        """Queue the stream behind the last user of one of these lanes, or of any, that has nothing out on loan."""
+        lane = next((lane for lane in among or self._lanes if lane.lent_up_to() < 0), None)
+        if lane is None:
+            return None
+        if lane.started is not None or lane.has_lent:
             lane.mark_done()
         self._ops.wait_event(stream, lane.done)
         lane.stream = stream

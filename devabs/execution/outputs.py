@@ -1,14 +1,15 @@
 """Copies a replay's results out of the graph's memory, so that the caller owns them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from devabs.frontend.tensors import copier, device_tensors, is_dense, reinterpret, span
+from devabs.frontend.tensors import cloner, device_tensors, is_dense, reinterpret, span
 
 # For each storage among a graph's inputs, the arguments in it: first byte, position and layout.
 InputStorages = dict[int, list[tuple[int, int, object]]]
+Build = Callable[[Sequence[Any], list[torch.Tensor]], Any]  # a result, from a call's arguments and copies
 
 
 class NotReplayable(Exception):
@@ -25,38 +26,65 @@ def input_storages(inputs: Sequence[Any]) -> InputStorages:
 
 
 class Outputs:
-    """Rebuilds results in new memory. Those that share a storage still do, and views of inputs view the caller's."""
+    """Rebuilds results in new memory. Those that share a storage still do, and views of inputs view the caller's.
 
-    def __init__(self, results: Sequence[Any], inputs: InputStorages, device_type: str) -> None:
+    Results at ``lendable`` positions stay where they are, unless they share a storage with another kind.
+    """
+
+    def __init__(
+        self, results: Sequence[Any], inputs: InputStorages, device_type: str, lendable: Container[int], numbers: bool
+    ) -> None:
         self._inputs, self._device_type = inputs, device_type
         self.sources: list[torch.Tensor] = []
         self._copied: dict[int, int] = {}
-        self._builders = [self._builder(result) for result in results]
-        self._copy = copier(self.sources)
-        self._is_one_tensor = len(results) == len(self.sources) == 1 and _is_alike(results[0], self.sources[0])
-        self._copies_at = [
+        builders = {p: self._builder(result) for p, result in enumerate(results) if p not in lendable}
+        self.lent: list[torch.Tensor] = []
+        for position, result in enumerate(results):
+            if position not in builders:
+                if self._is_own(result):
+                    self.lent.append(result)
+                else:
+                    builders[position] = self._builder(result)
+        # Most results are an argument, a copy or a lent tensor as it is, and one call picks all of those.
+        self._fixed = [None if position in builders else result for position, result in enumerate(results)]
+        self._built = [(position, build) for position, build in builders.items() if callable(build)]
+        first_copy, first_argument = len(results), len(results) + len(self.sources)
+        picks = list(range(len(results)))
+        for position, build in builders.items():
+            if isinstance(build, _Item):
+                picks[position] = build.position + (first_copy if build.is_copy else first_argument)
+        self._only_copies = not self._built and picks == list(range(first_copy, first_argument))
+        self._picks = picks
+        self.copy = cloner(self.sources, numbers)
+        self._own_at = [
             position
             for position, result in enumerate(results)
-            if all(t.untyped_storage().data_ptr() in self._copied for t in device_tensors(result))
+            if not any(t.untyped_storage().data_ptr() in inputs for t in device_tensors(result))
         ]
 
-    def __call__(self, args: Sequence[Any]) -> list[Any]:
-        if self._is_one_tensor:
-            return [self.sources[0].clone()]
-        if len(self.sources) == 1:
-            copies = [self.sources[0].clone()]
-        elif copies := list(map(torch.empty_like, self.sources)):
-            self._copy(copies, self.sources)
-        return [build(args, copies) for build in self._builders]
+    def __call__(self, args: Sequence[Any], copies: list[torch.Tensor]) -> list[Any]:
+        """Put a call's results together from its arguments and what ``copy`` gave."""
+        if self._only_copies:
+            return copies
+        results = list(map([*self._fixed, *copies, *args].__getitem__, self._picks))
+        for position, build in self._built:
+            results[position] = build(args, copies)
+        return results
 
     def owned(self, results: list[Any]) -> list[torch.Tensor]:
-        """Those of a call's results that are copies, as opposed to views of its inputs."""
-        return device_tensors([results[position] for position in self._copies_at])
+        """Those of a call's results that are no views of its inputs."""
+        return device_tensors([results[position] for position in self._own_at])
 
-    def _builder(self, value: Any) -> Callable[[Sequence[Any], list[torch.Tensor]], Any]:
+    def _is_own(self, value: Any) -> bool:
+        if type(value) is not torch.Tensor or value.layout != torch.strided or value.device.type != self._device_type:
+            return False
+        address = value.untyped_storage().data_ptr()
+        return bool(value.numel()) and address not in self._inputs and address not in self._copied
+
+    def _builder(self, value: Any) -> "_Item | Build":
         if isinstance(value, list | tuple):
             kind, parts = list if isinstance(value, list) else tuple, [self._builder(item) for item in value]
-            return lambda args, copies: kind(part(args, copies) for part in parts)
+            return lambda args, copies: kind(_build(part, args, copies) for part in parts)
         if isinstance(value, int | float | torch.dtype | torch.device | None):
             return lambda args, copies: value
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
@@ -71,7 +99,7 @@ class Outputs:
             sharing = self._inputs[storage.data_ptr()]
             base, position, layout = min(sharing, key=lambda entry: (entry[0] > start, abs(start - entry[0])))
             if (base, layout) == (start, (shape, strides, dtype)):
-                return lambda args, copies: args[position]
+                return _Item(False, position)
             return lambda args, copies: _view(args[position], shape, strides, start - base, dtype)
         if device.type != self._device_type:
             raise NotReplayable(f"it returns a tensor on {device}, which a replay would not compute")
@@ -79,14 +107,21 @@ class Outputs:
         slot = self._copied.setdefault(storage.data_ptr(), len(self.sources))
         if is_first and is_dense(value) and span(value) * value.element_size() == storage.nbytes():
             self.sources.append(reinterpret(value, shape, strides, 0))
-            return lambda args, copies: copies[slot]
+            return _Item(True, slot)
         if is_first:
             self.sources.append(torch.empty(0, dtype=dtype, device=device).set_(storage))
         return lambda args, copies: _view(copies[slot], shape, strides, start, dtype)
 
 
-def _is_alike(result: Any, source: torch.Tensor) -> bool:
-    return isinstance(result, torch.Tensor) and result.is_set_to(source) and result.dtype == source.dtype
+class _Item(NamedTuple):
+    """A result that is one of the copies or one of the arguments."""
+
+    is_copy: bool
+    position: int
+
+
+def _build(part: _Item | Build, args: Sequence[Any], copies: list[torch.Tensor]) -> Any:
+    return part(args, copies) if callable(part) else (copies if part.is_copy else args)[part.position]
 
 
 def _view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], skip: int, dtype: Any) -> torch.Tensor:

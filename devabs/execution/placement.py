@@ -1,5 +1,6 @@
 """Decides which inputs a graph reads where they are, and which it has copied in."""
 
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -8,12 +9,14 @@ import torch
 from devabs.errors import UsageError
 from devabs.execution.capture import Capture
 from devabs.execution.job import Job
+from devabs.execution.loans import lent_storages
 from devabs.execution.outputs import NotReplayable
 from devabs.frontend.tensors import is_persistent, span, storage_of
 
 LARGE = 16 << 20  # bytes; below this a copy costs less than the risk of capturing again
 MAX_CAPTURES = 64  # of one shape: one for each layer that shares the code
 _WEIGHT_MOVES = 4  # offloading rotates weights through a few slots
+_weight_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class Placement:
@@ -30,9 +33,11 @@ class Placement:
         """Note where the tensors of a call that is not replayed are."""
         tensors = {p: a for p, a in enumerate(args) if isinstance(a, torch.Tensor) and a.layout == torch.strided}
         now = {position: (storage_of(tensor), tensor.data_ptr()) for position, tensor in tensors.items()}
-        self._persistent.update(position for position, tensor in tensors.items() if is_persistent(tensor))
+        weights = {position: tensor for position, tensor in tensors.items() if is_persistent(tensor)}
+        self._persistent.update(weights)
+        _weight_storages.update(tensor.untyped_storage() for tensor in weights.values())
         for position, place in now.items():
-            worth_it = position in self._written or place[0] in _weights(tensors[position])
+            worth_it = position in self._written or _views_a_weight(tensors[position])
             if self._seen.get(position) == place and (worth_it or tensors[position].nbytes >= LARGE):
                 self._stays.add(position)
         self._seen = now
@@ -49,7 +54,7 @@ class Placement:
             _check(value, device_type)
             allowed = _WEIGHT_MOVES if position in self._persistent or position in self._fixed else 1
             settled = position in self._persistent or position in self._stays or position in self._fixed
-            if settled and self._moves[position] < allowed:
+            if (settled and self._moves[position] < allowed) or _is_lent(value):
                 pinned.append(position)
             elif position in self._fixed:
                 raise NotReplayable("it writes part of a tensor that is at a new address on each call")
@@ -59,6 +64,8 @@ class Placement:
 
     def _count_moves(self, args: list[Any], latest: Capture, crowded: bool) -> None:
         for position in latest.pinned:
+            if _is_lent(args[position]):
+                continue
             address, old = latest.addresses[position], latest.tensors[position]()
             another_layer = position in self._persistent and old is not None and old.data_ptr() == address
             if latest.replays > (2 if position in self._written else 32):
@@ -67,8 +74,13 @@ class Placement:
                 self._moves[position] += 1
 
 
-def _weights(tensor: torch.Tensor) -> list[object]:
-    return [storage_of(tensor._base)] if tensor._base is not None and is_persistent(tensor._base) else []
+def _views_a_weight(tensor: torch.Tensor) -> bool:
+    """The views that a forward saves have no base, but the forward has seen their storage."""
+    return tensor.untyped_storage() in _weight_storages or (tensor._base is not None and is_persistent(tensor._base))
+
+
+def _is_lent(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage() in lent_storages
 
 
 def _check(value: Any, device_type: str) -> None:

@@ -46,7 +46,10 @@ class ProgramJob:
         persistent: frozenset[int],
         is_whole: bool,
         flagged: bool,
+        lendable: Callable[[], frozenset[int]],
+        gradients: bool,
     ) -> None:
+        self.lendable, self.gradients = lendable, gradients
         self.wrapper, self._ops, self._index, self._aligned = wrapper, ops, index, aligned
         self._direct_limit, self._replay_limit = limits
         self.written, self.persistent, self.fixed = program.written_inputs(), persistent, frozenset[int]()

@@ -15,6 +15,7 @@ from devabs.execution.replay import Replayer
 from devabs.execution.session import Home
 from devabs.graph.regions import interface
 from devabs.graph.stream_program import Placed
+from devabs.runtime.device import choosing
 
 
 @contextlib.contextmanager
@@ -38,7 +39,8 @@ class _OnUserStreams:
 class Region:
     """A ``Job``. If it cannot be captured, its segments still replay one by one."""
 
-    may_alias, harmless, flagged = True, False, False
+    may_alias, harmless, flagged, gradients = True, False, False, False
+    lendable: Callable[[], frozenset[int]] = frozenset
     persistent = frozenset[int]()
 
     def __init__(
@@ -53,7 +55,7 @@ class Region:
         region, buffers = placed.ops[position], placed.trace.buffers
         numbers = region_streams(region)
         name, index = placed.devices[numbers[0]]
-        ops = scope["backends"][name]
+        self._ops = ops = scope["backends"][name]
         works = [op.work for op in region.ops if op.work]
         taken = interface(placed, position)[0]
         # A copy is stored back whole, so only an argument that a segment writes all of may be copied in. A write
@@ -75,7 +77,7 @@ class Region:
     def record(self, args: list[Any], streams: Sequence[Any]) -> Any:
         count = self.streams // self._width
         own, spare = streams[:count], streams[count:]
-        with _inside(Enclosing({stream: list(spare[n::count]) for n, stream in enumerate(own)})):
+        with _inside(Enclosing({stream: list(spare[n::count]) for n, stream in enumerate(own)})), choosing(self._ops):
             return self._call(args, own)
 
     def __call__(self, args: list[Any], without_replay: Callable[[list[Any]], list[Any]]) -> list[Any]:

@@ -10,6 +10,7 @@ from devabs.errors import UsageError
 from devabs.execution.budget import budget
 from devabs.execution.capture import Capture
 from devabs.execution.job import Job, Plain
+from devabs.execution.loans import MAX_LENDERS, current_loan
 from devabs.execution.outputs import NotReplayable
 from devabs.execution.placement import MAX_CAPTURES, Placement, overlaps_a_written
 from devabs.execution.report import Kind
@@ -88,29 +89,36 @@ class Replayer:
     def _find(self, job: Job, shape: _Shape, args: list[Any], stream: Any, session: Session) -> Capture | None:
         """Return a capture for this call, making one if it is time to."""
         lanes = session.lanes(self._ops, self._index)
-        fitting = [capture for capture in shape.captures if capture.fits(args)]
+        can_capture = not session.frozen and shape.refusals < _MAX_REFUSALS
+        alike = [capture for capture in shape.captures if capture.fits(args)]
+        may_lend = current_loan() is not None
+        fitting = [c for c in alike if (may_lend or not c.lendable) and c.lane.allows(c)]
+        if len(fitting) > 1:  # the fewest copies, then the earliest, since a loan holds up those before it
+            fitting.sort(key=lambda capture: (not capture.lendable, len(capture.staged), capture.serial))
         if capture := lanes.usable(fitting, stream):
             return capture
-        can_capture = not session.frozen and shape.refusals < _MAX_REFUSALS
         if can_capture and threading.get_ident() not in shape.warmed:
             return None
         if can_capture and not budget.admits():
             can_capture, shape.refusal = False, _FULL
             fitting = [capture for capture in fitting if capture in shape.captures]  # it may have evicted them
         lane = lanes.room_for(stream, session) if can_capture else None
-        if lane is None and fitting:
-            lanes.take_over(fitting[0].lane, stream)
-            return fitting[0]
+        if lane is None and fitting and (taken := lanes.take_over(stream, [capture.lane for capture in fitting])):
+            return next(capture for capture in fitting if capture.lane is taken)
         if session.frozen:
             shape.refusal = "the function is frozen, and no captured graph fits these inputs"
-        if not can_capture:
+        elif can_capture and not (lane := lane or lanes.take_over(stream)):
+            shape.refusal = "forwards on too many other streams have not had their backwards yet"
+        if lane is None:
             session.fall_back(self._refusal, shape.refusal)
             return None
-        lane = lane or lanes.take_over(None, stream)
+        lends = may_lend and sum(bool(capture.lendable) for capture in alike) < MAX_LENDERS
         try:
-            earlier = [] if fitting else shape.captures
+            earlier = [] if alike else shape.captures
             pinned, staged = shape.placement.decide(args, earlier, self._ops.info.torch_device)
-            capture = Capture(job, args, pinned, staged, self._ops, self._index, lane)
+            capture = Capture(
+                job, args, pinned, staged, self._ops, self._index, lane, job.lendable() if lends else frozenset()
+            )
         except UsageError:
             raise
         except Exception as error:
@@ -134,6 +142,8 @@ class Replayer:
         if job.harmless and (call := current_call.get()) and call.graphs == 1:
             call.replayed = capture, args
         capture.lane.started = None
+        if capture.lendable and (loan := current_loan()):
+            capture.lane.lend(capture, loan)
         results: list[Any] | Tasks
         if self._ops.queues_on_host:
             # One launch, so that nothing comes between the copies and the replay, and no wait under the lock.

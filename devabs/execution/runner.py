@@ -10,6 +10,7 @@ import torch
 
 from devabs.execution.backward import as_forward
 from devabs.execution.job import enclosing
+from devabs.execution.loans import Saved, loan_among
 from devabs.execution.program_job import ProgramJob, Wrapper
 from devabs.execution.replay import Replayer
 from devabs.execution.report import Shown
@@ -41,6 +42,7 @@ class _Read:
 class GraphRunner:
     def __init__(self, lowered: Lowered, home: Home) -> None:
         self.lowered, self._home = lowered, home
+        self.saved = Saved()
         self._read: _Read | None = None
         self._wrappers: dict[tuple[Any, ...], Wrapper] = {}
 
@@ -51,9 +53,12 @@ class GraphRunner:
             if call.guess and call.graphs == 1 and (guessed := call.guess.results(call, args)) is not None:
                 return guessed
         if self.lowered.is_backward:
+            _loan = loan_among(args)  # held to the end, though its tensor may go sooner
             with as_forward(self._home.for_backward()) as (session, chosen):
                 return self._run(args, session, chosen)
         session, chosen = self._home.for_forward()
+        if self.saved.count:
+            return self.saved.lending(lambda: self._run(args, session, chosen))
         results = self._run(args, session, chosen)
         if call and call.replayed and call.graphs == 1 and not call.guess:
             session.speculation.learn(call, *call.replayed, sys._getframe())
@@ -156,6 +161,9 @@ class GraphRunner:
             persistent=frozenset(position for position, name in enumerate(program.inputs) if name in persistent),
             is_whole=is_whole,
             flagged=is_whole and read.returns_flag,
+            # Where launches are queued, each replay runs the operators again, and they allocate anew.
+            lendable=functools.partial(self.saved.lendable, read.program, program, ops.queues_on_host),
+            gradients=self.lowered.is_backward,
         )
         if program.launches or is_whole:
             session.shown[id(self), number] = (job.captured if piece.capturable else job.direct).shown

@@ -10,7 +10,7 @@ from devabs.execution.backward import note_origin, records_grad
 from devabs.execution.runner import GraphRunner
 from devabs.execution.session import Home
 from devabs.frontend.inductor import Lowered, compile_graph
-from devabs.frontend.tensors import span
+from devabs.frontend.tensors import compiled_nodes, saved_count, span
 
 _MAX_VARIANTS = 8
 
@@ -33,7 +33,7 @@ class Segment:
         self.runners: list[GraphRunner] = []
         self._module = _copied(module)
         self.compiled, self.written = compile_graph(module, inputs, options, self._runner, defer_checks)
-        self._records_grad = records_grad(inputs)
+        self._records_grad, self._has_run = records_grad(inputs), False
         self._variants: dict[object, Callable[..., Any] | str] = {}
         self._overlaps: dict[object, tuple[Any, ...]] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
@@ -48,9 +48,17 @@ class Segment:
         return self if self.written or self._records_grad else self.compiled
 
     def __call__(self, *args: Any) -> Any:
+        if not self._records_grad:
+            return self._run(args)
+        earlier = None if self._has_run else [node for node, _ in compiled_nodes(args)]
         results = self._run(args)
-        if self._records_grad:
-            note_origin(results, *self._home.for_forward())
+        if earlier is not None:
+            self._has_run = True
+            own = [node for node, _ in compiled_nodes(results) if node not in earlier]
+            forwards = [runner for runner in self.runners if not runner.lowered.is_backward]
+            if own and len(forwards) == 1:
+                forwards[0].saved.count = saved_count(own[0])
+        note_origin(results, *self._home.for_forward())
         return results
 
     def _run(self, args: Sequence[Any]) -> Any:

@@ -1,8 +1,7 @@
 """Runs a function that places work on streams itself, planned for the streams and events of each call."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from devabs.codegen.stream_wrapper import emit_program
@@ -40,7 +39,7 @@ class StreamRunner:
         if caller not in self._devices:
             self._devices[caller] = [(get_backend(name), index) for name, index in self._devices_used(caller)]
         found = [(ops, index, ops.current_stream(index)) for ops, index in self._devices[caller]]
-        found += [(s._ops, s._index, s._handle) for s in (streams.as_stream(args[p]) for p in self._streams)]
+        found += [streams.locate(args[position]) for position in self._streams]
         distinct: dict[tuple[DeviceOpOverrides, int, Any], int] = {}
         events: dict[int, Any] = {id(args[position]): args[position] for position in self._events}
         # Equal streams order their work, so the plan depends on which are. Dynamo's graph and the kernels do not.
@@ -154,15 +153,6 @@ def _runs_on(kind: tuple[str, int | None], chosen: DeviceKey | None, caller: Dev
     return (ops.name, kind[1] or 0) if ops else None
 
 
-@contextlib.contextmanager
-def _choosing(ops: DeviceOpOverrides) -> Iterator[None]:
-    token = device.chosen_backend.set(ops)
-    try:
-        yield
-    finally:
-        device.chosen_backend.reset(token)
-
-
 def _enter(ops: DeviceOpOverrides, index: int, handle: Any) -> None:
     if handle is None:
         device.enter_device(ops, index)
@@ -177,7 +167,7 @@ def _ask_event(method: str, event: Any, *others: Sequence[Any]) -> Any:
 
 
 _HELPERS = {
-    "choosing": _choosing,
+    "choosing": device.choosing,
     "enter": _enter,
     "ask_event": _ask_event,
     "observing": observing,

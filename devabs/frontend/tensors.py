@@ -30,6 +30,22 @@ def copier(like: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor], Se
     return copy
 
 
+def cloner(sources: Sequence[torch.Tensor], numbers: bool) -> Callable[[], list[torch.Tensor]]:
+    """Return a function that copies dense tensors to new memory. ``numbers`` says that a NaN's bits may change."""
+    if len(sources) <= 1:
+        return lambda: list(map(torch.Tensor.clone, sources))
+    dtypes = {source.dtype for source in sources}
+    if numbers and len(dtypes) == 1 and dtypes <= {torch.float64, torch.float32, torch.bfloat16, torch.float16}:
+        return lambda: list(torch._foreach_mul(sources, 1))  # it allocates without a trip through Python for each
+    copy = copier(sources)
+
+    def clone() -> list[torch.Tensor]:
+        copy(copies := list(map(torch.empty_like, sources)), sources)
+        return copies
+
+    return clone
+
+
 def _same_addresses(tensors: list[Any], addresses: list[int | None], positions: list[int]) -> bool:
     return all(tensors[position].data_ptr() == addresses[position] for position in positions)
 
@@ -95,6 +111,16 @@ def compiled_nodes(results: Sequence[Any]) -> Iterator[tuple[Any, str]]:
             node = (result if result._base is None else result._base).grad_fn
             if type(node).__name__ == "CompiledFunctionBackward":
                 yield node, result.device.type
+
+
+def saved_count(node: Any) -> int:
+    """How many of a compiled forward's last results went to its autograd node. Fewer are counted if in doubt."""
+    others = (getattr(node, name, ()) for name in ("symints", "_tensors_no_vc_check", "opaque_objects"))
+    return len(node._raw_saved_tensors) + sum(map(len, others))
+
+
+def saving_is_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def leaving_transforms(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -238,3 +238,8 @@ def new_pool(ops: Ops, index: int) -> Any:
 def pool_bytes(ops: Ops, pool: Any) -> int:
     """Return the device memory that a pool holds. The default, 0, leaves devabs to count its own buffers."""
     return 0
+
+
+@hookspec
+def trim_memory(ops: Ops, index: int) -> None:
+    """Give the memory of dropped pools back to the device. Only called when the replay limit evicts graphs."""

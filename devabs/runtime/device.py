@@ -1,7 +1,9 @@
 """Naming devices, and the current one."""
 
+import contextlib
 import functools
 import re
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -147,3 +149,12 @@ def exit_device() -> None:
     _guards.set(outer)
     chosen_backend.set(backend)
     guard.__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def choosing(ops: DeviceOpOverrides) -> Iterator[None]:
+    token = chosen_backend.set(ops)
+    try:
+        yield
+    finally:
+        chosen_backend.reset(token)

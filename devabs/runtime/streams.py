@@ -52,15 +52,20 @@ def wrap_stream(ops: DeviceOpOverrides, index: int, handle: Any, cls: Any = None
 
 def as_stream(value: object) -> Stream:
     """Accept one of our streams or one of torch's."""
+    return value if isinstance(value, Stream) else wrap_stream(*locate(value))
+
+
+def locate(value: object) -> tuple[DeviceOpOverrides, int, Any]:
+    """Return the backend, the device index and the backend's object for one of our streams or one of torch's."""
     if isinstance(value, Stream):
-        return value
+        return value._ops, value._index, value._handle
     if not isinstance(value, torch.Stream):
         raise UsageError(f"Expected a stream but got {type(value).__name__}. Make one with devabs.Stream().")
     ops = registry.get_backend(value.device.type)
     index, types = max(value.device_index, 0), ops.native_types()
     if types is None:  # torch's streams on such a device are placeholders, and its operators run at once
-        return wrap_stream(ops, index, ops.current_stream(index))
-    return wrap_stream(ops, index, value if isinstance(value, types[0]) else types[0](**_identity(value)))
+        return ops, index, ops.current_stream(index)
+    return ops, index, value if isinstance(value, types[0]) else types[0](**_identity(value))
 
 
 def is_event(value: object) -> bool:

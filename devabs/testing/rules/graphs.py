@@ -88,6 +88,17 @@ def graphs_can_share_a_pool(p: Probe) -> None:
     expect(type(size) is int and size >= 0, f"pool_bytes gave {size!r}")
 
 
+@rule("trim_memory", needs="capture")
+def trimming_spares_what_is_in_use(p: Probe) -> None:
+    """After another pool is dropped and memory is trimmed, a graph and a tensor that are still held work."""
+    cell = p.cell()
+    graph, _pool = _captured(p, lambda: cell.copy_(cell + 3))
+    _captured(p, lambda: cell.copy_(cell * 2))
+    p.ops.trim_memory(0)
+    _replay(p, graph, p.ops.current_stream(0))
+    expect(cell.item() == 3, f"a replay gave {cell.item()}, not 3")
+
+
 @rule("capture replay", needs="multi_stream_capture")
 def a_graph_keeps_its_forks_and_joins(p: Probe) -> None:
     """Work that a capture forks to another stream is replayed, between the fork and the join."""
