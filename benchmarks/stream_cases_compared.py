@@ -61,7 +61,7 @@ def outcomes(context: Any, number: int, compilers: tuple[str, ...]) -> dict[str,
 
 def main(jobs: str = "8") -> None:
     context, passed = multiprocessing.get_context("forkserver"), dict.fromkeys(COMPILERS, 0)
-    context.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx", "devabs.execution.compiled"])
+    context.set_forkserver_preload(["torch"])
     print(f"| torch {torch.__version__} | {' | '.join(COMPILERS)} |\n|{'---|' * (1 + len(COMPILERS))}")
     with ThreadPoolExecutor(int(jobs)) as pool:
         rows = [[pool.submit(outcomes, context, number, names) for names in TOGETHER] for number in range(len(CASES))]

@@ -29,6 +29,7 @@ def compile(
     replay: Literal["auto", "require", False] = "auto",
     on_race: Literal["auto", "repair", "raise"] = "auto",
     speculate: bool = True,
+    own_kernels: bool = True,
     fullgraph: bool = False,
     dynamic: bool | None = None,
     mode: str | None = None,
@@ -44,6 +45,7 @@ def compile(
         on_race: ``"auto"`` repairs an unordered read of a fresh result and raises on a racing in-place write.
             ``"repair"`` puts both in source order, and ``"raise"`` raises on both.
         speculate: Launch the graph that the last calls ran while the guards are checked, where that is harmless.
+        own_kernels: Let the backend's own kernels do small products and convolutions, which may round differently.
         fullgraph, dynamic, mode, options: As in ``torch.compile``.
 
     The result is called like ``fn``, and has ``stats()``, ``freeze()`` and ``release()``.
@@ -61,7 +63,11 @@ def compile(
 
     name = None if ops is None else ops.name if index is None else f"{ops.name}:{index}"
     settings = Settings(
-        name, Options(streams, replay, on_race, speculate), fullgraph, dynamic, checked_options(options, mode)
+        name,
+        Options(streams, replay, on_race, speculate, own_kernels),
+        fullgraph,
+        dynamic,
+        checked_options(options, mode),
     )
     return functools.partial(_compiled, settings=settings) if fn is None else _compiled(fn, settings)
 

@@ -44,7 +44,15 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--source", action="store_true", help="show the generated wrapper instead of the schedule")
 
     bench = command("bench", _bench, "Compare devabs with eager and torch.compile.")
-    bench.add_argument("workloads", nargs="*", help="default: all nine")
+    bench.add_argument(
+        "workloads",
+        nargs="*",
+        help="ours, or your own as file.py:function, which returns a module and a tuple of inputs (default: the nine)",
+    )
+    bench.add_argument("--unseen", action="store_true", help="add five models that devabs was not fitted to")
+    bench.add_argument("--batch", type=_at_least(1), default=1, help="take each input this many times over")
+    bench.add_argument("--max-autotune", action="store_true", help="pass max_autotune to every compiler")
+    bench.add_argument("--levers", action="store_true", help="also time devabs with each optimisation off")
     bench.add_argument("--device", help="default: the first accelerator, else the CPU")
     bench.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], help="default: float32 on the CPU, else bfloat16"
@@ -120,22 +128,27 @@ def _demo(arguments: argparse.Namespace) -> int:
 def _bench(arguments: argparse.Namespace) -> int:
     import torch
 
-    from devabs.bench import measure, run, table, workloads
+    from devabs.bench import contenders, run, table, workloads
 
-    names = list(dict.fromkeys(arguments.workloads or workloads.WORKLOADS))
-    if unknown := [name for name in names if name not in workloads.WORKLOADS]:
-        raise devabs.UsageError(f"There is no workload {unknown[0]!r}. Choose from {', '.join(workloads.WORKLOADS)}.")
+    names = list(
+        dict.fromkeys(arguments.workloads or workloads.WORKLOADS) | (workloads.UNSEEN if arguments.unseen else {})
+    )
+    for name in names:
+        workloads.find(name)
     if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
         raise devabs.UsageError(f"Cannot write {arguments.json}. Give --json a file in a folder that exists.")
     with devabs.device_guard(arguments.device):
         device = devabs.current_device()
     on_host = device.torch_device.type == "cpu"
-    config = measure.Config(
+    config = contenders.Config(
         device=device,
         dtype=getattr(torch, arguments.dtype or ("float32" if on_host else "bfloat16")),
         rounds=arguments.rounds or (4 if on_host else 25),
         identical=(10 if on_host else 1000) if arguments.identical is None else arguments.identical,
         train=arguments.train,
+        batch=arguments.batch,
+        autotune=arguments.max_autotune,
+        levers=arguments.levers,
     )
     result = run.run(names, config, arguments.jobs or max(1, (os.cpu_count() or 2) // 2))
     result.update(speedups=table.speedups(result), cold_speedups=table.speedups(result, "cold_us"))

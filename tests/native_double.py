@@ -145,6 +145,7 @@ def install_xpu():
         "_XPUGraph": GraphBase,
         "_XPUMemPool": PoolBase,
         "_xpu_init": lambda: None,
+        "_xpu_emptyCache": lambda: None,
         "_xpu_isInBadFork": lambda: False,
         "_xpu_getDeviceCount": lambda: 2,
         "_xpu_getDevice": lambda: local.device,

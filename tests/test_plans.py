@@ -9,7 +9,7 @@ import torch
 from helpers import ints, late, same
 
 import devabs
-from devabs.execution.program_job import Wrapper
+from devabs.execution.plans import Plans
 from devabs.graph.memory import plan_memory
 from devabs.graph.plan import Allocate, Free, Record, Run, Wait
 from devabs.graph.program import Allocation, Launch, Program
@@ -82,6 +82,13 @@ def planned(seed):
     return plan_memory(schedule(random_program(rng), rng.choice([2, 3, 8])), reuse_window=rng.choice([2, 100]))
 
 
+def planned_by(program, ops, seed):
+    """Each strategy in turn, with made-up costs."""
+    plans, rng = Plans(program, {}, ops, "a test"), random.Random(seed)
+    plans.measured("costs", lambda: [rng.choice([1, 2, 9, 90]) for _ in program.launches])
+    return plans.wrapper(2 + seed % 7, False, ["program order", "critical path", "long kernels in line"][seed % 3])
+
+
 @pytest.mark.parametrize("backend", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cpu", "sim")])
 def test_random_programs_equal_their_serial_result(backend):
     ops, widths, reuses = get_backend(backend), set(), 0
@@ -91,12 +98,12 @@ def test_random_programs_equal_their_serial_result(backend):
         want = {"a": a.clone(), "b": b.clone(), "reinterpret_tensor": torch.as_strided, "torch": torch}
         want.update({name: torch.empty(SIDE, SIDE) for name in program.allocations})
         exec("\n".join(line for launch in program.launches for line in launch.code), want)
-        wrapper = Wrapper(program, {}, ops, limit=2 + seed % 7, captured=False)
+        wrapper = planned_by(program, ops, seed)
         with devabs.device_guard(backend):
             results = wrapper.call([a, b], 0, streams[: wrapper.sides])
         same([a, b, *results], [want[name] for name in ("a", "b", *program.results)])
         widths.add(wrapper.sides + 1)
-        reuses += any(getattr(s, "reuses", None) for s in wrapper.shown.plan.steps)
+        reuses += any(getattr(s, "reuses", None) for s in wrapper.plan.steps)
     assert max(widths) >= 6 and reuses > 10
 
 

@@ -1,6 +1,5 @@
 """The XPU backend through the real ``torch.xpu`` Python layer. Run by test_xpu.py, in a process of its own."""
 
-import ast
 import importlib.metadata
 import sys
 import types
@@ -95,13 +94,13 @@ def test_record_stream_reaches_the_tensor():
 
 @pytest.mark.parametrize("captured", [False, True])
 def test_the_emitted_wrapper_runs(captured):
-    from devabs.execution.program_job import Wrapper
+    from devabs.execution.plans import Plans
     from devabs.frontend.reader import read
 
     ops, x, side = get_backend("xpu"), torch.zeros(4), torch.xpu.Stream(1)
-    program = read(ast.parse(INDUCTORS), "call", NAMESPACE, [x], x.device).program
-    wrapper = Wrapper(program, NAMESPACE, ops, 1 if captured else 2, captured)
-    assert "torch.xpu.device(device_index)" in wrapper.shown.source and ".sycl_queue" in wrapper.shown.source
+    program = read(INDUCTORS, "call", NAMESPACE, [x], x.device, {}).program
+    wrapper = Plans(program, NAMESPACE, ops, INDUCTORS).wrapper(1 if captured else 2, captured)
+    assert "torch.xpu.device(device_index)" in wrapper.source and ".sycl_queue" in wrapper.source
     results, caller = [], torch.xpu.current_stream(1)
     used.clear()
     if captured:

@@ -1,17 +1,35 @@
 """The ways of running a model that the benchmark compares."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import copy
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import devabs
 from devabs.bench.workloads import Inputs
+from devabs.overrides import get_backend
+from devabs.runtime.device import Device
 
 Step = Callable[..., list[torch.Tensor]]
 
 EAGER, COMPILE, REDUCE_OVERHEAD = "eager", "torch.compile", "reduce-overhead"
 BY_HAND, ONE_STREAM, DEVABS = "by hand", "devabs streams=1", "devabs"
+NO_REPLAY = "devabs replay=False"
+
+
+@dataclass(frozen=True)
+class Config:
+    device: Device
+    dtype: torch.dtype
+    rounds: int
+    identical: int
+    train: bool
+    batch: int
+    autotune: bool
+    levers: bool
 
 
 def as_step(run: Any, model: torch.nn.Module, train: bool) -> Step:
@@ -34,21 +52,41 @@ def as_step(run: Any, model: torch.nn.Module, train: bool) -> Step:
     return step
 
 
-def contenders(
-    model: torch.nn.Module, inputs: Inputs, device: str, train: bool
-) -> Iterator[tuple[str, Callable[[], Step], Any]]:
+def contenders(model: torch.nn.Module, inputs: Inputs, config: Config) -> Iterator[tuple[str, Callable[[], Step], Any]]:
     """Yield each contender's name, what builds it, and its devabs function if it is one, in the order to build."""
-    has_graphs = inputs[0].is_cuda
-    compiled = as_step(torch.compile(model), model, train)
+    has_graphs, train, options = inputs[0].is_cuda, config.train, {"max_autotune": True} if config.autotune else {}
+
+    def stock(module: torch.nn.Module, **more: bool) -> Step:
+        return as_step(torch.compile(module, options={**options, **more}), module, train)
+
+    def ours(name: str, **more: Any) -> tuple[str, Callable[[], Step], Any]:
+        fast = devabs.compile(model, device=config.device, options=options, **more)
+        return name, lambda: as_step(fast, model, train), fast
+
     yield EAGER, lambda: as_step(model, model, train), None
-    yield COMPILE, lambda: compiled, None
+    yield COMPILE, lambda: stock(model), None
     if has_graphs:
-        yield REDUCE_OVERHEAD, lambda: as_step(torch.compile(model, mode="reduce-overhead"), model, train), None
-    one, auto = devabs.compile(model, device=device, streams=1), devabs.compile(model, device=device)
-    yield ONE_STREAM, lambda: as_step(one, model, train), one
-    yield DEVABS, lambda: as_step(auto, model, train), auto
+        yield REDUCE_OVERHEAD, lambda: stock(model, **{"triton.cudagraphs": True}), None
+        yield ours(NO_REPLAY, replay=False)
+    yield ours(ONE_STREAM, streams=1)
+    yield ours(DEVABS)
+    if config.levers:
+        yield ours("no guess", speculate=False)
+        yield ours("no own kernels", own_kernels=False)
+        yield ours("no timing", streams=get_backend(config.device.type).auto_streams(True))
+        plugin = devabs.register(_NoEarlyStart, wraps=config.device.type)
+        yield ours("no early start")  # it is warmed and captured before the next is asked for
+        devabs.unregister(plugin)
     if has_graphs:  # last, because building reduce-overhead frees the workspaces of earlier hand-made graphs
-        yield BY_HAND, lambda: _by_hand(compiled, inputs), None
+        # Autograd ties a parameter to the stream that it was first used on, and a capture cannot be on that one.
+        yield BY_HAND, lambda: _by_hand(stock(copy.deepcopy(model) if train else model), inputs), None
+
+
+class _NoEarlyStart:
+    @devabs.hookimpl(wrapper=True)
+    def start_early(self) -> Generator[None, object, object]:
+        yield
+        return contextlib.nullcontext()
 
 
 def _by_hand(step: Step, inputs: Inputs) -> Step:

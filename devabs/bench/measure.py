@@ -5,15 +5,14 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import devabs
 from devabs.bench import workloads
-from devabs.bench.contenders import DEVABS, EAGER, ONE_STREAM, Step, contenders
-from devabs.runtime.device import Device
+from devabs.bench.contenders import DEVABS, EAGER, ONE_STREAM, Config, Step, contenders
 
 WARM_CALLS = 4
 TURN = 8  # calls; the first finds the host's caches emptied by another contender, and is also reported apart
@@ -21,17 +20,8 @@ TURN = 8  # calls; the first finds the host's caches emptied by another contende
 ERROR_LIMIT = 0.5
 
 
-@dataclass(frozen=True)
-class Config:
-    device: Device
-    dtype: torch.dtype
-    rounds: int
-    identical: int
-    train: bool
-
-
 def _flat(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
+    return torch.cat([tensor.detach().flatten().float() for tensor in tree_leaves(tensors) if torch.is_tensor(tensor)])
 
 
 class Measurement:
@@ -39,7 +29,7 @@ class Measurement:
 
     def __init__(self, name: str, config: Config) -> None:
         self._config = config
-        self._model, self._inputs = workloads.build(name, config.device.torch_device, config.dtype)
+        self._model, self._inputs = workloads.build(name, config.device.torch_device, config.dtype, config.batch)
         self._steps: dict[str, Step] = {}
         self._compiled: dict[str, Any] = {}
         self.result: dict[str, Any] = {"workload": name, "contenders": {}}
@@ -48,7 +38,7 @@ class Measurement:
         config, on_gpu = self._config, self._inputs[0].is_cuda
         torch.set_grad_enabled(config.train)
         weights = _settled_memory() if on_gpu else 0
-        for name, build, compiled in contenders(self._model, self._inputs, config.device, config.train):
+        for name, build, compiled in contenders(self._model, self._inputs, config):
             report(f"compiling: {name}")
             self._model.zero_grad()
             before, start = _settled_memory() if on_gpu else 0, time.perf_counter()
@@ -93,8 +83,9 @@ class Measurement:
         names, device = list(self._steps), self._config.device
         wait = torch.cuda.synchronize if self._inputs[0].is_cuda else lambda: devabs.synchronize(device)
         samples: dict[str, list[float]] = {name: [] for name in names}
+        streamed: dict[str, list[float]] = {name: [] for name in names}
         order = random.Random(0)
-        for _ in range(self._config.rounds):
+        for number in range(self._config.rounds):
             turn = [workloads.fresh(self._inputs) for _ in range(TURN)]
             for name in order.sample(names, len(names)):  # shuffled, so that none always follows a slow one
                 step = self._steps[name]
@@ -104,10 +95,19 @@ class Measurement:
                     step(*inputs)
                     wait()
                     samples[name].append((time.perf_counter() - start) * 1e6)
+                if not number % 4:
+                    start = time.perf_counter()
+                    for inputs in turn * 2:
+                        step(*inputs)
+                    wait()
+                    streamed[name].append((time.perf_counter() - start) * 1e6 / (2 * TURN))
         for name, times in samples.items():
             low, median, high = statistics.quantiles(times, n=4)
             self.result["contenders"][name].update(
-                median_us=median, quartiles_us=[low, high], cold_us=statistics.median(times[::TURN])
+                median_us=median,
+                quartiles_us=[low, high],
+                cold_us=statistics.median(times[::TURN]),
+                back_to_back_us=statistics.median(streamed[name]),
             )
         for name, compiled in self._compiled.items():
             stats = compiled.stats()
@@ -117,6 +117,10 @@ class Measurement:
                 right_guesses=stats.right_guesses,
                 fallbacks=list(map(str, stats.fallbacks)),
             )
+        if not self._config.train:
+            options = {"max_autotune": True} if self._config.autotune else {}
+            report = devabs.explain(self._model, *self._inputs, device=device, options=options)
+            self.result.update(launches=report.launches, streams=report.streams, critical_path_us=report.critical_path)
 
 
 def _settled_memory() -> int:

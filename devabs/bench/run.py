@@ -14,7 +14,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from torch._inductor.async_compile import shutdown_compile_workers
 
 import devabs
-from devabs.bench.measure import Config, Measurement
+from devabs.bench.contenders import Config
+from devabs.bench.measure import Measurement
 
 
 def _worker(name: str, config: Config, pipe: multiprocessing.connection.Connection) -> None:
@@ -29,6 +30,8 @@ def _worker(name: str, config: Config, pipe: multiprocessing.connection.Connecti
     except ModuleNotFoundError as error:
         reason = f"it needs {error.name}; install the extra with pip install '.[bench]'"
         pipe.send(("done", {"workload": name, "skipped": reason}))
+    except devabs.UsageError as error:
+        pipe.send(("done", {"workload": name, "failed": str(error)}))
     except Exception:
         pipe.send(("done", {"workload": name, "failed": traceback.format_exc()}))
 
@@ -50,6 +53,8 @@ def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
         "hardware": torch.cuda.get_device_name(place) if place.type == "cuda" else platform.machine(),
         "dtype": str(config.dtype),
         "train": config.train,
+        "batch": config.batch,
+        "max_autotune": config.autotune,
         "rounds": config.rounds,
         "jobs": jobs,
         "workloads": [results[name] for name in names],

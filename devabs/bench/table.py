@@ -8,19 +8,24 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from devabs.bench.contenders import BY_HAND, COMPILE, DEVABS, EAGER, ONE_STREAM, REDUCE_OVERHEAD
+from devabs.bench.contenders import BY_HAND, COMPILE, DEVABS, EAGER, NO_REPLAY, ONE_STREAM, REDUCE_OVERHEAD
+from devabs.bench.workloads import UNSEEN
 
-_ORDER = (EAGER, COMPILE, REDUCE_OVERHEAD, BY_HAND, ONE_STREAM, DEVABS)
+_ORDER = (EAGER, COMPILE, REDUCE_OVERHEAD, BY_HAND, NO_REPLAY, ONE_STREAM, DEVABS)
+
+
+def _names(contenders: dict[str, Any]) -> list[str]:
+    return [name for name in _ORDER if name in contenders] + [name for name in contenders if name not in _ORDER]
 
 
 def _measured(result: dict[str, Any]) -> list[dict[str, Any]]:
     return [workload for workload in result["workloads"] if "contenders" in workload]
 
 
-def speedups(result: dict[str, Any], figure: str = "median_us") -> dict[str, float]:
-    """The geometric mean of devabs's speed-up over each other contender."""
-    rows = [workload["contenders"] for workload in _measured(result)]
-    others = [name for name in _ORDER[:-1] if rows and name in rows[0]]
+def speedups(result: dict[str, Any], figure: str = "median_us", unseen: bool = False) -> dict[str, float]:
+    """The geometric mean of devabs's speed-up over each other contender, on the unseen workloads or on the rest."""
+    rows = [workload["contenders"] for workload in _measured(result) if (workload["workload"] in UNSEEN) == unseen]
+    others = [name for name in _names(rows[0]) if name != DEVABS] if rows else []
     return {n: statistics.geometric_mean(row[n][figure] / row[DEVABS][figure] for row in rows) for n in others}
 
 
@@ -40,9 +45,9 @@ def problems(result: dict[str, Any]) -> list[str]:
 
 
 def show(result: dict[str, Any]) -> None:
-    console = Console(width=150, markup=False, highlight=False)
+    console = Console(width=200, markup=False, highlight=False)
     rows = _measured(result)
-    names = [name for name in _ORDER if rows and name in rows[0]["contenders"]]
+    names = _names(rows[0]["contenders"]) if rows else []
 
     def table(title: str, cell: Callable[[dict[str, Any]], str]) -> None:
         grid = Table("workload", *names, title=title, title_justify="left", box=box.SIMPLE)
@@ -55,13 +60,22 @@ def show(result: dict[str, Any]) -> None:
     console.print(f"{result['hardware']}, torch {result['torch']}, {result['dtype']}, {result['rounds']} rounds")
     if rows:
         table("Median µs per call ± half the interquartile range", _time)
+        table("Median µs per call, back to back", lambda c: f"{c['back_to_back_us']:.0f}")
         table("Seconds for the first calls (later columns reuse earlier kernels)", lambda c: f"{c['compile_s']:.1f}")
         if rows[0]["contenders"][DEVABS]["peak_reserved_mib"] is not None:
             table("Peak reserved MiB, weights included", lambda c: f"{c['peak_reserved_mib']:.0f}")
         table("Distance from eager, where a stale output scores 1", lambda c: f"{c['error']:.3f}")
-    cold = speedups(result, "cold_us")
-    for name, factor in speedups(result).items():
-        console.print(f"devabs over {name}: {factor:.2f}x (geomean), {cold[name]:.2f}x on the first call of a turn")
+    for row in rows:
+        if path := row.get("critical_path_us"):
+            plan = f"{row['launches']} launches on {row['streams']} streams"
+            console.print(f"{row['workload']}: {plan}, with a critical path of {path:.0f} µs")
+    for unseen in (False, True):
+        warm, cold, streamed = (speedups(result, key, unseen) for key in ("median_us", "cold_us", "back_to_back_us"))
+        for name, factor in warm.items():
+            console.print(
+                f"devabs over {name}{', on the unseen models' * unseen}: {factor:.2f}x (geomean), "
+                f"{cold[name]:.2f}x on the first call of a turn, {streamed[name]:.2f}x back to back"
+            )
     for workload in result["workloads"]:
         if "skipped" in workload:
             console.print(f"{workload['workload']} skipped: {workload['skipped']}")

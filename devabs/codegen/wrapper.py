@@ -1,5 +1,7 @@
 """The wrapper of one plan: ``call(args, device_index, streams)``, which returns a list of results."""
 
+import contextlib
+
 from devabs.codegen.source import Source, listed
 from devabs.graph.plan import Allocate, Free, Keep, Plan, Record, Run, Step, Wait
 from devabs.graph.program import RAW_STREAM, Launch
@@ -12,6 +14,11 @@ def emit_wrapper(plan: Plan, ops: DeviceOpOverrides, captured: bool) -> str:
     return (_Queued if queued else _Direct)(plan, ops, captured).emit()
 
 
+def emit_timed(plan: Plan, ops: DeviceOpOverrides) -> str:
+    """Write a plan of one stream with each launch inside ``with timed():``."""
+    return _Timed(plan, ops, captured=False).emit()
+
+
 class _Direct:
     """Calls each launch with its stream current: for devices that queue their own work, and for one stream."""
 
@@ -19,6 +26,7 @@ class _Direct:
         self.plan, self.program, self.ops, self.captured = plan, plan.program, ops, captured
         self.out = Source()
         self.current = 0
+        self.after_early: set[int] = set()  # streams whose last step is a kernel with the prologue
         self.sides = [f"stream{number}" for number in range(1, plan.streams)]
 
     def emit(self) -> str:
@@ -68,6 +76,7 @@ class _Direct:
                 out.add(f"event{step.event} = {ops.codegen_new_event('device_index', 'False')}")
                 out.add(ops.codegen_record_event(f"event{step.event}", stream))
             case Wait():
+                self.after_early.discard(step.stream)
                 out.add(ops.codegen_wait_event(stream, f"event{step.event}"))
             case Allocate():
                 self.allocate(step)
@@ -96,7 +105,11 @@ class _Direct:
 
     def run(self, launch: Launch, step: Run) -> None:
         self.switch(step.stream)
-        self.code(launch, step.stream)
+        # Behind a kernel that does not let its successor start, an early start only costs.
+        chained = launch.early and step.stream in self.after_early and self.captured
+        with self.out.block(f"with ops.start_early(stream{step.stream}):") if chained else contextlib.nullcontext():
+            self.code(launch, step.stream)
+        (self.after_early.add if launch.early else self.after_early.discard)(step.stream)
 
     def code(self, launch: Launch, stream: int) -> None:
         self.out.add(*(line.replace(f"stream={RAW_STREAM}", f"stream=raw{stream}") for line in launch.code))
@@ -106,6 +119,12 @@ class _Direct:
 
     def free(self, step: Free) -> None:
         self.out.add(f"del {step.variable}")
+
+
+class _Timed(_Direct):
+    def run(self, launch: Launch, step: Run) -> None:
+        with self.out.block("with timed():"):
+            self.code(launch, 0)
 
 
 class _Queued(_Direct):

@@ -5,7 +5,7 @@ import gc
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,11 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def recorded(ops: DeviceOpOverrides, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: Any) -> Any:
+    with _one_at_a_time, _no_collection():
+        return ops.capture(fn, streams, index, pool)
 
 
 class Capture:
@@ -76,9 +81,8 @@ class Capture:
             self._storages = input_storages(inputs)
             self._results = job.record(inputs, streams)
 
-        with _one_at_a_time, _no_collection():
-            streams = side_streams(ops, index, "capture", job.streams)
-            self._graph = ops.capture(record, streams, index, lane.pool)
+        streams = side_streams(ops, index, "capture", job.streams)
+        self._graph = recorded(ops, record, streams, index, lane.pool)
         self._targets, self._changed = list(self._buffers.values()), [self._buffers[p] for p in self._written]
         self._copy_in, self._copy_back = copier(self._targets), copier(self._changed)
         self._outputs = None if isinstance(self._results, Tasks) else self._recipe(self._results)

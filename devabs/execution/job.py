@@ -23,6 +23,12 @@ class Job(Protocol):
     def streams(self) -> int:
         """How many streams ``record`` needs."""
 
+    def measure(self, args: list[Any]) -> bool:
+        """Time its launches for a report, if running them has no effect, and say whether they have run."""
+
+    def tune(self, args: list[Any], pool: Any) -> str | None:
+        """Choose its plan, ahead of a capture. Returns the reason if that has one stream."""
+
     def record(self, args: list[Any], streams: Sequence[Any]) -> Any:
         """Issue the work for capture. Returns the results, or the ``Tasks`` that each replay leaves them in."""
 

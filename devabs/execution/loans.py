@@ -55,7 +55,7 @@ class Saved:
     def lending(self, run: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         """Run the forward, and tie the loan to a tensor that autograd will save."""
         loan = None if saving_is_hooked() else Loan()  # a hook may keep any one of them
-        token = _current.set(loan and weakref.ref(loan))
+        token = _current.set(weakref.ref(loan) if loan else None)
         try:
             results = list(run())
         finally:
@@ -73,7 +73,7 @@ class Saved:
 def current_loan() -> Loan | None:
     """The loan that the running forward offers."""
     loan = _current.get()
-    return loan and loan()
+    return loan() if loan else None
 
 
 def loan_among(args: Sequence[Any]) -> Loan | None:

@@ -13,6 +13,7 @@ class Options:
     replay: Literal["auto", "require", False] = "auto"
     on_race: Literal["auto", "repair", "raise"] = "auto"
     speculate: bool = True
+    own_kernels: bool = True
 
     def __post_init__(self) -> None:
         if self.streams != "auto" and (type(self.streams) is not int or self.streams < 1):
@@ -21,8 +22,9 @@ class Options:
             raise UsageError(f"replay={self.replay!r} is not valid. Pass 'auto', 'require' or False.")
         if self.on_race not in ("auto", "repair", "raise"):
             raise UsageError(f"on_race={self.on_race!r} is not valid. Pass 'auto', 'repair' or 'raise'.")
-        if not isinstance(self.speculate, bool):
-            raise UsageError(f"speculate={self.speculate!r} is not valid. Pass True or False.")
+        for name in ("speculate", "own_kernels"):
+            if not isinstance(getattr(self, name), bool):
+                raise UsageError(f"{name}={getattr(self, name)!r} is not valid. Pass True or False.")
 
     def stream_limit(self, ops: DeviceOpOverrides, replayed: bool) -> int:
         return max(1, ops.auto_streams(replayed)) if self.streams == "auto" else self.streams

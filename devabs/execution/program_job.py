@@ -1,35 +1,18 @@
-"""A program of launches, planned, verified and loaded for one device."""
+"""A program of launches, as one function runs it on one device."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from devabs.codegen.wrapper import emit_wrapper
-from devabs.execution.loader import load
+import torch
+
+from devabs.execution import tuning
+from devabs.execution.plans import Plans, Strategy, Wrapper
 from devabs.execution.report import Shown
 from devabs.execution.side_streams import side_streams
 from devabs.frontend.tensors import ALIGNMENT, flat, reinterpret
-from devabs.graph.memory import plan_memory
-from devabs.graph.program import Program
-from devabs.graph.schedule import schedule
-from devabs.graph.verify import verify
 from devabs.overrides import DeviceOpOverrides
-
-_REUSE_WINDOW = 8  # launches; holding a dead buffer for longer would raise the peak
-
-
-class Wrapper:
-    def __init__(
-        self, program: Program, namespace: Mapping[str, Any], ops: DeviceOpOverrides, limit: int, captured: bool
-    ) -> None:
-        plan = schedule(program, limit)
-        # Where the host runs ahead of queued launches, a buffer that is not reused lives to the end anyway.
-        runs_ahead = ops.queues_on_host and (captured or plan.streams > 1)
-        plan = plan_memory(plan, len(program.launches) if runs_ahead else _REUSE_WINDOW, free_inputs=not captured)
-        verify(plan)
-        self.sides = plan.streams - 1
-        self.shown = Shown(emit_wrapper(plan, ops, captured), plan)
-        self.call = load(self.shown.source, namespace, ops=ops, reinterpret_tensor=reinterpret)
 
 
 class ProgramJob:
@@ -37,8 +20,7 @@ class ProgramJob:
 
     def __init__(
         self,
-        program: Program,
-        wrapper: Callable[[int, bool], Wrapper],
+        plans: Plans,
         ops: DeviceOpOverrides,
         index: int,
         limits: tuple[int, int],
@@ -48,45 +30,86 @@ class ProgramJob:
         flagged: bool,
         lendable: Callable[[], frozenset[int]],
         gradients: bool,
+        tunes: bool,
     ) -> None:
-        self.lendable, self.gradients = lendable, gradients
-        self.wrapper, self._ops, self._index, self._aligned = wrapper, ops, index, aligned
+        program = plans.program
+        self._plans, self._ops, self._index, self._aligned, self._tunes = plans, ops, index, aligned, tunes
         self._direct_limit, self._replay_limit = limits
+        self.lendable, self.gradients = lendable, gradients
         self.written, self.persistent, self.fixed = program.written_inputs(), persistent, frozenset[int]()
         self.harmless = is_whole and not self.written and all(launch.total for launch in program.launches)
         self.symbolic, self.flagged = bool(program.scalars), flagged
         self.may_alias = not is_whole and bool(program.aliases)  # AOTAutograd merges a graph's own overlapping inputs
+        self._strategy: Strategy = "program order"
+        self._times: dict[Strategy, float] = {}
+        self._untimed: str | None = None
 
     @functools.cached_property
     def direct(self) -> Wrapper:
-        return self.wrapper(self._direct_limit, False)
+        return self._plans.wrapper(self._direct_limit, False)
 
-    @functools.cached_property
+    @property
     def captured(self) -> Wrapper:
-        return self.wrapper(self._replay_limit, True)
+        return self._plans.wrapper(self._replay_limit, True, self._strategy)
 
     @property
     def streams(self) -> int:
         return self.captured.sides + 1
 
+    def shown(self, captured: bool) -> Shown:
+        wrapper, costs = self.captured if captured else self.direct, self._plans.measured("costs")
+        return Shown(wrapper.source, wrapper.plan, costs=costs, untimed=self._untimed, candidates=dict(self._times))
+
+    def measure(self, args: list[Any]) -> bool:
+        """Time each launch for the report, if that has no effect. It also warms them up."""
+        if self._can_time(args):
+            costs = self._trials(args).costs()
+            self._plans.measured("costs", lambda: costs)
+        return not self._untimed
+
+    def tune(self, args: list[Any], pool: Any) -> str | None:
+        if not self._tunes or self._times or not self._can_time(args):
+            return None
+
+        def candidates() -> dict[Strategy, float]:
+            streams = side_streams(self._ops, self._index, "capture", self._replay_limit)
+            return self._trials(args).candidates(self._replay_limit, streams, pool)
+
+        self._times = self._plans.measured(f"candidates on {self._replay_limit} streams", candidates)
+        self._strategy = tuning.fastest(self._times)
+        return "it was timed, and is faster on one stream than on several" if self._strategy == "one stream" else None
+
+    def _can_time(self, args: list[Any]) -> bool:
+        self._untimed = tuning.why_not_timed(self._plans.program, args, self.may_alias)
+        if self._ops.info.torch_device != "cpu" and "timing" not in self._ops.capabilities:
+            self._untimed = f"the {self._ops.name} backend has no event timing"
+        return not self._untimed
+
+    def _trials(self, args: list[Any]) -> tuning.Trials:
+        return tuning.Trials(self._plans, self.call, args, self._ops, self._index)
+
     def run(self, args: list[Any]) -> list[Any]:
-        ops, index, count = self._ops, self._index, self.direct.sides
-        return self.call(self.direct, args, side_streams(ops, index, ops.current_stream(index), count) if count else ())
+        ops, index, wrapper = self._ops, self._index, self.direct
+        sides = side_streams(ops, index, ops.current_stream(index), wrapper.sides) if wrapper.sides else ()
+        return self.call(wrapper.call, args, sides)
 
     def warm(self, args: list[Any]) -> list[Any]:
-        return self.call(self.wrapper(1, False), args, ())
+        return self.call(self._plans.wrapper(1, False).call, args, ())
 
     def record(self, args: list[Any], streams: Sequence[Any]) -> Any:
-        wrapper = self.captured if len(streams) >= self.streams else self.wrapper(len(streams), True)
-        return self.call(wrapper, args, streams[1 : wrapper.sides + 1])
+        wrapper = self.captured if len(streams) >= self.streams else self._plans.wrapper(len(streams), True)
+        return self.call(wrapper.call, args, streams[1 : wrapper.sides + 1])
 
-    def call(self, wrapper: Wrapper, args: list[Any], streams: Sequence[Any]) -> Any:
+    def call(self, wrapper: Callable[..., Any], args: list[Any], streams: Sequence[Any]) -> Any:
+        addresses = map(torch.Tensor.data_ptr, map(args.__getitem__, self._aligned))
+        if not functools.reduce(operator.or_, addresses, 0) % ALIGNMENT:
+            return wrapper(args, self._index, streams)
         copies = []
         for position in self._aligned:
             if (tensor := args[position]).data_ptr() % ALIGNMENT:
                 args[position] = reinterpret(flat(tensor).clone(), tuple(tensor.shape), tensor.stride(), 0)
                 copies += [(tensor, args[position])] * (position in self.written)
-        results = wrapper.call(args, self._index, streams)
+        results = wrapper(args, self._index, streams)
         for tensor, copy in copies:
             tensor.data.copy_(copy)
         return results

@@ -74,6 +74,12 @@ class Region:
         self._call, self._home = load(self.source, scope), home
         self._replayer = Replayer(ops, index, refusal="split graph")
 
+    def measure(self, args: list[Any]) -> bool:
+        return False
+
+    def tune(self, args: list[Any], pool: Any) -> None:
+        """The user has placed it, and its segments tune themselves."""
+
     def record(self, args: list[Any], streams: Sequence[Any]) -> Any:
         count = self.streams // self._width
         own, spare = streams[:count], streams[count:]

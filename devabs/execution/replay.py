@@ -79,12 +79,13 @@ class Replayer:
     def _warm(self, job: Job, plain: Plain, shape: _Shape, args: list[Any], stream: Any, session: Session) -> list[Any]:
         shape.placement.watch(args)
         kept = list(args) if session.probing else None
-        results = plain.warm(args)
+        # Tuning runs the job, so it must see the inputs as they are before the call writes them.
+        results = None if kept is not None and job.measure(args) else plain.warm(args)
         shape.warmed.add(threading.get_ident())
         if kept is not None:
             with session.lock:
                 self._find(job, shape, kept, stream, session)
-        return results
+        return plain.warm(args) if results is None else results
 
     def _find(self, job: Job, shape: _Shape, args: list[Any], stream: Any, session: Session) -> Capture | None:
         """Return a capture for this call, making one if it is time to."""
@@ -116,6 +117,8 @@ class Replayer:
         try:
             earlier = [] if alike else shape.captures
             pinned, staged = shape.placement.decide(args, earlier, self._ops.info.torch_device)
+            if reason := job.tune(args, lane.pool):
+                session.fall_back("one stream", reason)
             capture = Capture(
                 job, args, pinned, staged, self._ops, self._index, lane, job.lendable() if lends else frozenset()
             )

@@ -10,7 +10,9 @@ from devabs.execution.backward import note_origin, records_grad
 from devabs.execution.runner import GraphRunner
 from devabs.execution.session import Home
 from devabs.frontend.inductor import Lowered, compile_graph
+from devabs.frontend.prologue import Prologue
 from devabs.frontend.tensors import compiled_nodes, saved_count, span
+from devabs.runtime.device import backend_running, chosen_backend
 
 _MAX_VARIANTS = 8
 
@@ -32,10 +34,12 @@ class Segment:
         self._options, self._home = options, home
         self.runners: list[GraphRunner] = []
         self._module = _copied(module)
-        self.compiled, self.written = compile_graph(module, inputs, options, self._runner, defer_checks)
+        prologue = _prologue_for(inputs)
+        self.compiled, self.written = compile_graph(module, inputs, options, self._runner, defer_checks, prologue)
         self._records_grad, self._has_run = records_grad(inputs), False
         self._variants: dict[object, Callable[..., Any] | str] = {}
         self._overlaps: dict[object, tuple[Any, ...]] = {}
+        self._plain: list[int] | None = None
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
 
     def _runner(self, lowered: Lowered) -> GraphRunner:
@@ -74,13 +78,16 @@ class Segment:
         return variant(*args)
 
     def _overlap(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        key = tuple([a.data_ptr() if _is_plain(a) else a if isinstance(a, int) else None for a in args])
-        if key not in self._overlaps or self._symbolic:
-            if len(self._overlaps) > 64:
+        if self._symbolic:
+            return _overlaps(args, self.written)
+        if self._plain is None:  # the types are guarded
+            self._plain = [position for position, value in enumerate(args) if _is_plain(value)]
+        key = tuple(map(torch.Tensor.data_ptr, map(args.__getitem__, self._plain)))
+        if (found := self._overlaps.get(key)) is None:
+            if len(self._overlaps) > 256:
                 self._overlaps.clear()
             self._overlaps[key] = found = _overlaps(args, self.written)
-            return found
-        return self._overlaps[key]
+        return found
 
     def _compile(self, overlap: tuple[Any, ...], args: Sequence[Any]) -> Callable[..., Any] | str:
         problem = "an input that is written in place overlaps others in a new way"
@@ -93,6 +100,14 @@ class Segment:
         except (RuntimeError, AssertionError) as error:
             self._variants[overlap] = f"{problem}, which AOTAutograd refused: {str(error).partition(chr(10))[0]}"
         return self._variants[overlap]
+
+
+def _prologue_for(inputs: Sequence[Any]) -> Prologue | None:
+    places = {value.device for value in inputs if isinstance(value, torch.Tensor) and value.device.type != "cpu"}
+    place = places.pop() if len(places) == 1 else None
+    ops = backend_running(place.type, chosen_backend.get()) if place else None
+    text = ops.kernel_prologue(place.index or 0) if ops and place else ""
+    return Prologue(place.type, text) if text and place else None
 
 
 def _copied(module: torch.fx.GraphModule) -> torch.fx.GraphModule:

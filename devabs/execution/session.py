@@ -6,6 +6,7 @@ Compiled graphs live in Dynamo's cache and are shared, so nothing that holds dev
 import logging
 import threading
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -28,7 +29,7 @@ class Session:
         self.calls = self.runs = self.captures = self.replays = 0
         self.fallbacks: dict[Fallback, None] = {}
         self.races: dict[str, None] = {}
-        self.shown: dict[object, Shown] = {}
+        self.shown: dict[object, Callable[[], Shown]] = {}
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self.bound: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self.lock = threading.RLock()

@@ -1,5 +1,6 @@
 """Runs a function that places work on streams itself, planned for the streams and events of each call."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -100,7 +101,7 @@ class StreamRunner:
         source = emit_program(placed, backends, detachable)
         in_use = {op.stream for top in placed.ops for op in (top, *top.ops) if op.work and op.stream is not None}
         sources = [source, *(region.source for region in made.values())]
-        session.shown[id(self), pattern] = Shown("\n".join(sources), user_streams=len(in_use))
+        session.shown[id(self), pattern] = functools.partial(Shown, "\n".join(sources), user_streams=len(in_use))
         call = load(source, scope, **made)
         in_transform = any(op.work and op.work.label.endswith("_nesting") for op in placed.ops)
         result = leaving_transforms(call) if in_transform else call, event_devices

@@ -47,7 +47,7 @@ def describe_call(
 
 def _kernel(name: str, kernel: kernels.Kernel, count: int, arguments: Arguments) -> Behaviour:
     read_only = {position for position, is_const in enumerate(kernel.const) if is_const and len(kernel.const) == count}
-    return Behaviour(name, written=frozenset(arguments.keys() - read_only), total=kernel.total)
+    return Behaviour(name, written=frozenset(arguments.keys() - read_only), total=kernel.total, early=kernel.early)
 
 
 def _look_up(dotted: str, namespace: Mapping[str, Any]) -> object:

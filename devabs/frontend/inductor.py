@@ -1,12 +1,12 @@
 """Runs AOTAutograd and Inductor, and takes the place of each wrapper that they make."""
 
-import ast
 import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,19 +15,22 @@ from torch._inductor import compile_fx as stock
 from torch._inductor import config
 from torch._inductor.codegen import common
 from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from devabs.errors import UsageError
-from devabs.frontend import facts, index_checks
-from devabs.frontend.expressions import Unreadable, names
+from devabs.frontend import facts, index_checks, prologue
+from devabs.frontend.expressions import Unreadable
 from devabs.frontend.reader import Reading, read
 
-# Reuse makes false dependences, and we plan memory ourselves. The rest would wrap the launches out of our sight.
+# Reuse makes false dependences, and we plan memory ourselves. The rest would wrap the launches out of our sight,
+# or rely on their order.
 _SETTINGS = {
     "allow_buffer_reuse": False,
     "inplace_buffers": False,
     "memory_planning": False,
     "graph_partition": False,
     "triton.cudagraphs": False,
+    "triton.enable_pdl": False,
 }
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -47,6 +50,7 @@ class Lowered:
     realigned: frozenset[int] = frozenset()
     checks_indices: bool = True
     function: str = "call"
+    lines: Mapping[str, str] = field(default_factory=dict, repr=False)  # the source line of each of Dynamo's nodes
 
     def device(self, args: Sequence[object]) -> torch.device:
         """The device to plan for: the one accelerator in use, else the CPU."""
@@ -57,27 +61,25 @@ class Lowered:
             raise Unreadable(f"it spans the devices {', '.join(sorted(map(str, accelerators)))}")
         return accelerators.pop() if accelerators else torch.device("cpu")
 
-    def bodies(self) -> dict[str, "Lowered"]:
-        """The functions that this one calls for the branches, loops and shared regions in it."""
-        defined = {node.name: node for node in ast.parse(self.source).body if isinstance(node, ast.FunctionDef)}
-        called = sorted(names(defined[self.function]) & defined.keys()) if self.function in defined else []
-        own: dict[str, Any] = {"persistent": frozenset(), "realigned": frozenset()}
-        return {
-            name: replace(self, function=name, stock=self.namespace[name], **own)
-            for name in called
-            if self.namespace and ast.unparse(defined[name].args) == "args"
-        }
+    def body(self, name: str) -> "Lowered":
+        """A function that this one calls for a branch, a loop or a shared region."""
+        assert self.namespace
+        return replace(self, function=name, stock=self.namespace[name], persistent=frozenset(), realigned=frozenset())
 
     def read(self, args: Sequence[object]) -> Reading:
         if self.namespace is None:
             raise Unreadable("it is not a Python module")
         with config.patch(assert_indirect_indexing=self.checks_indices):
-            return read(ast.parse(self.source), self.function, self.namespace, args, self.device(args))
+            return read(self.source, self.function, self.namespace, args, self.device(args), self.lines)
 
 
 def makes_kernels_for(torch_device: str) -> bool:
     common.init_backend_registration()
     return common.get_scheduling_for_device(torch_device) is not None
+
+
+def cache_folder() -> Path | None:
+    return None if config.force_disable_caches or torch.compiler.config.force_disable_caches else Path(cache_dir())
 
 
 def checked_options(options: Mapping[str, Any] | None, mode: str | None) -> dict[str, Any]:
@@ -114,6 +116,7 @@ def compile_graph(
     options: Mapping[str, Any],
     runner: Callable[[Lowered], Boxed],
     defer_checks: bool = False,
+    kernel_prologue: prologue.Prologue | None = None,
 ) -> tuple[Callable[..., Any], frozenset[int]]:
     """Compile a graph, and return it with the positions of the inputs that it may write.
 
@@ -123,6 +126,7 @@ def compile_graph(
     _watch_cache_hits()
     nodes = module.graph.find_nodes(op="placeholder")
     given = [set(map(facts.buffer_of, facts.tensors_of(node))) for node in nodes]
+    lines = {node.name: facts.source_line(node) for node in module.graph.nodes if node.meta.get("stack_trace")}
     seen = facts.written_buffers(module)
     written = {position for position, buffers in enumerate(given) if buffers & seen}
 
@@ -133,7 +137,7 @@ def compile_graph(
             if graph.mutated_input_idxs and not graph.fx_kwargs.get("is_backward"):
                 same = len(_inputs(graph)) == len(nodes)
                 written.update(graph.mutated_input_idxs if same else (p for p, buffers in enumerate(given) if buffers))
-            graph.current_callable = runner(_lowered(graph))
+            graph.current_callable = runner(_lowered(graph, lines))
 
     def inner_compile(*args: Any, **kwargs: Any) -> Any:
         # A backward that may overwrite what was saved for it refuses retain_graph. Ours reuses no input's memory.
@@ -142,7 +146,8 @@ def compile_graph(
         # Inductor compiles graphs of its own while it works, to time them.
         token = _adopting.set(None)
         try:
-            graph = stock.compile_fx_inner(*args, **kwargs)
+            with prologue.writing(kernel_prologue):  # again, for a backward that is compiled later
+                graph = stock.compile_fx_inner(*args, **kwargs)
         finally:
             _adopting.reset(token)
         adopt(graph)
@@ -158,7 +163,10 @@ def compile_graph(
     uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     token = _adopting.set(adopt)
     try:
-        with torch._functorch.config.patch(uncached if len(set(storages)) < len(storages) else {}):
+        with (
+            torch._functorch.config.patch(uncached if len(set(storages)) < len(storages) else {}),
+            prologue.writing(kernel_prologue),
+        ):
             compiled = stock.compile_fx(module, list(inputs), inner_compile=inner_compile, config_patches=settings)
     finally:
         _adopting.reset(token)
@@ -170,7 +178,7 @@ def _inputs(graph: CompiledFxGraph) -> list[str]:
     return re.findall(r"\w+", unpacking[1]) if unpacking else []
 
 
-def _lowered(graph: CompiledFxGraph) -> Lowered:
+def _lowered(graph: CompiledFxGraph, lines: Mapping[str, str]) -> Lowered:
     is_backward = bool(graph.fx_kwargs.get("is_backward"))
     return Lowered(
         source=graph.source_code,
@@ -183,6 +191,7 @@ def _lowered(graph: CompiledFxGraph) -> Lowered:
         persistent=frozenset(() if is_backward else graph.fx_kwargs.get("static_input_idxs") or ()),
         realigned=frozenset(graph.inputs_to_check),
         checks_indices=config.assert_indirect_indexing,
+        lines=lines,
     )
 
 

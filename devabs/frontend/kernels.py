@@ -7,6 +7,8 @@ from typing import Any
 
 from torch._inductor import config
 
+from devabs.frontend import prologue
+
 _TEMPLATE_INPUTS = {"arg_A", "arg_B", "arg_X", "arg_W"}
 
 
@@ -14,6 +16,7 @@ _TEMPLATE_INPUTS = {"arg_A", "arg_B", "arg_X", "arg_W"}
 class Kernel:
     const: tuple[bool, ...] = ()  # whether each argument is only read
     total: bool = False  # Inductor checks each index that data could put out of range, and this has no check
+    early: bool = False
 
 
 def cpp_kernels(module: ast.Module) -> dict[str, Kernel]:
@@ -45,4 +48,5 @@ def triton_kernel(kernel: Any, count: int) -> Kernel:
     const = [(name.startswith("in_ptr") or name in _TEMPLATE_INPUTS) and name not in stored for name in names[:count]]
     # Other templates, such as flex attention's, follow tables of indices unchecked.
     known = all(name in _TEMPLATE_INPUTS for name in names if name.startswith("arg_"))
-    return Kernel(tuple(const), config.assert_indirect_indexing and known and "device_assert" not in source)
+    total = config.assert_indirect_indexing and known and "device_assert" not in source
+    return Kernel(tuple(const), total, early=prologue.MARK in source)

@@ -33,6 +33,7 @@ class Behaviour:
     random: bool = False
     hidden_state: bool = False
     total: bool = False
+    early: bool = False
     collective: Literal["start", "wait"] | None = None
     uncapturable: str | None = None
 

@@ -5,7 +5,7 @@ import math
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,25 +18,38 @@ from devabs.graph.program import RAW_STREAM, Allocation, Launch, Program
 from devabs.graph.region import Region
 
 _SYMBOL = re.compile(r"(s|u|z|zf|zu|zuf)\d+")
+_ORIGINS = re.compile(r" +# [\w ]*Source Nodes: \[(.*?)\]")
 _METADATA = ("size", "stride", "storage_offset")
 
 
 @dataclass(frozen=True)
 class Reading:
     program: Program
-    realigned: frozenset[str] = field(default_factory=frozenset)  # inputs that the kernels take to be aligned
+    realigned: frozenset[str]  # inputs that the kernels take to be aligned
+    calls: frozenset[str]  # the module's other functions that it uses
 
 
 def read(
-    module: ast.Module, function: str, namespace: Mapping[str, Any], args: Sequence[object], device: torch.device
+    source: str,
+    function: str,
+    namespace: Mapping[str, Any],
+    args: Sequence[object],
+    device: torch.device,
+    lines: Mapping[str, str],
 ) -> Reading:
     """Read one function, given one call's arguments and the device that the program is to be planned for."""
-    definitions = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == function]
+    module = ast.parse(source)
+    defined = [node for node in module.body if isinstance(node, ast.FunctionDef)]
+    definitions = [node for node in defined if node.name == function]
     if len(definitions) != 1:
         raise Unreadable(f"it has no plain function {function}")
+    calls = names(definitions[0]) & {node.name for node in defined if ast.unparse(node.args) == "args"}
     reader = _Reader(namespace, kernels.cpp_kernels(module), args, device)
+    for number, line in enumerate(source.split("\n"), 1):
+        if comment := _ORIGINS.match(line):  # it heads the next launch
+            reader.comments[number + 1] = tuple(dict.fromkeys(filter(None, map(lines.get, comment[1].split(", ")))))
     reader.block(definitions[0].body)
-    return reader.finish()
+    return Reading(reader.finish(), frozenset(reader.realigned), frozenset(calls))
 
 
 class _Reader:
@@ -56,6 +69,8 @@ class _Reader:
         self.sizes: dict[str, set[str]] = {}
         self.aliases: dict[str, frozenset[str]] = {}
         self.realigned: set[str] = set()
+        self.comments: dict[int, tuple[str, ...]] = {}
+        self.origins: tuple[str, ...] = ()
         self.elsewhere = {name for name, value in namespace.items() if self.is_elsewhere(value)}
 
     def is_elsewhere(self, value: object) -> bool:
@@ -63,6 +78,7 @@ class _Reader:
 
     def block(self, body: list[ast.stmt]) -> None:
         for statement in body:
+            self.origins = self.comments.get(statement.lineno, self.origins)
             if self.results is not None:
                 raise Unreadable("it goes on after returning")
             if isinstance(statement, ast.With):
@@ -242,6 +258,7 @@ class _Reader:
                 on_host=does.hidden_state,
                 random=does.random,
                 total=does.total,
+                early=does.early,
                 collective=does.collective,
                 uncapturable=f"{does.name} touches memory off {self.device}" if elsewhere else does.uncapturable,
                 touched=(tuple(text for text, _ in read), (*(text for text, _ in written), *defined)),
@@ -294,12 +311,13 @@ class _Reader:
             else:
                 self.tensors.add(name)
                 self.aliases[name] = self.aliases.get(name, frozenset()) | {r.buffer for r in views_of} - {name}
-        self.launches.append(launch)
+        self.launches.append(replace(launch, origins=launch.origins + self.origins))
+        self.origins = ()
 
-    def finish(self) -> Reading:
+    def finish(self) -> Program:
         if self.results is None:
             raise Unreadable("it does not return a tuple")
-        program = Program(
+        return Program(
             inputs=tuple(self.inputs),
             launches=tuple(self.launches),
             results=tuple(map(ast.unparse, self.results)),
@@ -309,7 +327,6 @@ class _Reader:
             aliases={name: buffers for name, buffers in self.aliases.items() if buffers},
             scalars=frozenset(self.scalars),
         )
-        return Reading(program, frozenset(self.realigned))
 
 
 def _extent(sizes: list[ast.expr], strides: list[ast.expr]) -> str:

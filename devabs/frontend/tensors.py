@@ -30,7 +30,7 @@ def copier(like: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor], Se
     return copy
 
 
-def cloner(sources: Sequence[torch.Tensor], numbers: bool) -> Callable[[], list[torch.Tensor]]:
+def cloner(sources: list[torch.Tensor], numbers: bool) -> Callable[[], list[torch.Tensor]]:
     """Return a function that copies dense tensors to new memory. ``numbers`` says that a NaN's bits may change."""
     if len(sources) <= 1:
         return lambda: list(map(torch.Tensor.clone, sources))

@@ -27,6 +27,8 @@ class Launch:
     collective: Literal["start", "wait"] | None = None
     uncapturable: str | None = None  # why it cannot be part of a captured graph
     touched: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # expressions for the tensors read and written
+    early: bool = False  # it is one kernel that waits for the one before by itself, so it may be started early
+    origins: tuple[str, ...] = ()  # the user's lines that it comes from
 
 
 @dataclass(frozen=True)

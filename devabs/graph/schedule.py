@@ -1,10 +1,12 @@
 """Assigns launches to streams and places the events between them."""
 
 from collections import defaultdict
+from collections.abc import Container, Sequence
 
 from devabs.graph.dependences import dependences
 from devabs.graph.plan import Plan, Record, Run, Step, Wait
 from devabs.graph.program import Program
+from devabs.graph.timeline import heirs
 
 ENTRY = -1  # the work on the caller's stream before the call
 
@@ -13,35 +15,44 @@ ENTRY = -1  # the work on the caller's stream before the call
 Clock = tuple[int, ...]
 
 
-def schedule(program: Program, limit: int) -> Plan:
-    """Spread a program over at most ``limit`` streams, with no wait that another implies."""
+def schedule(program: Program, limit: int, costs: Sequence[float] | None = None, in_line: Container[int] = ()) -> Plan:
+    """Spread a program over at most ``limit`` streams, with no wait that another implies.
+
+    With ``costs``, the longest chains stay on their streams. Launches ``in_line`` all go on the caller's.
+    """
     needs = dependences(program)
-    stream_of = _assign(program, needs, limit)
+    stream_of = _assign(program, needs, limit, costs, in_line)
     return Plan(program, _steps(stream_of, _waits(needs, stream_of)))
 
 
-def _assign(program: Program, needs: list[set[int]], limit: int) -> list[int]:
-    """List scheduling with equal costs. A launch goes where it can start first and adds no false dependence."""
+def _assign(
+    program: Program, needs: list[set[int]], limit: int, costs: Sequence[float] | None, in_line: Container[int]
+) -> list[int]:
+    """List scheduling. A launch goes where it can start first and adds no false dependence."""
     tails, stream_of = [ENTRY], []
-    finish, ancestors = {ENTRY: 0}, list[int]()
+    finish, ancestors = {ENTRY: 0.0}, list[int]()
+    heir = heirs(needs, costs) if costs else {}  # a stream is kept for the heir of its last launch
     for index, launch in enumerate(program.launches):
         before = 0
         for need in needs[index]:
             before |= ancestors[need] | 1 << need
         ready = max((finish[need] for need in needs[index]), default=0)
-        free = [s for s, tail in enumerate(tails) if tail == ENTRY or before >> tail & 1]
-        if launch.barrier or launch.on_host:
+        unreserved = [s for s, tail in enumerate(tails) if heir.get(tail, 0) <= index]
+        free = [s for s in unreserved if tails[s] == ENTRY or before >> tails[s] & 1]
+        if launch.barrier or launch.on_host or index in in_line:
             stream = 0
         elif free:
-            stream = max(free, key=lambda s: (tails[s] in needs[index], finish[tails[s]], -s))
+            stream = max(
+                free, key=lambda s: (heir.get(tails[s]) == index, tails[s] in needs[index], finish[tails[s]], -s)
+            )
         elif len(tails) < limit:
             stream = len(tails)
             tails.append(ENTRY)
         else:
-            stream = min(range(len(tails)), key=lambda s: (finish[tails[s]], s))
+            stream = min(unreserved or range(len(tails)), key=lambda s: (finish[tails[s]], s))
         if (tail := tails[stream]) != ENTRY:
             before |= ancestors[tail] | 1 << tail
-        finish[index] = max(ready, finish[tail]) + 1
+        finish[index] = max(ready, finish[tail]) + (costs[index] if costs else 1)
         ancestors.append(before)
         stream_of.append(stream)
         tails[stream] = index

@@ -35,6 +35,8 @@ CAPABILITIES = {
     "record_stream": ("record_stream",),
     "native": ("native_types",),
     "capture": ("capture", "replay", "is_capturing"),
+    "own_kernels": ("own_kernel",),
+    "early_start": ("kernel_prologue", "start_early"),
 }
 ALL_CAPABILITIES = frozenset({*CAPABILITIES, "multi_stream_capture"})
 

@@ -7,7 +7,7 @@ An implementation may take any subset of the arguments, by name. ``ops`` is the 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devabs.errors import DeviceError
@@ -243,3 +243,43 @@ def pool_bytes(ops: Ops, pool: Any) -> int:
 @hookspec
 def trim_memory(ops: Ops, index: int) -> None:
     """Give the memory of dropped pools back to the device. Only called when the replay limit evicts graphs."""
+
+
+@hookspec
+def occupy(ops: Ops, stream: Any, seconds: float) -> None:
+    """Keep the stream, which is the current one, busy for about so long, and return at once.
+
+    Kernels that are queued behind it are timed without the host's gaps. The default does nothing.
+    """
+
+
+@hookspec
+def own_kernel(
+    ops: Ops, operator: str, calls: Sequence[Sequence[Any]], options: Mapping[str, Any], index: int
+) -> Callable[..., object] | None:
+    """Return a function that does these independent calls faster than torch's libraries, or None.
+
+    Each call is a tuple of meta tensors. The function is given one tuple of real ones for each, and fills ``out`` on
+    the current stream. A ``"product"`` is ``(left, right, out)`` or ``(bias, left, right, out)``, as in ``mm``, ``bmm``
+    and ``addmm``. A ``"convolution"`` is ``(image, weight, out)``, with ``stride`` and ``padding`` in ``options``.
+    Return None for any other operator. If there is a ``kernel_prologue``, the function is one kernel that waits so too.
+    """
+    return None
+
+
+@hookspec
+def kernel_prologue(ops: Ops, index: int) -> str:
+    """Return Triton statements that wait until the kernel before has finished, then let the next one start.
+
+    They go at the top of generated kernels. Return ``""`` for a device that cannot do that.
+    """
+    return ""
+
+
+@hookspec
+def start_early(ops: Ops, stream: Any) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which one kernel, or none, is captured that may start before the stream's last has ended.
+
+    Both kernels begin with the ``kernel_prologue``.
+    """
+    return contextlib.nullcontext()

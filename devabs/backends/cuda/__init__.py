@@ -1,5 +1,7 @@
 """NVIDIA GPUs."""
 
+import contextlib
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -110,6 +112,33 @@ class CudaBackend(TorchDeviceBackend):
     @hookimpl
     def is_capturing(self) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()
+
+    @hookimpl
+    def occupy(self, seconds: float) -> None:
+        torch.cuda._sleep(int(seconds * 2e9))
+
+    @hookimpl
+    def kernel_prologue(self, index: int) -> str:
+        return "tl.extra.cuda.gdc_wait()\ntl.extra.cuda.gdc_launch_dependents()" if _is_hopper(index) else ""
+
+    @hookimpl
+    def start_early(self, stream: torch.cuda.Stream) -> contextlib.AbstractContextManager[None]:
+        return graphs.start_early(stream.cuda_stream)
+
+    @hookimpl
+    def own_kernel(self, operator: str, calls: Any, options: Any, index: int) -> Callable[..., None] | None:
+        if not _is_hopper(index):
+            return None
+        from devabs.backends.cuda import own_kernels  # it imports Triton
+
+        units = torch.cuda.get_device_properties(index).multi_processor_count
+        return own_kernels.choose(operator, calls, options, units)
+
+
+@functools.cache
+def _is_hopper(index: int) -> bool:
+    """Earlier devices have no programmatic launch, and on later ones nothing has been measured."""
+    return torch.cuda.get_device_capability(index)[0] == 9 and driver.has_edge_data()
 
 
 class _Lease:

@@ -10,6 +10,9 @@ import torch
 
 _NON_BLOCKING = 1
 _THREAD_LOCAL = 1
+_CAPTURING = 1
+_REPLACE = 1
+_KERNEL_NODE = 0
 
 
 @functools.cache
@@ -45,6 +48,31 @@ def end_capture(stream: int) -> c_void_p:
     finally:
         _call("cuGraphDestroy", graph)
     return executable
+
+
+def has_edge_data() -> bool:
+    return hasattr(_library(), "cuStreamUpdateCaptureDependencies_v2")
+
+
+def last_nodes(stream: int) -> list[int]:
+    """The nodes that the next one captured on this stream will depend on."""
+    status, nodes, edges, count = ctypes.c_int(), ctypes.POINTER(c_void_p)(), c_void_p(), ctypes.c_size_t()
+    found = byref(nodes), byref(edges), byref(count)
+    _call("cuStreamGetCaptureInfo_v3", c_void_p(stream), byref(status), None, None, *found)
+    return nodes[: count.value] if status.value == _CAPTURING else []
+
+
+def is_kernel(node: int) -> bool:
+    kind = ctypes.c_int()
+    _call("cuGraphNodeGetType", c_void_p(node), byref(kind))
+    return kind.value == _KERNEL_NODE
+
+
+def depend_on(stream: int, node: int, programmatic: bool) -> None:
+    """Make one node all that the stream's next depends on."""
+    edge = (ctypes.c_ubyte * 8)(programmatic, 0, programmatic)  # the ports that it leaves and enters, and its type
+    dependencies = byref(c_void_p(node)), edge, ctypes.c_size_t(1)
+    _call("cuStreamUpdateCaptureDependencies_v2", c_void_p(stream), *dependencies, _REPLACE)
 
 
 def launch(executable: c_void_p, stream: int) -> None:

@@ -1,7 +1,8 @@
 """CUDA graph capture that leaves the rest of the process alone."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +48,17 @@ class DriverGraph:
 
     def replay(self) -> None:
         driver.launch(self._executable, self._stream())
+
+
+@contextlib.contextmanager
+def start_early(stream: int) -> Iterator[None]:
+    """Give the next kernel a programmatic edge. Done on the graph, it needs nothing of the kernel's launcher."""
+    before = driver.last_nodes(stream)
+    if chained := len(before) == 1 and driver.is_kernel(before[0]):
+        driver.depend_on(stream, before[0], programmatic=True)
+    yield
+    if chained and driver.last_nodes(stream) == before:  # an empty grid launches nothing, and the next may not wait
+        driver.depend_on(stream, before[0], programmatic=False)
 
 
 def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool: Pool) -> Any:

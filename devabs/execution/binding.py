@@ -1,0 +1,163 @@
+"""Decides how one function runs one of Inductor's graphs: in which pieces, on how many streams, replayed or not."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from devabs.execution.job import enclosing
+from devabs.execution.loans import Saved
+from devabs.execution.plans import Plans
+from devabs.execution.program_job import ProgramJob
+from devabs.execution.replay import Replayer
+from devabs.execution.session import Session
+from devabs.frontend import index_checks, own_kernels
+from devabs.frontend.inductor import Lowered
+from devabs.graph.dependences import has_branches
+from devabs.graph.pieces import Piece, split
+from devabs.graph.program import Program
+from devabs.overrides import DeviceOpOverrides
+
+Run = Callable[[list[Any], Session], Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """One of Inductor's graphs as we have read it."""
+
+    lowered: Lowered
+    program: Program
+    namespace: Mapping[str, Any]
+    device: torch.device
+    aligned: frozenset[str]
+    layouts: own_kernels.Layouts
+    returns_flag: bool  # its last result says whether its indices were in range
+    saved: Saved
+    plans: dict[tuple[Any, ...], Plans] = field(default_factory=dict)
+
+
+def bind(graph: Graph, session: Session, ops: DeviceOpOverrides) -> Run:
+    index = ops.current_device() if graph.device.index is None else graph.device.index
+    pieces = split(graph.program) if _can_replay(session, ops, graph.program) else [Piece(graph.program, False)]
+    runs = [_bind_piece(graph, session, ops, index, piece, number) for number, piece in enumerate(pieces)]
+    run = runs[0] if len(runs) == 1 else _in_turn(graph.program, pieces, runs)
+    return _checked(run, len(graph.program.results)) if graph.returns_flag else run
+
+
+def _can_replay(session: Session, ops: DeviceOpOverrides, program: Program) -> bool:
+    if not session.options.replay or not program.launches:
+        return False
+    if "capture" not in ops.capabilities:
+        session.fall_back("no replay", f"the {ops.name} backend cannot capture graphs")
+        return False
+    for reason in dict.fromkeys(launch.uncapturable for launch in program.launches):
+        if reason:
+            session.fall_back("no replay", f"{reason}, so it is left out of the captured graphs")
+    return True
+
+
+def _plans(graph: Graph, ops: DeviceOpOverrides, index: int, piece: Piece, number: int, rewrites: bool) -> Plans:
+    key = ops, ops.generation, piece.program is graph.program, number, rewrites
+    if key not in graph.plans:
+        program, functions = piece.program, dict[str, Any]()
+        if rewrites:
+            program, functions = own_kernels.rewrite(
+                program,
+                graph.layouts,
+                graph.device.type,
+                lambda operator, calls, options: ops.own_kernel(operator, calls, options, index),
+                early=bool(ops.kernel_prologue(index)),
+            )
+        graph.plans[key] = Plans(program, {**graph.namespace, **functions}, ops, graph.lowered.source)
+    return graph.plans[key]
+
+
+def _bind_piece(graph: Graph, session: Session, ops: DeviceOpOverrides, index: int, piece: Piece, number: int) -> Run:
+    options, capabilities, is_whole = session.options, ops.capabilities, piece.program is graph.program
+    # Launched from Python one by one, a Triton kernel costs the host more than it saves the device.
+    rewrites = piece.capturable and options.own_kernels and "own_kernels" in capabilities
+    plans = _plans(graph, ops, index, piece, number, rewrites)
+    limits = [options.stream_limit(ops, False), options.stream_limit(ops, True)]
+    if piece.capturable and "multi_stream_capture" not in capabilities:
+        why, limits[1] = f"the {ops.name} backend captures one stream only", 1
+    else:
+        when = "" if piece.capturable or ops.queues_on_host else " without replay"
+        why = f"more streams do not pay on {ops.name}{when}; pass a number as streams= to use them anyway"
+    branches = options.streams != 1 and has_branches(plans.program)
+    if branches and limits[piece.capturable] == 1:
+        session.fall_back("one stream", why)
+
+    inputs = list(enumerate(piece.program.inputs))
+    persistent = {graph.program.inputs[position] for position in graph.lowered.persistent}
+    job = ProgramJob(
+        plans,
+        ops,
+        index,
+        (limits[0], limits[1]),
+        aligned=[position for position, name in inputs if name in graph.aligned],
+        persistent=frozenset(position for position, name in inputs if name in persistent),
+        is_whole=is_whole,
+        flagged=is_whole and graph.returns_flag,
+        # Where launches are queued, each replay runs the operators again, and they allocate anew.
+        lendable=functools.partial(graph.saved.lendable, graph.program, piece.program, ops.queues_on_host),
+        gradients=graph.lowered.is_backward,
+        tunes=branches and options.streams == "auto" and limits[1] > 1 and not ops.queues_on_host,
+    )
+    if piece.program.launches or is_whole:
+        session.shown[id(graph), number] = functools.partial(job.shown, piece.capturable)
+    return _replayed(job, ops, index) if piece.capturable else _direct(job)
+
+
+def _direct(job: ProgramJob) -> Run:
+    def run(args: list[Any], session: Session) -> Sequence[Any]:
+        if session.probing and enclosing.get() is None:
+            job.measure(args)
+        return job.run(args)
+
+    return run
+
+
+def _replayed(job: ProgramJob, ops: DeviceOpOverrides, index: int) -> Run:
+    replayer = Replayer(ops, index)
+
+    def run(args: list[Any], session: Session) -> Sequence[Any]:
+        scope = enclosing.get()
+        if scope is None:
+            return replayer(job, job, args, session)
+        if scope.sides is None:
+            return job.warm(args)
+        if ops.queues_on_host:  # the enclosing graph holds this whole call as one launch, which is running now
+            return job.run(args)
+        stream = ops.current_stream(index)
+        return job.record(args, [stream, *scope.sides[stream]])
+
+    return run
+
+
+def _checked(unchecked: Run, count: int) -> Run:
+    def run(args: list[Any], session: Session) -> Sequence[Any]:
+        results = unchecked(args, session)
+        if len(results) == count:  # a replay has asserted it already, in the graph's own memory
+            index_checks.check(results[-1])
+            return results[:-1]
+        return results
+
+    return run
+
+
+def _in_turn(whole: Program, pieces: list[Piece], runs: list[Run]) -> Run:
+    """Run pieces one after another, holding each variable no longer than it is needed."""
+    last_use = {name: number for number, piece in enumerate(pieces) for name in piece.program.inputs}
+
+    def run(args: list[Any], session: Session) -> Sequence[Any]:
+        values = dict(zip(whole.inputs, args))
+        args.clear()
+        for number, (piece, run_piece) in enumerate(zip(pieces, runs)):
+            taken = [values.pop(name) if last_use[name] == number else values[name] for name in piece.program.inputs]
+            results = run_piece(taken, session)
+            values.update(zip(piece.program.results, results))
+        return results
+
+    return run

@@ -1,0 +1,92 @@
+"""The plans of one program for one backend: made or read from disk, verified, and loaded."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from devabs.codegen.wrapper import emit_timed, emit_wrapper
+from devabs.execution import disk
+from devabs.execution.loader import load
+from devabs.frontend.tensors import reinterpret
+from devabs.graph.memory import plan_memory
+from devabs.graph.plan import Allocate, Free, Keep, Plan, Record, Run, Wait
+from devabs.graph.program import Launch, Program
+from devabs.graph.schedule import schedule
+from devabs.graph.verify import verify
+from devabs.overrides import DeviceOpOverrides
+
+Strategy = Literal["critical path", "program order", "long kernels in line", "one stream"]
+
+LONG = 40.0  # microseconds; a kernel that takes longer mostly fills the device
+_REUSE_WINDOW = 8  # launches; holding a dead buffer for longer would raise the peak
+_STEPS = {kind.__name__: kind for kind in (Run, Record, Wait, Allocate, Free, Keep)}
+
+
+class Wrapper(NamedTuple):
+    plan: Plan
+    source: str
+    call: Callable[..., Any]
+    sides: int
+
+
+class Plans:
+    """Shared between the functions that share the program. ``origin`` names its kernels and the device."""
+
+    def __init__(self, program: Program, namespace: Mapping[str, Any], ops: DeviceOpOverrides, origin: str) -> None:
+        self.program, self._namespace, self._ops, self._origin = program, namespace, ops, origin
+        self._wrappers: dict[tuple[Any, ...], Wrapper] = {}
+        self._measured: dict[str, Any] = {}
+
+    @functools.cached_property
+    def _key(self) -> str:
+        program = self.program
+        aliases = sorted((name, sorted(buffers)) for name, buffers in program.aliases.items())
+        launches = [_facts(launch) for launch in program.launches]
+        whole = program.inputs, program.results, program.allocations, aliases, sorted(program.scalars)
+        return disk.digest(self._origin, self._ops.name, launches, whole)
+
+    def measured(self, what: str, measure: Callable[[], Any] | None = None) -> Any:
+        """Return a measurement that any process has made, else make it, else return None."""
+        if self._measured.get(what) is None and (measure or what not in self._measured):
+            found = disk.load(key := disk.digest(self._key, what))
+            if found is None and measure:
+                disk.store(key, found := measure())
+            self._measured[what] = found
+        return self._measured[what]
+
+    def wrapper(self, limit: int, captured: bool, strategy: Strategy = "program order") -> Wrapper:
+        limit, strategy = (1, "program order") if limit == 1 or strategy == "one stream" else (limit, strategy)
+        if (key := (self._ops.generation, limit, captured, strategy)) not in self._wrappers:
+            plan = self._plan(limit, captured, strategy)
+            source = emit_wrapper(plan, self._ops, captured)
+            self._wrappers[key] = Wrapper(plan, source, self._load(source), plan.streams - 1)
+        return self._wrappers[key]
+
+    def timed(self, timer: Callable[[], Any]) -> Callable[..., Any]:
+        """A wrapper of one stream that runs each launch inside ``with timer():``."""
+        return self._load(emit_timed(self.wrapper(1, False).plan, self._ops), timed=timer)
+
+    def _load(self, source: str, **extra: Any) -> Callable[..., Any]:
+        return load(source, self._namespace, ops=self._ops, reinterpret_tensor=reinterpret, **extra)
+
+    def _plan(self, limit: int, captured: bool, strategy: Strategy) -> Plan:
+        costs = None if strategy == "program order" else self.measured("costs")
+        key = disk.digest(self._key, limit, captured, strategy, costs, self._ops.queues_on_host)
+        if (stored := disk.load(key)) is not None:
+            plan = Plan(self.program, tuple(_STEPS[kind](*fields) for kind, *fields in stored))
+            verify(plan)
+            return plan
+        in_line = {n for n, cost in enumerate(costs or ()) if cost >= LONG and strategy == "long kernels in line"}
+        plan = schedule(self.program, limit, costs, in_line)
+        # Where the host runs ahead of queued launches, a buffer that is not reused lives to the end anyway.
+        runs_ahead = self._ops.queues_on_host and (captured or plan.streams > 1)
+        plan = plan_memory(plan, len(self.program.launches) if runs_ahead else _REUSE_WINDOW, free_inputs=not captured)
+        verify(plan)
+        disk.store(key, [(type(step).__name__, *vars(step).values()) for step in plan.steps])
+        return plan
+
+
+def _facts(launch: Launch) -> object:
+    """All that planning sees of a launch, in an order that is the same in every process."""
+    return dataclasses.replace(launch, uses=frozenset(), origins=()), sorted(launch.uses)

@@ -1,0 +1,56 @@
+"""Merges independent launches."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from devabs.graph.dependences import dependences
+from devabs.graph.program import Launch, Program
+
+
+def by_depth(program: Program, among: Iterable[int]) -> list[list[int]]:
+    """Sort launches by their longest chain of dependences. Any of one depth can merge, and no cycle comes of it."""
+    depths: list[int] = []
+    for needs in dependences(program):
+        depths.append(1 + max((depths[need] for need in needs), default=0))
+    found: dict[int, list[int]] = defaultdict(list)
+    for index in among:
+        found[depths[index]].append(index)
+    return list(found.values())
+
+
+def combined(members: Sequence[Launch], name: str, code: str) -> Launch:
+    """One launch that touches all that its members do, which define nothing."""
+    reads, writes = (tuple(text for member in members for text in member.touched[side]) for side in (0, 1))
+    return Launch(
+        name=name,
+        code=(code,),
+        reads=tuple(region for member in members for region in member.reads),
+        writes=tuple(region for member in members for region in member.writes),
+        uses=frozenset().union(*(member.uses for member in members)),
+        total=all(member.total for member in members),
+        touched=(reads, writes),
+        origins=tuple(dict.fromkeys(origin for member in members for origin in member.origins)),
+    )
+
+
+def merge(program: Program, groups: Mapping[tuple[int, ...], Launch]) -> Program:
+    """Put a launch in the place of each group of one depth, and move no more than that takes."""
+    leader = {member: min(group) for group in groups for member in group}
+    launches = dict(enumerate(program.launches)) | {min(group): launch for group, launch in groups.items()}
+    waiting: dict[int, set[int]] = defaultdict(set)
+    followers: dict[int, set[int]] = defaultdict(set)
+    for index, needs in enumerate(dependences(program)):
+        waiting[node := leader.get(index, index)].update(leader.get(need, need) for need in needs)
+        for need in waiting[node]:
+            followers[need].add(node)
+    ready, order = sorted(node for node, needs in waiting.items() if not needs), []
+    while ready:
+        order.append(node := heapq.heappop(ready))
+        for follower in followers[node]:
+            waiting[follower].remove(node)
+            if not waiting[follower]:
+                heapq.heappush(ready, follower)
+    assert len(order) == len(waiting), "a group's members depend on each other"
+    return replace(program, launches=tuple(launches[node] for node in order))

@@ -1,0 +1,167 @@
+"""A backend's own kernels in place of small products and convolutions."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import ints, late, registered, same
+from torch import nn
+from torch.nn import functional
+
+import devabs
+
+pytestmark = pytest.mark.usefixtures("inference")
+
+
+class Siblings(nn.Module):
+    """Products of one depth, one of them late, and a product that needs them all."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, out) for out in (32, 16, 16))
+        self.last = nn.Linear(64, 16, bias=False)
+        for parameter in self.parameters():
+            parameter.data = sparse(*parameter.shape)
+
+    def forward(self, x):
+        inputs = [late(x), x.abs(), -x]
+        return self.last(torch.cat([layer(each) for layer, each in zip(self.layers, inputs)], 1).sign())
+
+
+def sparse(*shape, **where):
+    """Sums of these are exact in half precision."""
+    return (ints(*shape).sign() * (ints(*shape) > 2)).to(**where)
+
+
+@pytest.fixture
+def groups():
+    """Registers a simulator that takes everything, and returns the sizes of the groups that it has run."""
+    from devabs_sim.backend import SimBackend
+
+    seen = []
+
+    class Greedy(SimBackend):
+        @devabs.hookimpl
+        def describe(self):
+            return devabs.BackendInfo("greedy", torch_device="cpu", multi_stream_capture=True)
+
+        @devabs.hookimpl
+        def own_kernel(self, operator, options):
+            def run(*calls):
+                seen.append((operator, len(calls)))
+                for *bias, left, right, out in calls:
+                    out.copy_(
+                        left @ right + sum(bias) if operator == "product" else torch.conv2d(left, right, **options)
+                    )
+
+            return run
+
+    with registered(Greedy), devabs.device_guard("greedy"):
+        yield seen
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("streams", [1, 3])
+def test_siblings_become_one_launch_at_any_stream_count(streams, groups):
+    fast = devabs.compile(model := Siblings(16), streams=streams, replay="require")
+    for _ in range(4):
+        same(fast(x := ints(4, 16)), model(x))
+    assert groups == [("product", 3), ("product", 1)] * 4
+
+
+@pytest.mark.sim
+def test_what_is_not_offered(groups):
+    model, x = Siblings(16), ints(4, 16)
+    for options in ({"own_kernels": False}, {"replay": False}, {"dynamic": True}):
+        torch._dynamo.reset()
+        same(devabs.compile(model, **options)(x), model(x))
+    image, weight = ints(1, 4, 8, 8), ints(4, 2, 3, 3)
+
+    def others(x, image, weight):
+        scaled = torch.addmm(x[0, :4], x, x.T, alpha=2)
+        return scaled, functional.conv2d(image, weight, groups=2), functional.conv2d(image[:, :2], weight, dilation=2)
+
+    same(devabs.compile(others)(x, image, weight), others(x, image, weight))
+    assert not groups
+
+
+@pytest.mark.sim
+def test_a_convolutions_result_is_planned_like_any_buffer(groups):
+    def fn(image, first, second):
+        inner = functional.conv2d(image, first, stride=(2, 1), padding=1)
+        return inner, functional.conv2d(inner, second).relu()
+
+    fast, kept = devabs.compile(fn, streams=2, replay="require"), []
+    for _ in range(4):
+        inputs = ints(2, 4, 8, 8), ints(6, 4, 3, 3), ints(2, 6, 1, 1)
+        kept.append((fast(*inputs), fn(*inputs)))
+    same(*zip(*kept))
+    assert groups == [("convolution", 1)] * 8
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("devabs's own kernels are for Hopper GPUs")
+
+
+def agrees(fn, make, taken):
+    """Holds a compiled function against float64 on the CPU, and counts the launches that our kernels took."""
+    torch._dynamo.reset()
+    fast = devabs.compile(fn, replay="require", dynamic=False)
+    for _ in range(3):
+        inputs = make()
+        same([out.cpu().double() for out in fast(*inputs)], fn(*(tensor.cpu().double() for tensor in inputs)))
+    source = devabs.explain(fn, *inputs, dynamic=False).source
+    assert source.count(" own_") == taken, source
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_products_on_the_gpu(dtype, hopper):
+    """Each tiling, with ragged edges, a bias or none, either layout of the weights, and a batch."""
+    shapes = [(1, 200, 1104), (20, 40, 128), (7, 48, 112), (3, 16, 16)]
+    shapes += [] if dtype == torch.float32 else [(33, 72, 528), (130, 2000, 208)]
+
+    def make():
+        sizes = [size for m, n, k in shapes for size in ((m, k), (n, k), (n,))] + [(3, 20, 32), (3, 32, 48)]
+        return [sparse(*size, device="cuda", dtype=dtype) for size in sizes]
+
+    def fn(*inputs):
+        triples = [inputs[start : start + 3] for start in range(0, 3 * len(shapes), 3)]
+        products = [functional.linear(x, w, b if n % 2 else None) for n, (x, w, b) in enumerate(triples)]
+        return [*products, inputs[-2] @ inputs[-1]]
+
+    agrees(fn, make, len(shapes) + 1)
+
+
+@pytest.mark.cuda
+def test_convolutions_on_the_gpu(hopper):
+    """Each tiling and each width of vector, with uneven filters, strides and paddings."""
+    cases = [
+        ((1, 64, 7, 7), (40, 64, 3, 3), 1, 1),
+        ((2, 18, 15, 13), (18, 18, 1, 7), (2, 1), (0, 3)),
+        ((1, 3, 101, 100), (64, 3, 7, 7), 2, 3),
+        ((1, 3, 64, 64), (24, 3, 16, 16), 16, 0),
+        ((1, 36, 120, 120), (20, 36, 1, 1), 1, 0),
+        ((2, 8, 90, 90), (72, 8, 3, 1), 1, (2, 0)),
+    ]
+
+    def make():
+        tensors = (sparse(*size, device="cuda", dtype=torch.bfloat16) for case in cases for size in case[:2])
+        return [tensor.contiguous(memory_format=torch.channels_last) for tensor in tensors]
+
+    def fn(*inputs):
+        return [functional.conv2d(*inputs[2 * n : 2 * n + 2], None, *case[2:]) for n, case in enumerate(cases)]
+
+    agrees(fn, make, len(cases))
+
+
+@pytest.mark.cuda
+def test_batched_siblings_start_early_and_keep_their_bits(hopper):
+    model = Siblings(256).to("cuda", torch.bfloat16)
+    compiled = [devabs.compile(model, streams=streams, replay="require") for streams in (1, 3, "auto")]
+    for fast, _ in itertools.product(compiled, range(4)):
+        same(fast(x := sparse(20, 256, device="cuda", dtype=torch.bfloat16)), model(x))
+    report = devabs.explain(model, x)
+    assert "3 own products" in str(report) and "start_early" in report.source
