@@ -54,7 +54,8 @@ def test_it_has_an_off_switch(model):
     [
         ("model.scale = 3", 1),
         ("monkeypatch.setitem(globals(), 'OFFSET', 5)", 1),
-        ("model.left, model.right = model.right, model.left", 1),
+        ("model.left, model.right = model.right, model.left", 0),
+        ("model._parameters = dict(left=model.right, right=model.left)", 0),
         ("model.left.add_(1)", 0),
         ("model.left.data = model.left + 1", 0),
         ("model.left = nn.Parameter(model.left + 1)", 0),
@@ -64,6 +65,40 @@ def test_a_change_is_seen_at_once_and_guessing_resumes(change, wrong, fast, mode
     exec(change, globals(), locals())
     agrees(fast, model, 8)
     assert fast.stats().wrong_guesses == wrong and fast.stats().right_guesses > 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "models[0][1] = nn.Linear(8, 8, device=place)",
+        "models[0][1].bias = nn.Parameter(models[0][1].bias + 1)",
+        "models[0][1].bias = None",
+        "models[0][1].weight.data = models[0][1].weight.data.T",
+        "del models[0][1]",
+        "models[0] = models[1]",
+        "models.reverse()",
+    ],
+)
+def test_a_change_on_the_way_to_a_weight_is_seen(change, place):
+    models = [nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(place) for _ in range(2)]
+    fast = devabs.compile(lambda model, x: model(x))
+    for call in range(14):
+        if call == 6:
+            assert fast.stats().right_guesses == 3
+            exec(change, globals(), {"models": models, "place": place})
+        torch.testing.assert_close(fast(models[0], x := ints(4, 8, device=place)), models[0](x))
+    gone = [weakref.ref(parameter) for model in models for parameter in model.parameters()]
+    models.clear()
+    gc.collect()
+    assert fast.stats().right_guesses > 3 and not any(reference() is not None for reference in gone)
+
+
+def test_a_result_that_views_an_input_is_made_anew(place):
+    layer = nn.Linear(8, 8, device=place)
+    fast = devabs.compile(lambda x: (layer(x), x[1:], x.sum()))
+    for _ in range(7):
+        assert fast(x := ints(4, 8, device=place))[1].data_ptr() == x[1:].data_ptr()
+    assert fast.stats().right_guesses == 4
 
 
 def test_other_shapes_and_spellings_launch_nothing(fast, model, place):
@@ -115,12 +150,11 @@ def test_freed_weights_are_not_read_or_held(fast, model, place):
 
 
 def test_an_index_that_only_the_new_weights_allow(place):
-    tables = [ints(4, 8, device=place), ints(400, 8, device=place)]
-    module = nn.Embedding.from_pretrained(tables[0])
-    fast, kept = devabs.compile(module), module.weight
+    tables = [nn.Parameter(ints(rows, 8, device=place)) for rows in (4, 400)]
+    fast, kept = devabs.compile(lambda ids: nn.functional.embedding(ids, tables[0])), tables[0]
     for _ in range(6):
         same(fast(torch.tensor([3], device=place)), kept[3:])
-    module.weight = nn.Parameter(tables[1])
+    tables[0] = tables[1]
     same(fast(torch.tensor([399], device=place)), tables[1][399:])
     assert fast.stats().right_guesses > 0 and fast.stats().wrong_guesses == 1
 

@@ -9,6 +9,7 @@ import torch
 
 from devabs.errors import UsageError
 from devabs.execution.backward import records_grad
+from devabs.execution.entry import entry
 from devabs.execution.options import Options
 from devabs.execution.segment import Segment
 from devabs.execution.session import Home
@@ -18,7 +19,7 @@ from devabs.frontend.inductor import checked_options
 from devabs.frontend.segments import segment
 from devabs.runtime.device import backend_running, chosen_backend
 
-_not_patched = patches.install()
+_not_patched = patches.install(entry)
 
 
 @dataclasses.dataclass(eq=False)

@@ -87,7 +87,8 @@ class CompiledFunction:
             ops, index = device
             callers = ops.current_device()
             index = callers if index is None else index
-            where = args[0].device if args and isinstance(args[0], torch.Tensor) else None
+            first = args[0] if args else next(iter(kwargs.values()), None)
+            where = first.device if isinstance(first, torch.Tensor) else None
             if where is None or self._accepted != (where, index):
                 self._check_devices(ops, index, args, kwargs)
                 self._accepted = (where, index) if where and _is_on(where, ops, index) else None

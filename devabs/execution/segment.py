@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from devabs.execution.backward import note_origin, records_grad
+from devabs.execution.overlap import Overlap
 from devabs.execution.runner import GraphRunner
 from devabs.execution.session import Home
 from devabs.frontend.inductor import Lowered, compile_graph
 from devabs.frontend.prologue import Prologue
-from devabs.frontend.tensors import compiled_nodes, saved_count, span
+from devabs.frontend.tensors import compiled_nodes, saved_count
 from devabs.runtime.device import backend_running, chosen_backend
 
 _MAX_VARIANTS = 8
@@ -38,9 +39,8 @@ class Segment:
         self.compiled, self.written = compile_graph(module, inputs, options, self._runner, defer_checks, prologue)
         self._records_grad, self._has_run = records_grad(inputs), False
         self._variants: dict[object, Callable[..., Any] | str] = {}
-        self._overlaps: dict[object, tuple[Any, ...]] = {}
-        self._plain: list[int] | None = None
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
+        self._overlap = Overlap(self.written, self._symbolic)
 
     def _runner(self, lowered: Lowered) -> GraphRunner:
         self.runners.append(GraphRunner(lowered, self._home))
@@ -77,18 +77,6 @@ class Segment:
             return self._module(*args)
         return variant(*args)
 
-    def _overlap(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        if self._symbolic:
-            return _overlaps(args, self.written)
-        if self._plain is None:  # the types are guarded
-            self._plain = [position for position, value in enumerate(args) if _is_plain(value)]
-        key = tuple(map(torch.Tensor.data_ptr, map(args.__getitem__, self._plain)))
-        if (found := self._overlaps.get(key)) is None:
-            if len(self._overlaps) > 256:
-                self._overlaps.clear()
-            self._overlaps[key] = found = _overlaps(args, self.written)
-        return found
-
     def _compile(self, overlap: tuple[Any, ...], args: Sequence[Any]) -> Callable[..., Any] | str:
         problem = "an input that is written in place overlaps others in a new way"
         if self._home.for_forward()[0].frozen or len(self._variants) > _MAX_VARIANTS:
@@ -117,22 +105,3 @@ def _copied(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     for node in graph.nodes:
         node.meta = {key: copy.copy(value) for key, value in node.meta.items() if key == "stack_trace"}
     return torch.fx.GraphModule(module, graph)
-
-
-def _is_plain(value: object) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided  # type: ignore[attr-defined]
-
-
-def _overlaps(args: Sequence[Any], written: frozenset[int]) -> tuple[Any, ...]:
-    """Empty if no written input overlaps another. Otherwise, all that code compiled for the overlap depends on."""
-    tensors = [(position, a) for position, a in enumerate(args) if _is_plain(a) and a.numel()]
-    ranges = sorted((a.data_ptr(), a.data_ptr() + span(a) * a.element_size(), position) for position, a in tensors)
-    pairs, active = [], list[tuple[int, int, int]]()
-    for start, end, position in ranges:
-        active = [other for other in active if other[1] > start]
-        pairs += [(other, position, start - first) for first, _, other in active if written & {other, position}]
-        active.append((start, end, position))
-    if not pairs:
-        return ()
-    offsets = tuple(args[position].storage_offset() for pair in pairs for position in pair[:2])
-    return tuple(pairs), offsets, tuple((a.shape, a.stride()) if _is_plain(a) else repr(a) for a in args)

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import symbolic_convert, utils, variables
+from torch._dynamo import config, symbolic_convert, utils, variables
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 
-from devabs.frontend import facts, traced_api
+from devabs.frontend import facts, traced_api, weights
 from devabs.frontend.variables import ContextVariable, ObjectVariable, Tracing, constant, guard
 from devabs.overrides import registry
 from devabs.runtime import device, streams
@@ -124,6 +126,19 @@ def _run_node(original: Any, tracer: Any, node: Any, *rest: Any) -> Any:
     return facts.watching(node, lambda: original(tracer, node, *rest))
 
 
+def _call_graph(entry: Callable[..., Any], original: Any, codegen: Any, name: str) -> Any:
+    output = codegen.tx.output
+    if not _is_ours(output) or getattr(config, "generate_pycode", False):
+        return original(codegen, name)
+    paths = weights.Paths(output.graphargs)
+    output.global_scope[name] = entry(output.global_scope[name], paths)
+    vars(output)[weights.GIVEN], paths.given = paths.given, []  # they hold the example inputs
+    try:
+        return original(codegen, name)
+    finally:
+        del vars(output)[weights.GIVEN]
+
+
 def _around(original: Any, patch: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
@@ -133,8 +148,8 @@ def _around(original: Any, patch: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def install() -> str | None:
-    """Patch Dynamo, or change nothing and return why not."""
+def install(entry: Callable[..., Any]) -> str | None:
+    """Patch Dynamo, or change nothing and return why not. ``entry`` wraps each compiled graph."""
     callers = "UserFunction", "SkipFunction", "TorchInGraphFunction", "UserDefinedClass", "TorchCtxManagerClass"
     translator = symbolic_convert.InstructionTranslatorBase
     seams: list[tuple[Any, str, Any]] = [
@@ -149,6 +164,11 @@ def install() -> str | None:
         return f"Dynamo in torch {torch.__version__} has no {', '.join(missing)}"
     for owner, name, patch in seams:
         setattr(owner, name, _around(getattr(owner, name), patch))
+    graphargs = getattr(OutputGraph, "graphargs", None)
+    if isinstance(graphargs, property) and hasattr(PyCodegen, "make_call_generated_code"):
+        OutputGraph.graphargs = property(lambda self: vars(self).get(weights.GIVEN) or graphargs.__get__(self))
+        call_graph = functools.partial(_call_graph, entry)
+        PyCodegen.make_call_generated_code = _around(PyCodegen.make_call_generated_code, call_graph)
     knows_truth = any(hasattr(variables.VariableTracker, name) for name in ("bool_impl", "nb_bool_impl"))
     for cls in (symbolic_convert.InstructionTranslator, symbolic_convert.InliningInstructionTranslator):
         for name, code in dis.opmap.items():

@@ -5,15 +5,13 @@ Python can only clear them all, which frees memory under any graph that the user
 
 import ctypes
 import functools
-import hashlib
-import os
-import subprocess
-import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+
+from devabs.building import shared_library
 
 _TORCH = Path(torch.__file__).parent
 _FOR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
@@ -30,7 +28,7 @@ def _forget_one() -> Callable[[ctypes.c_void_p], object]:
     try:
         library = ctypes.CDLL(str(_TORCH / "lib" / "libtorch_cuda.so"))
         return getattr(library, _FOR_STREAM, None) or _through_tables(library)
-    except (OSError, AttributeError, subprocess.CalledProcessError) as error:
+    except (OSError, AttributeError) as error:
         warnings.warn(
             f"devabs cannot drop cuBLAS workspaces stream by stream ({error}), so each capture drops them all, as "
             "mode='reduce-overhead' does. That can break CUDA graphs that you captured yourself. "
@@ -60,14 +58,4 @@ def _built(source: Path) -> Path:
     header = (_TORCH / "include/ATen/cuda/CUDAContextLight.h").read_text()
     if "std::map<std::tuple<void*, void*>, at::DataPtr> map;\n  std::shared_mutex mutex;" not in header:
         raise OSError(f"torch {torch.__version__} lays its tables out in an unknown way")
-    digest = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "devabs")
-    target = folder / f"workspaces-{digest}.so"
-    if not target.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            built = Path(scratch, target.name)
-            flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{_TORCH / 'include'}", "-o", str(built)]
-            subprocess.run([os.environ.get("CXX", "g++"), *flags, str(source)], check=True, capture_output=True)
-            built.replace(target)
-    return target
+    return shared_library(source, ["-O1", f"-I{_TORCH / 'include'}"], torch.__version__)

@@ -1,0 +1,42 @@
+// Follows paths such as module._modules["a"]._parameters["weight"], several times faster than bytecode does.
+#include <Python.h>
+
+// Appends to a copy of `given` one value for each step, and returns the values at `picks`, or None where a path does not
+// lead through plain attributes and dicts to one of `types`. A step takes keys[i] from the value at parents[i], as an
+// item if that is positive and as an attribute of the value at its complement if not.
+extern "C" PyObject* devabs_follow(PyObject* given, PyObject* plan) {
+  PyObject *keys = PyTuple_GET_ITEM(plan, 0), *types = PyTuple_GET_ITEM(plan, 3);
+  PyObject* picked = PyTuple_GET_ITEM(plan, 2);
+  auto parents = reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 1)));
+  auto picks = reinterpret_cast<const int*>(PyBytes_AS_STRING(picked));
+  Py_ssize_t first = PyTuple_GET_SIZE(given), steps = PyTuple_GET_SIZE(keys);
+  Py_ssize_t count = PyBytes_GET_SIZE(picked) / sizeof(int), made = first;
+
+  PyObject** values = PyMem_New(PyObject*, first + steps);
+  if (!values) return PyErr_NoMemory();
+  for (Py_ssize_t i = 0; i < first; i++) values[i] = PyTuple_GET_ITEM(given, i);
+  for (Py_ssize_t i = 0; i < steps; i++) {
+    PyObject *key = PyTuple_GET_ITEM(keys, i), *value = nullptr;
+    if (parents[i] < 0) {
+      value = PyObject_GenericGetAttr(values[~parents[i]], key);
+    } else if (PyObject* dict = values[parents[i]]; PyDict_CheckExact(dict) || PyODict_CheckExact(dict)) {
+      value = Py_XNewRef(PyDict_GetItemWithError(dict, key));
+    }
+    if (!value) break;
+    values[made++] = value;
+  }
+
+  PyObject* result = made == first + steps ? PyList_New(count) : nullptr;
+  for (Py_ssize_t i = 0; result && i < count; i++) {
+    PyObject *value = values[picks[i]], *type = reinterpret_cast<PyObject*>(Py_TYPE(value));
+    if (picks[i] < first || type == PyTuple_GET_ITEM(types, 0) || type == PyTuple_GET_ITEM(types, 1)) {
+      PyList_SET_ITEM(result, i, Py_NewRef(value));
+    } else {
+      Py_CLEAR(result);
+    }
+  }
+  if (!result) PyErr_Clear();  // the caller then follows the paths in Python, which raises what is to be raised
+  for (Py_ssize_t i = first; i < made; i++) Py_DECREF(values[i]);
+  PyMem_Free(values);
+  return result ? result : Py_NewRef(Py_None);
+}

@@ -1,0 +1,90 @@
+"""Has Dynamo's code for a frame pass a graph its modules, in place of loading each of their weights.
+
+That bytecode takes longer than the guards do. We follow the same paths natively, and a guess does so only once.
+"""
+
+import array
+import ctypes
+import functools
+import logging
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.variables.builder import GraphArg
+
+from devabs.building import shared_library
+
+_HOLDERS = ("_parameters", "_buffers")
+GIVEN = "_devabs_graphargs"  # set on Dynamo's output while it writes the call
+
+
+@functools.cache
+def _native() -> Callable[[tuple[Any, ...], Any], list[Any] | None] | None:
+    flags = ["-O2", f"-I{sysconfig.get_path('include')}"]
+    try:
+        library = ctypes.PyDLL(str(shared_library(Path(__file__).with_suffix(".cpp"), flags, sys.version)))
+    except OSError as error:
+        logging.getLogger("devabs").warning("each call will load its weights in Python, which is slower: %s", error)
+        return None
+    library.devabs_follow.argtypes, library.devabs_follow.restype = [ctypes.py_object] * 2, ctypes.py_object
+    return library.devabs_follow
+
+
+class Paths:
+    """How a graph's arguments follow from what the frame passes: the modules, then all that is no weight."""
+
+    def __init__(self, graphargs: Sequence[Any]) -> None:
+        found = [_path(argument) if _native() else None for argument in graphargs]
+        roots = {path[0].name: path[0] for path in found if path}
+        others = [argument for argument, path in zip(graphargs, found) if not path]
+        self.given = [*(GraphArg(source, None, False, None, False) for source in roots.values()), *others]
+        self.roots, self._first = len(roots), len(self.given)
+        self.weights = [position for position, path in enumerate(found) if path]
+        self.picks: list[int] = []  # for each argument, its place among what is given and the steps' values
+        steps: dict[tuple[int, str], int] = {}
+        places, other = {name: place for place, name in enumerate(roots)}, iter(range(self.roots, self._first))
+        for path in found:
+            at = places[path[0].name] if path else next(other)
+            for holder, key in path[1] if path else ():
+                at = steps.setdefault((~at, holder), self._first + len(steps))
+                at = steps.setdefault((at, sys.intern(key)), self._first + len(steps))
+            self.picks.append(at)
+        self._steps, self._follow = list(steps), _native()
+        keys, parents = tuple(sys.intern(key) for _, key in steps), array.array("i", [parent for parent, _ in steps])
+        self._plan = keys, parents.tobytes(), array.array("i", self.picks).tobytes(), (torch.nn.Parameter, torch.Tensor)
+
+    def plain_arguments(self, given: tuple[Any, ...]) -> list[Any] | None:
+        """The graph's arguments, unless a path is broken or ends at no plain tensor. Runs none of the user's hooks."""
+        return self._follow(given, self._plan) if self._follow and len(given) == self._first else None
+
+    def arguments(self, given: tuple[Any, ...]) -> Sequence[Any]:
+        if not self.roots:
+            return given
+        if (found := self.plain_arguments(given)) is not None:
+            return found
+        values = list(given)
+        for parent, key in self._steps:
+            values.append(values[parent][key] if parent >= 0 else getattr(values[~parent], key))
+        return [values[pick] for pick in self.picks]
+
+
+def _path(argument: Any) -> tuple[Any, list[tuple[str, str]]] | None:
+    """For a parameter or a buffer, the source of its outermost module and the dicts and keys that lead from there."""
+    source = argument.source
+    if source is None or argument.pass_arg_as_tensor or not source.name.endswith("']"):
+        return None
+    steps, name = list[tuple[str, str]](), source.name
+    for holders in (_HOLDERS, *[("_modules",)] * name.count("._modules[")):
+        holder = max(holders, key=lambda holder: name.rfind(f".{holder}['"))
+        base, found, key = name.rpartition(f".{holder}['")
+        if not (found and key.endswith("']") and key[:-2].replace("-", "").replace("_", "a").isalnum()):
+            break
+        steps.insert(0, (holder, key[:-2]))
+        name = base
+    while source is not None and source.name != name:
+        source = getattr(source, "base", None)
+    return (source, steps) if steps and source is not None else None
