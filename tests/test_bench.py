@@ -27,3 +27,16 @@ def test_a_run_checks_times_and_saves(tmp_path):
 def test_bad_arguments_are_named_before_any_work(arguments, message):
     done = command("bench", *arguments.split())
     assert done.returncode == 2 and message in done.stdout
+
+
+@pytest.mark.sim
+def test_a_users_own_model_in_batches_with_each_lever_off(tmp_path):
+    (path := tmp_path / "my model.py").write_text(
+        "import torch\n"
+        "def build(): return torch.nn.Embedding(5, 4), (torch.arange(5),)\n"
+        "def wrong(): return torch.nn.ReLU()\n"
+    )
+    options = "--device", "sim", "--rounds", "2", "--batch", "4", "--levers"
+    done = command("bench", f"{path}:build", f"{path}:wrong", *options)
+    assert "devabs over no guess" in done.stdout and "10 of 10 calls gave the bits" in done.stdout, done.stdout
+    assert done.returncode == 1 and "must return a module and a tuple" in " ".join(done.stdout.split())

@@ -1,6 +1,7 @@
 """Functions on a second device, on two at once, and on the CPU beside an accelerator."""
 
 import pytest
+import torch
 from helpers import ints, late, same
 
 import devabs
@@ -51,3 +52,49 @@ def test_cpu_work_between_accelerator_work():
         inputs = ints(4, 4, device="cuda"), ints(4)
         same(fast(*inputs), fn(*inputs))
     assert fast.stats().replays >= 4
+
+
+def pipeline(x, near, far):
+    """Model parallelism with no guard or stream in sight."""
+    moved = late(x @ near).to(far.device)
+    beside = x.T @ near
+    moved.mul_(2)
+    return late(moved @ far).to(x.device) + beside
+
+
+@pytest.mark.cuda
+@pytest.mark.devabs(devices=2)
+def test_tensors_on_two_gpus_replay_on_each():
+    fast, near, far = devabs.compile(pipeline, fullgraph=True), ints(4, 4, device="cuda:0"), ints(4, 4, device="cuda:1")
+    for _ in range(6):
+        same(fast(x := ints(4, 4, device="cuda:0"), near, far), pipeline(x, near, far))
+    assert fast.stats().replays >= 8 and {note.kind for note in fast.stats().fallbacks} == {"eager op"}
+
+
+def test_a_graph_on_two_gpus_is_cut_by_device_and_has_no_race():
+    """On fake tensors, so that it runs without them."""
+    from torch._subclasses import FakeTensorMode
+
+    from devabs.frontend import cutting, facts, segments
+    from devabs.graph import place, races
+
+    graph, mode = torch.fx.Graph(), FakeTensorMode()
+
+    def node(target, device, *sources):
+        made = graph.call_function(target, sources) if sources else graph.placeholder(target)
+        meta = torch.empty(4, 4, device="meta")
+        made.meta["example_value"] = torch._subclasses.FakeTensor(mode, meta, torch.device(device))
+        return made
+
+    x, far = node("x", "cuda:0"), node("far", "cuda:1")
+    moved = node(torch.ops.aten.to, "cuda:1", node(torch.mm, "cuda:0", x, x))
+    beside, result = node(torch.neg, "cuda:0", x), node(torch.mm, "cuda:1", moved, far)
+    graph.output((node(torch.add, "cuda:0", node(torch.ops.aten.to, "cuda:0", result), beside),))
+    module, inputs = torch.fx.GraphModule({}, graph), [facts.value_of(x), facts.value_of(far)]
+    assert cutting.needs_cutting(module, inputs)
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        trace = segments.segment(module, inputs, lambda part, examples: part, None).trace
+    assert [work.device[1] for work in trace.items if work.kind == "compiled"] == [0, 0, 1, 0]
+    gpus = (("cuda", 0), ("cuda", 1))
+    placed = place.place(trace, place.Binding({}, {}, {gpus[0]: 0, gpus[1]: 1}, gpus, lambda kind, chosen: kind))
+    assert not races.repair(placed, frozenset())[1]

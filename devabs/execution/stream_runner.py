@@ -60,7 +60,8 @@ class StreamRunner:
     def _devices_used(self, caller: DeviceKey | None) -> list[DeviceKey]:
         operands = [operand for item in self._trace.items if isinstance(item, Marker) for operand in item.operands]
         named = [device_key(name) for name in [*self._trace.streams.values(), *operands] if ":" in name]
-        kinds = dict.fromkeys(item.device for item in self._trace.items if isinstance(item, Work) and item.device)
+        works = [item for item in self._trace.items if isinstance(item, Work)]
+        kinds = dict.fromkeys(kind for work in works for kind in (work.device, *work.peers) if kind)
         implied = [_runs_on(kind, chosen, caller) for kind in kinds for chosen in (None, *named)]
         return list(dict.fromkeys(key for key in [*implied, *named] if key))
 

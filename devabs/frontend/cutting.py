@@ -1,6 +1,7 @@
 """Cuts a Dynamo graph at every stream operation, before AOTAutograd can fuse or move anything across one."""
 
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -64,13 +65,18 @@ def has_native_streams(module: GraphModule) -> bool:
 
 
 def needs_cutting(module: GraphModule, inputs: list[object]) -> bool:
-    """A graph with no streams is cut only if it writes part of an input, of which Inductor would store all."""
+    """A graph with no streams is cut if it spans accelerators, since a captured graph does not, or if it writes part
+    of an input, of which Inductor would store all."""
     if has_markers(module):
         return True
     cutter = _Cutter(module, inputs)
     writers = [(node, facts_of(node)) for node in module.graph.nodes if WRITTEN in node.meta]
     partial = any(cutter.writes_part(node, facts, cutter.given) for node, facts in writers)
-    return partial and not any(RESHAPED in node.meta for node in module.graph.nodes)
+    return (partial or cutter.spans) and not any(RESHAPED in node.meta for node in module.graph.nodes)
+
+
+def accelerators(devices: Iterable[torch.device]) -> set[torch.device]:
+    return {device for device in devices if device.type not in ("cpu", "meta")}
 
 
 def cut(module: GraphModule, inputs: list[object]) -> list[Part]:
@@ -102,6 +108,7 @@ def _changes_state(node: Node) -> bool:
 class _Cutter:
     def __init__(self, module: GraphModule, inputs: list[object]) -> None:
         self.module, self.streamed = module, has_markers(module)
+        self.spans = len(accelerators(t.device for node in module.graph.nodes for t in tensors_of(node))) > 1
         placeholders = module.graph.find_nodes(op="placeholder")
         self.given = {buffer_of(tensor) for node in placeholders for tensor in tensors_of(node)}
         self.persistent = {
@@ -119,6 +126,7 @@ class _Cutter:
         self.taken: dict[str, set[Node]] = {}  # the open segment's inputs, by buffer
         self.created: set[str] = set()
         self.mutated: set[str] = set()
+        self.devices: set[torch.device] = set()
 
     def run(self) -> list[Part]:
         nodes = [n for n in self.module.graph.nodes if n.op not in ("placeholder", "output") and not is_copied(n)]
@@ -192,10 +200,12 @@ class _Cutter:
         if self.slices_an_input(node, facts):
             self.parts.insert(len(self.parts) - (self.open is not None), Part("eager", [node], [facts]))
             return None
+        if self.devices and accelerators(facts.devices) - self.devices:
+            self.close()
         outside = {buffer_of(t) for target in facts.written for t in tensors_of(target)} - self.created
         if self.writes_part(node, facts, outside):
             return self.alone(Part("eager", [node], [facts], f"{source_line(node)} writes part of a tensor"))
-        if facts.crosses_devices and self.streamed:
+        if facts.crosses_devices and (self.streamed or self.spans):
             return self.alone(Part("eager", [node], [facts], f"{source_line(node)} copies between devices"))
         # AOTAutograd would merge a written input with its aliases, and store all of their base.
         if self.has_written_alias(node, outside, self.taken):
@@ -233,6 +243,7 @@ class _Cutter:
         self.open.facts.append(facts)
         self.members.add(node)
         self.created |= facts.creates
+        self.devices |= accelerators(facts.devices)
 
     def settle(self, part: Part) -> None:
         """Some segments are not worth compiling, or cannot be."""

@@ -90,6 +90,7 @@ def _work(part: Part, name: str, given: list[Node], outputs: list[Node]) -> Work
         uses=tuple(map(_name, given)),
         defines=tuple(map(_name, outputs)),
         device=(device.type, device.index) if device else None,
+        peers=tuple(sorted((peer.type, peer.index) for peer in cutting.accelerators(devices) - {device})),
         accesses=tuple(access for facts in part.facts for access in facts.accesses),
         written=frozenset(buffer_of(tensor) for _, tensor in written),
         waits=any(facts.waits for facts in part.facts),

@@ -49,11 +49,17 @@ class _Placer:
         op = Op(
             "work", current[device] if device else None, work=work, setting=Setting(self.device, tuple(current.items()))
         )
-        if device:
-            self.wait_stream(current[device], self.current[device])
+        if not device:
+            self.ops.append(op)
+            return
+        # torch orders a copy between two accelerators with the current streams of both.
+        peers = [self.binding.runs_on(peer, self.device) for peer in work.peers]
+        around = [self.current[place] for place in (device, *peers) if place]
+        for stream in around:
+            self.wait_stream(current[device], stream)
         self.ops.append(op)
-        if device:
-            self.wait_stream(self.current[device], current[device])
+        for stream in around:
+            self.wait_stream(stream, current[device])
 
     def wait_stream(self, waiter: int, other: int) -> None:
         if waiter != other:

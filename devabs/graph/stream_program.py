@@ -27,6 +27,7 @@ class Work:
     uses: tuple[str, ...]
     defines: tuple[str, ...]
     device: tuple[str, int | None] | None = None  # the torch device of its tensors
+    peers: tuple[tuple[str, int | None], ...] = ()  # other accelerators that it copies from or to
     accesses: tuple[Access, ...] = ()
     written: frozenset[str] = frozenset()  # buffers
     waits: bool = False  # the host waits for its stream

@@ -1,0 +1,101 @@
+"""Seconds for the first three calls in a new process: with an empty cache, then again with what that left.
+
+``python benchmarks/compile_time.py [--jobs N] [--keep FOLDER] [workload ...]``. The workload ``switches`` holds devabs
+with 50 stream switches against devabs without them. Each pair runs at the same time, so both see the same load.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import devabs
+from devabs.bench import workloads
+
+
+class Switching(nn.Module):
+    """25 blocks, each with one of its two branches on a side stream, if it is given one."""
+
+    def __init__(self, side: devabs.Stream | None) -> None:
+        super().__init__()
+        self.side = side
+        branches = (
+            nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256)) for _ in range(50)
+        )
+        self.branches = nn.ModuleList(branches)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for first, second in zip(self.branches[::2], self.branches[1::2]):
+            if self.side is None:
+                x = first(x) + second(x)
+                continue
+            self.side.wait_stream(devabs.current_stream())
+            with devabs.stream(self.side):
+                y = first(x)
+            z = second(x)
+            devabs.current_stream().wait_stream(self.side)
+            x = y + z
+        return x
+
+
+def first_calls(name: str, ours: bool) -> float:
+    torch.set_grad_enabled(False)
+    place = devabs.current_device().torch_device
+    if name == "switches":
+        model, inputs = Switching(devabs.Stream() if ours else None).to(place), (torch.randn(8, 256, device=place),)
+    else:
+        model, inputs = workloads.build(name, place, torch.float32 if place.type == "cpu" else torch.bfloat16)
+    start = time.perf_counter()
+    fast = devabs.compile(model) if ours or name == "switches" else torch.compile(model)
+    for _ in range(3):
+        fast(*inputs)
+    devabs.synchronize()
+    return time.perf_counter() - start
+
+
+def in_new_process(name: str, ours: bool, folder: Path) -> float:
+    cache = folder / f"{name}-{'devabs' if ours else 'baseline'}"
+    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(cache), "XDG_CACHE_HOME": str(cache)}
+    environment["TRITON_CACHE_DIR"] = str(cache / "triton" / "0")
+    command = [sys.executable, __file__, name, f"--only={'devabs' if ours else 'baseline'}"]
+    return float(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout.split()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*workloads.WORKLOADS, "switches"])
+    parser.add_argument("--jobs", type=int, default=1, help="pairs to run at once")
+    parser.add_argument("--keep", type=Path, help="leave the caches in this new folder")
+    parser.add_argument("--only", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.only:
+        print(first_calls(options.names[0], options.only == "devabs"))
+        return
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
+
+        def pair(name: str) -> list[float]:
+            with ThreadPoolExecutor(2) as both:
+                return list(
+                    both.map(lambda ours: in_new_process(name, ours, options.keep or Path(scratch)), (False, True))
+                )
+
+        for start in ("cold", "warm"):
+            print(f"{start}: seconds for torch.compile and for devabs, and their ratio")
+            ratios = {}
+            for name, (theirs, ours) in zip(options.names, pool.map(pair, options.names)):
+                ratios[name] = ours / theirs
+                print(f"{name:14}{theirs:7.1f}{ours:7.1f}{ratios[name]:7.2f}", flush=True)
+            if models := [ratio for name, ratio in ratios.items() if name != "switches"]:
+                print(f"{'geomean':28}{statistics.geometric_mean(models):7.2f}")
+
+
+if __name__ == "__main__":
+    main()
