@@ -24,7 +24,9 @@ def test_the_stream_count_changes_no_bit(replay, place):
         one, *others = (fast(x) for fast in compiled)
         same(others, [one, one])
         torch.testing.assert_close(one, model(x), rtol=1e-4, atol=1e-4)
-    assert [devabs.explain(model, x, streams=count, replay=replay).streams for count in (1, 2, 8)] == [1, 2, 3]
+    assert [
+        devabs.explain(model, x, streams=count, replay=replay, own_kernels=False).streams for count in (1, 2, 8)
+    ] == [1, 2, 3]
 
 
 @torch.library.custom_op("devabs_tests::meet", mutates_args=())

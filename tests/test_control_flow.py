@@ -38,7 +38,7 @@ def test_bodies_run_on_streams_and_are_replayed(fn, replay, devabs_device, place
         for count in (3, 0, 2, 1, 4, 3):
             inputs = ints(4, 4, device=place), torch.tensor(count, device=place)
             kept.append((fast(*inputs), fn(*inputs)))
-        report = devabs.explain(fn, *inputs, streams=3, replay=replay)
+        report = devabs.explain(fn, *inputs, streams=3, replay=replay, own_kernels=False)
     same(*zip(*kept))
     assert report.streams > 1 and not [note for note in report.fallbacks if note.kind in ("one stream", "eager")]
     assert (fast.stats().replays > 2) == (bool(replay) and devabs_device.type != "cpu")

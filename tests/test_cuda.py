@@ -341,3 +341,15 @@ def test_attention_trains(dropout):
     for seed in range(5):
         torch.testing.assert_close(gradients(fast, seed), gradients(fn, seed), rtol=1e-3, atol=1e-3)
     assert fast.stats().replays >= 6
+
+
+def test_auto_times_its_candidates_and_leaves_written_inputs_to_the_call():
+    def fn(x, total):
+        total += late(x) + late(-2 * x)
+        return total * 2
+
+    fast, total, want = devabs.compile(fn), torch.zeros(4, device="cuda"), torch.zeros(4, device="cuda")
+    for _ in range(4):
+        same(fast(x := ints(4, device="cuda"), total), fn(x, want))
+    report = devabs.explain(fn, x, total)
+    assert report.streams == 2 and "one stream" in report._repr_html_() and not report.fallbacks

@@ -38,7 +38,7 @@ def agrees(fast, model, place, calls=3):
 
 def test_branches_replay_on_several_streams(fast, model, place):
     agrees(fast, model, place)
-    report = devabs.explain(model, ints(4, 16, device=place))
+    report = devabs.explain(model, ints(4, 16, device=place), streams=3, own_kernels=False)
     assert report.streams == 3 and report.fallbacks == []
     assert fast.stats().captures == 1 and fast.stats().bytes_held > 0
 
@@ -78,6 +78,11 @@ def by_assignment(model):
 def to_a_misaligned_view(model):
     for tensor in model.parameters():
         tensor.data = torch.cat([tensor.new_zeros(1), tensor.flatten() + 1])[1:].view_as(tensor)
+
+
+def test_a_weight_that_changes_layout_where_it_is(fast, model, place):
+    model.layers[1].weight.data = model.layers[1].weight.data.T
+    same(fast(x := ints(4, 16, device=place)), model(x))
 
 
 @pytest.mark.parametrize("change", [in_place, by_data, by_assignment, to_a_misaligned_view])

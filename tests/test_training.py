@@ -55,6 +55,16 @@ def abandoned(run, x, y):
     kept.sum().backward()
 
 
+def evaluated_in_between(run, x, y):
+    """The evaluation's graph is captured first, so the forward's results come to lie in its scratch."""
+    with torch.no_grad():
+        run(y), run(y)
+    kept = run(x)
+    with torch.no_grad():
+        run(y)
+    kept.sum().backward()
+
+
 def saved_by_a_hook(run, x, y):
     """The hook keeps the memory, but not the tensor that it was given."""
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
@@ -95,6 +105,7 @@ STEPS = [
     many_in_flight,
     staggered,
     abandoned,
+    evaluated_in_between,
     saved_by_a_hook,
     retained,
     checkpointed_outside,

@@ -14,7 +14,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 
-from devabs.frontend import facts, traced_api, weights
+from devabs.frontend import facts, layout_guard, traced_api, weights
 from devabs.frontend.variables import ContextVariable, ObjectVariable, Tracing, constant, guard
 from devabs.overrides import registry
 from devabs.runtime import device, streams
@@ -130,6 +130,7 @@ def _call_graph(entry: Callable[..., Any], original: Any, codegen: Any, name: st
     output = codegen.tx.output
     if not _is_ours(output) or getattr(config, "generate_pycode", False):
         return original(codegen, name)
+    layout_guard.install(output.graphargs)
     paths = weights.Paths(output.graphargs)
     output.global_scope[name] = entry(output.global_scope[name], paths)
     vars(output)[weights.GIVEN], paths.given = paths.given, []  # they hold the example inputs

@@ -40,3 +40,13 @@ extern "C" PyObject* devabs_follow(PyObject* given, PyObject* plan) {
   PyMem_Free(values);
   return result ? result : Py_NewRef(Py_None);
 }
+
+// Returns `length` bytes from `start` on in each tensor's TensorImpl, to which its object points at `pointer`.
+extern "C" PyObject* devabs_peek(PyObject* tensors, int pointer, int start, int length) {
+  PyObject* result = PyBytes_FromStringAndSize(nullptr, PyList_GET_SIZE(tensors) * length);
+  for (Py_ssize_t i = 0; result && i < PyList_GET_SIZE(tensors); i++) {
+    auto impl = *reinterpret_cast<const char**>(reinterpret_cast<char*>(PyList_GET_ITEM(tensors, i)) + pointer);
+    memcpy(PyBytes_AS_STRING(result) + i * length, impl + start, length);
+  }
+  return result;
+}

@@ -9,7 +9,7 @@ import functools
 import logging
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ GIVEN = "_devabs_graphargs"  # set on Dynamo's output while it writes the call
 
 
 @functools.cache
-def _native() -> Callable[[tuple[Any, ...], Any], list[Any] | None] | None:
+def native() -> ctypes.PyDLL | None:
     flags = ["-O2", f"-I{sysconfig.get_path('include')}"]
     try:
         library = ctypes.PyDLL(str(shared_library(Path(__file__).with_suffix(".cpp"), flags, sys.version)))
@@ -31,19 +31,21 @@ def _native() -> Callable[[tuple[Any, ...], Any], list[Any] | None] | None:
         logging.getLogger("devabs").warning("each call will load its weights in Python, which is slower: %s", error)
         return None
     library.devabs_follow.argtypes, library.devabs_follow.restype = [ctypes.py_object] * 2, ctypes.py_object
-    return library.devabs_follow
+    library.devabs_peek.argtypes = [ctypes.py_object, *[ctypes.c_int] * 3]
+    library.devabs_peek.restype = ctypes.py_object
+    return library
 
 
 class Paths:
     """How a graph's arguments follow from what the frame passes: the modules, then all that is no weight."""
 
     def __init__(self, graphargs: Sequence[Any]) -> None:
-        found = [_path(argument) if _native() else None for argument in graphargs]
+        library = native()
+        found = [path_of(argument) if library else None for argument in graphargs]
         roots = {path[0].name: path[0] for path in found if path}
         others = [argument for argument, path in zip(graphargs, found) if not path]
         self.given = [*(GraphArg(source, None, False, None, False) for source in roots.values()), *others]
         self.roots, self._first = len(roots), len(self.given)
-        self.weights = [position for position, path in enumerate(found) if path]
         self.picks: list[int] = []  # for each argument, its place among what is given and the steps' values
         steps: dict[tuple[int, str], int] = {}
         places, other = {name: place for place, name in enumerate(roots)}, iter(range(self.roots, self._first))
@@ -53,7 +55,7 @@ class Paths:
                 at = steps.setdefault((~at, holder), self._first + len(steps))
                 at = steps.setdefault((at, sys.intern(key)), self._first + len(steps))
             self.picks.append(at)
-        self._steps, self._follow = list(steps), _native()
+        self._steps, self._follow = list(steps), library and library.devabs_follow
         keys, parents = tuple(sys.intern(key) for _, key in steps), array.array("i", [parent for parent, _ in steps])
         self._plan = keys, parents.tobytes(), array.array("i", self.picks).tobytes(), (torch.nn.Parameter, torch.Tensor)
 
@@ -72,7 +74,7 @@ class Paths:
         return [values[pick] for pick in self.picks]
 
 
-def _path(argument: Any) -> tuple[Any, list[tuple[str, str]]] | None:
+def path_of(argument: Any) -> tuple[Any, list[tuple[str, str]]] | None:
     """For a parameter or a buffer, the source of its outermost module and the dicts and keys that lead from there."""
     source = argument.source
     if source is None or argument.pass_arg_as_tensor or not source.name.endswith("']"):
