@@ -40,16 +40,22 @@ def main() -> None:
     for block in streamed:
         block.__class__, block.streams = StreamedBlock, streams
     x = torch.randn(8, 1024, device="cuda", dtype=torch.bfloat16)
+    # With the library's kernels, as in the hand-captured graphs, only the streams differ.
+    alike = {"streams": 1, "own_kernels": False}
     compiled = {
-        "one stream": devabs.compile(plain, streams=1, replay="require", fullgraph=True),
-        "hand-streamed": devabs.compile(streamed, streams=1, replay="require", fullgraph=True),
-        "hand-streamed, streams=auto": devabs.compile(streamed, replay="require", fullgraph=True),
+        name: devabs.compile(model, replay="require", fullgraph=True, **options)
+        for name, model, options in [
+            ("one stream", plain, alike),
+            ("hand-streamed", streamed, alike),
+            ("one stream, own kernels", plain, {"streams": 1}),
+            ("hand-streamed, own kernels", streamed, {"streams": 1}),
+        ]
     }
     by_hand = {
         "hand-captured, eager kernels": captured(streamed, x),
         "hand-captured, Inductor's kernels": captured(devabs.compile(streamed, streams=1, replay=False), x),
     }
-    for _ in range(6):
+    for _ in range(8):
         want = plain(x.normal_())
         for graph, _ in by_hand.values():
             graph.replay()

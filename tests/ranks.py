@@ -67,7 +67,7 @@ def overlap(place):
     assert fast.stats().replays >= 4, fast.stats()
     # Independent work is issued while a collective is in flight.
     for replay in ("auto", False):
-        source = devabs.explain(fn, xs[rank], ys[rank], streams=3, replay=replay).source
+        source = devabs.explain(fn, xs[rank], ys[rank], streams=3, replay=replay, own_kernels=False).source
         assert source.index("all_reduce") < source.index("extern_kernels.mm") < source.rindex("wait_tensor"), source
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import ints, run_python, same
+from helpers import ints, late, run_python, same
 from torch import nn
 
 import devabs
@@ -138,11 +138,12 @@ def test_eager_code_ahead_of_the_graph_is_seen(always, model, place):
 
 
 def test_freed_weights_are_not_read_or_held(fast, model, place):
+    new = nn.Parameter(ints(8, 8, device=place))  # made first, so that it is at another address
     model.right.untyped_storage().resize_(0)
     with pytest.raises(devabs.UsageError, match="no memory"):
         fast(x := ints(4, 8, device=place), y=x + 1)
     old = weakref.ref(model.right)
-    model.right = nn.Parameter(ints(8, 8, device=place))
+    model.right = new
     gc.collect()
     assert old() is None
     agrees(fast, model)
@@ -224,3 +225,57 @@ def test_threads_do_not_take_each_others_results(fast, model, devabs_device):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
     assert fast.stats().right_guesses > 2
+
+
+@pytest.fixture(params=["devabs", "torch"])
+def api(request, devabs_device):
+    if request.param == "devabs":
+        return devabs
+    return getattr(torch, devabs_device.type, None) or pytest.skip("torch has no streams for it")
+
+
+def forked(api, weight):
+    def fn(x, side):
+        main = api.current_stream()
+        h = x * 2
+        side.wait_stream(main)
+        with api.stream(side):
+            y = h @ weight
+        z = h @ x.T @ x
+        main.wait_stream(side)
+        return z - y, y
+
+    return fn
+
+
+def test_a_guess_waits_for_the_users_streams_and_they_for_it(api, place):
+    weight, side = nn.Parameter(ints(8, 8, device=place)), api.Stream()
+    fast, kept = devabs.compile(forked(api, weight), fullgraph=True), []
+    for _ in range(8):
+        x, new = ints(4, 8, device=place), ints(8, 8, device=place)
+        devabs.synchronize()
+        with devabs.stream(side):
+            devabs.current_stream().launch(lambda new=new: weight.data.copy_(late(new)))
+        got = fast(x, side)
+        with devabs.stream(side):
+            devabs.current_stream().launch(weight.data.zero_)
+        kept.append((got, (2 * x @ x.T @ x - 2 * x @ new, 2 * x @ new)))
+    same(*zip(*kept))
+    assert fast.stats().right_guesses >= 3 and not fast.stats().wrong_guesses
+
+
+def test_a_guess_is_not_used_for_another_stream_nor_made_on_one_that_is_gone(api, place):
+    weight, sides = nn.Parameter(ints(8, 8, device=place)), [api.Stream(), api.Stream()]
+    fast = devabs.compile(fn := forked(api, weight), fullgraph=True)
+    for call in range(24):
+        if call == 8:
+            sides.reverse()
+        if call == 16:
+            del sides[0]
+            gc.collect()
+        x, new = ints(4, 8, device=place), ints(8, 8, device=place)
+        devabs.synchronize()
+        with devabs.stream(sides[0]):
+            devabs.current_stream().launch(lambda new=new: weight.data.copy_(late(new)))
+        same(fast(x, sides[0]), fn(x, api.current_stream()))
+    assert fast.stats().right_guesses > 9 and fast.stats().wrong_guesses == 1

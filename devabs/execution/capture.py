@@ -105,8 +105,8 @@ class Capture:
         self._copy_in(self._targets, inputs)
         self._ops.replay(self._graph, stream)
 
-    def start_early(self, inputs: list[torch.Tensor], call: object) -> bool:
-        """Launch the graph on a guess, if the current stream is the one that it last ran on."""
+    def start_early(self, inputs: list[torch.Tensor], call: object, others: Sequence[Any]) -> bool:
+        """Launch the graph on a guess, behind the other streams, if the current one is where it last ran."""
         ops, lane, index = self._ops, self.lane, self._index
         if ops.current_device() != index:
             return False
@@ -115,6 +115,9 @@ class Capture:
             return False
         if lane.loans and not lane.allows(self):
             return False
+        for other in others:
+            ops.record_event(lane.joined, other)
+            ops.wait_event(stream, lane.joined)
         if torch.is_grad_enabled():
             inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
         if ops.queues_on_host:  # the host must not run on beside it, since the call may come to free its inputs
@@ -125,13 +128,15 @@ class Capture:
         lane.started = call
         return True
 
-    def finish_early(self, args: list[Any]) -> list[Any]:
+    def finish_early(self, args: list[Any], others: Sequence[Any]) -> list[Any]:
         """Return the results of the early launch. Its stream is still current, and holds no queued host work."""
         self.replays += 1
         try:
             return self._finish(args)
         finally:
             self.lane.mark_done()
+            for other in others:
+                self._ops.wait_event(other, self.lane.done)
 
     def run(self, args: list[Any], stream: Any) -> list[Any]:
         self._start([args[position] for position in self.staged], stream)

@@ -16,6 +16,7 @@ from devabs.runtime.device import chosen_backend
 if TYPE_CHECKING:
     from devabs.execution.capture import Capture
     from devabs.execution.speculation import Call
+    from devabs.execution.whole_region import Joins
     from devabs.frontend.weights import Paths
 
 
@@ -35,7 +36,10 @@ def _nothing() -> None:
 class Guess:
     """Holds no tensor and no graph alive. ``launch`` and the results are on every call's critical path."""
 
-    def __init__(self, capture: Capture, route: Route, keys: list[int | str], args: list[Any], lock: Any) -> None:
+    def __init__(
+        self, capture: Capture, route: Route, keys: list[int | str], args: list[Any], lock: Any, joins: Joins | None
+    ) -> None:
+        self.joins = joins
         self._capture, self._route, self._keys, self._lock = weakref.ref(capture), route, keys, lock
         self._backend = chosen_backend.get()
         self._has_layout = layout_check([args[position] for position in capture.staged])
@@ -45,7 +49,7 @@ class Guess:
         self._sizes = {position: value for position, value in enumerate(args) if isinstance(value, int | float)}
         self._weights_fit = layout_check([args[position] for position in capture.pinned]) if self._sizes else None
         self._shortcut: _Shortcut | None = None
-        self._may_shorten = not self._sizes
+        self._may_shorten = not (self._sizes or joins)
 
     def launch(self, call: Call) -> None:
         inputs = []
@@ -59,10 +63,12 @@ class Guess:
         for tensor in inputs:
             if not tensor.data_ptr():
                 return
+        if (others := self.joins.handles() if self.joins else ()) is None:
+            return
         with self._lock:
             if (capture := self._capture()) and self._is_readable(capture, call, inputs):
-                if capture.start_early(inputs, call):
-                    call.guess, call.inputs = self, inputs
+                if capture.start_early(inputs, call, others):
+                    call.guess, call.inputs, call.others = self, inputs, others
 
     def _is_readable(self, capture: Capture, call: Call, inputs: list[Any]) -> bool:
         """Whether all that the graph reads in place is alive, and where it was."""
@@ -97,7 +103,7 @@ class Guess:
             ):
                 return None
             call.confirmed = True
-            results = capture.finish_early(args)
+            results = capture.finish_early(args, call.others)
             if self._may_shorten:
                 call.passed = list(args), list(results)
             return results
@@ -127,7 +133,7 @@ class Guess:
             if capture is None or capture.lane.started is not call:
                 return None
             call.confirmed, call.graphs = True, 1
-            return capture.finish_early([])
+            return capture.finish_early([], ())
 
     def abandon(self, call: Call) -> None:
         with self._lock:

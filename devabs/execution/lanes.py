@@ -27,7 +27,7 @@ class Lane:
         self.size = 0  # bytes, as of its last capture
         self.pool = ops.new_pool(index)
         self.stream = stream  # where it last ran
-        self.done = ops.new_event(index, False)
+        self.done, self.joined = ops.new_event(index, False), ops.new_event(index, False)
         self.captures: list[Capture] = []
         self.started: object = None  # the call whose early launch is its latest work, which `done` does not cover
         self.loans: list[tuple[int, weakref.ref[Loan]]] = []  # by the serial of the capture, which rises

@@ -37,7 +37,7 @@ class ProgramJob:
         self._direct_limit, self._replay_limit = limits
         self.lendable, self.gradients = lendable, gradients
         self.written, self.persistent, self.fixed = program.written_inputs(), persistent, frozenset[int]()
-        self.harmless = is_whole and not self.written and all(launch.total for launch in program.launches)
+        self.harmless = is_whole and program.is_harmless()
         self.symbolic, self.flagged = bool(program.scalars), flagged
         self.may_alias = not is_whole and bool(program.aliases)  # AOTAutograd merges a graph's own overlapping inputs
         self._strategy: Strategy = "program order"

@@ -39,7 +39,7 @@ class _OnUserStreams:
 class Region:
     """A ``Job``. If it cannot be captured, its segments still replay one by one."""
 
-    may_alias, harmless, flagged, gradients = True, False, False, False
+    may_alias, flagged, gradients = True, False, False
     lendable: Callable[[], frozenset[int]] = frozenset
     persistent = frozenset[int]()
 
@@ -51,7 +51,9 @@ class Region:
         options: Options,
         home: Home,
         written_by: Mapping[str, frozenset[int]],
+        harmless: bool,
     ) -> None:
+        self.harmless = harmless
         region, buffers = placed.ops[position], placed.trace.buffers
         numbers = region_streams(region)
         name, index = placed.devices[numbers[0]]

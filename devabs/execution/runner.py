@@ -64,6 +64,11 @@ class GraphRunner:
         launches = self._graph.program.launches if self._graph else None
         return launches is not None and not any(launch.uncapturable or launch.random for launch in launches)
 
+    @property
+    def is_harmless(self) -> bool:
+        """Whether it has no effect but its results, whatever its inputs hold. Known once it has run."""
+        return self._graph is not None and self._graph.program.is_harmless() and not self._graph.returns_flag
+
     def _read(self, args: list[Any]) -> Graph:
         if self._graph is None or self._declared != declarations.current():
             lowered, self._declared = self.lowered, declarations.current()

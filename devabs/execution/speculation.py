@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from devabs.frontend.frames import straight_route
 
 if TYPE_CHECKING:
     from devabs.execution.capture import Capture
+    from devabs.execution.whole_region import Joins
 
 _MAX_PATIENCE = 1024  # calls
 
@@ -30,6 +32,7 @@ class Call:
     guess: Guess | None = None  # what was launched for it
     confirmed = False
     inputs: list[Any]  # those that the guess copied in
+    others: Sequence[Any]  # the user's streams that it waited for
     given: list[Any] | None = None  # what the guess expects the frame to pass to the graph's entry
     passed: tuple[list[Any], list[Any]] | None = None  # a confirmed graph's arguments and results
 
@@ -56,8 +59,10 @@ class Speculation:
         self._streak = 0
         self._patience = 1
 
-    def learn(self, call: Call, capture: Capture, args: list[Any], runner: FrameType) -> None:
-        """Note that a call's first graph was a harmless replay."""
+    def learn(
+        self, call: Call, capture: Capture, args: list[Any], runner: FrameType, joins: Joins | None = None
+    ) -> None:
+        """Note that a call's first graph was a harmless replay, behind the user's streams of ``joins``."""
         with self._lock:
             self._streak = self._streak + 1 if self._last and self._last() is capture else 0
             self._last, self.guess = weakref.ref(capture), None
@@ -66,7 +71,7 @@ class Speculation:
             keys: dict[int, Any] = {id(value): key for key, value in (*enumerate(call.args), *call.kwargs.items())}
             staged = [keys.get(id(args[position])) for position in capture.staged]
             if None not in staged and (route := straight_route(runner, call.frame)):
-                self.guess = Guess(capture, route, staged, args, self._lock)  # type: ignore[arg-type]
+                self.guess = Guess(capture, route, staged, args, self._lock, joins)  # type: ignore[arg-type]
             else:  # that is unlikely to change, and finding out costs time
                 self._streak = -_MAX_PATIENCE
 

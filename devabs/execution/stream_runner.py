@@ -1,6 +1,7 @@
 """Runs a function that places work on streams itself, planned for the streams and events of each call."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from devabs.execution.region_job import Region
 from devabs.execution.report import Shown
 from devabs.execution.segment import Segment
 from devabs.execution.session import Home, Session
+from devabs.execution.speculation import current_call
+from devabs.execution.whole_region import Joins, WholeRegion, whole_region
 from devabs.frontend.segments import Segmented
 from devabs.frontend.tensors import leaving_transforms
 from devabs.graph import races, regions
@@ -34,6 +37,12 @@ class StreamRunner:
         self._has_run = False
 
     def __call__(self, *args: Any) -> Any:
+        if call := current_call.get():
+            call.graphs += 1
+            joins = call.guess.joins if call.guess and call.graphs == 1 else None
+            if call.guess and joins and joins.owner == id(self) and (taken := joins.arguments(args)) is not None:
+                if (given := call.guess.results(call, taken)) is not None:
+                    return tuple(map(given.__getitem__, joins.whole.results))
         session, chosen = self._home.for_forward()
         session.runs += 1
         caller = (chosen.name, chosen.current_device()) if chosen else None
@@ -51,10 +60,12 @@ class StreamRunner:
             tuple(map(streams.is_timed, events.values())),
         )
         bound = session.bound.setdefault(self, {})
-        run, event_devices = bound.get(pattern) or self._bind(session, pattern, list(distinct))
+        run, event_devices, whole = bound.get(pattern) or self._bind(session, pattern, list(distinct))
         handles = [streams.event_handle(e, *on) if on else None for e, on in zip(events.values(), event_devices)]
         results = run(list(args), [stream[2] for stream in distinct], handles)
         self._has_run = True
+        if whole and call and call.replayed and call.graphs == 1 and not call.guess:
+            session.speculation.learn(call, *call.replayed, sys._getframe(), Joins(self, whole, args, found[0][2]))
         return results
 
     def _devices_used(self, caller: DeviceKey | None) -> list[DeviceKey]:
@@ -65,7 +76,9 @@ class StreamRunner:
         implied = [_runs_on(kind, chosen, caller) for kind in kinds for chosen in (None, *named)]
         return list(dict.fromkeys(key for key in [*implied, *named] if key))
 
-    def _bind(self, session: Session, pattern: tuple[Any, ...], found: list[Any]) -> tuple[Run, list[Any]]:
+    def _bind(
+        self, session: Session, pattern: tuple[Any, ...], found: list[Any]
+    ) -> tuple[Run, list[Any], WholeRegion | None]:
         caller, stream_numbers, event_numbers, timed = pattern
         ambient = [(ops.name, index) for ops, index in self._devices[caller]]
         binding = Binding(
@@ -94,8 +107,13 @@ class StreamRunner:
             capturable = {op.work.name for op in placed.ops if op.work and op.stream in capturing} & detachable
             forks = {n for n, (ops, _, _) in enumerate(found) if "multi_stream_capture" in ops.capabilities}
             placed = regions.group(placed, capturable, {n for n, t in enumerate(timed) if t}, forks)
+        whole = whole_region(placed)
+        if whole and not all(self._is_harmless(op.work) for op in placed.ops[0].ops if op.work):
+            whole = None
         made = {
-            f"region{position}": Region(placed, position, scope, session.options, self._home, self._written())
+            f"region{position}": Region(
+                placed, position, scope, session.options, self._home, self._written(), whole is not None
+            )
             for position, op in enumerate(placed.ops)
             if op.operation == "region"
         }
@@ -105,10 +123,15 @@ class StreamRunner:
         session.shown[id(self), pattern] = functools.partial(Shown, "\n".join(sources), user_streams=len(in_use))
         call = load(source, scope, **made)
         in_transform = any(op.work and op.work.label.endswith("_nesting") for op in placed.ops)
-        result = leaving_transforms(call) if in_transform else call, event_devices
+        result = leaving_transforms(call) if in_transform else call, event_devices, whole
         if self._has_run:
             session.bound[self][pattern] = result
         return result
+
+    def _is_harmless(self, work: Work) -> bool:
+        if isinstance(fn := self._segmented.functions[work.name], Segment):
+            return not fn.written and all(runner.is_harmless for runner in fn.runners)
+        return work.only_views
 
     def _written(self) -> dict[str, frozenset[int]]:
         return {name: fn.written for name, fn in self._segmented.functions.items() if isinstance(fn, Segment)}

@@ -99,6 +99,7 @@ def _work(part: Part, name: str, given: list[Node], outputs: list[Node]) -> Work
         one_device=len(devices) <= 1,
         on_callers_stream=part.on_callers_stream,
         holds_streams=part.holds_streams,
+        only_views=part.kind == "eager" and all(facts.is_view for facts in part.facts),
         is_plain=not part.needs_caller and all(facts.is_plain for facts in part.facts),
     )
 

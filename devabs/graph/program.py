@@ -60,6 +60,9 @@ class Program:
     def buffers_of(self, variable: str) -> frozenset[str]:
         return self.aliases.get(variable, frozenset()) | {variable}
 
+    def is_harmless(self) -> bool:
+        return not self.written_inputs() and all(launch.total for launch in self.launches)
+
     def written_inputs(self) -> tuple[int, ...]:
         written = {region.buffer for launch in self.launches for region in launch.writes}
         return tuple(position for position, name in enumerate(self.inputs) if name in written)

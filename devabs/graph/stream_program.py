@@ -36,6 +36,7 @@ class Work:
     one_device: bool = True
     on_callers_stream: bool = False  # it runs there, ordered as if it ran on its own
     holds_streams: bool = False  # it records and waits in ways that only its run decides
+    only_views: bool = False  # it launches nothing
     is_plain: bool = True  # as eager operators, it would draw no random numbers and call no unknown code
 
 
