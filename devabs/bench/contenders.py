@@ -1,7 +1,6 @@
 """The ways of running a model that the benchmark compares."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -56,17 +55,17 @@ def contenders(model: torch.nn.Module, inputs: Inputs, config: Config) -> Iterat
     """Yield each contender's name, what builds it, and its devabs function if it is one, in the order to build."""
     has_graphs, train, options = inputs[0].is_cuda, config.train, {"max_autotune": True} if config.autotune else {}
 
-    def stock(module: torch.nn.Module, **more: bool) -> Step:
-        return as_step(torch.compile(module, options={**options, **more}), module, train)
+    def stock(**more: bool) -> Step:
+        return as_step(torch.compile(model, options={**options, **more}), model, train)
 
     def ours(name: str, **more: Any) -> tuple[str, Callable[[], Step], Any]:
         fast = devabs.compile(model, device=config.device, options=options, **more)
         return name, lambda: as_step(fast, model, train), fast
 
     yield EAGER, lambda: as_step(model, model, train), None
-    yield COMPILE, lambda: stock(model), None
+    yield COMPILE, stock, None
     if has_graphs:
-        yield REDUCE_OVERHEAD, lambda: stock(model, **{"triton.cudagraphs": True}), None
+        yield REDUCE_OVERHEAD, lambda: stock(**{"triton.cudagraphs": True}), None
         yield ours(NO_REPLAY, replay=False)
     yield ours(ONE_STREAM, streams=1)
     yield ours(DEVABS)
@@ -77,9 +76,10 @@ def contenders(model: torch.nn.Module, inputs: Inputs, config: Config) -> Iterat
         plugin = devabs.register(_NoEarlyStart, wraps=config.device.type)
         yield ours("no early start")  # it is warmed and captured before the next is asked for
         devabs.unregister(plugin)
-    if has_graphs:  # last, because building reduce-overhead frees the workspaces of earlier hand-made graphs
-        # Autograd ties a parameter to the stream that it was first used on, and a capture cannot be on that one.
-        yield BY_HAND, lambda: _by_hand(stock(copy.deepcopy(model) if train else model), inputs), None
+    # Last, because building reduce-overhead frees the workspaces of earlier hand-made graphs. Not in training, where
+    # the others have tied the parameters' gradients to the default stream, which cannot be captured.
+    if has_graphs and not train:
+        yield BY_HAND, lambda: _by_hand(stock(), inputs), None
 
 
 class _NoEarlyStart:

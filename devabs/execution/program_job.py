@@ -42,6 +42,7 @@ class ProgramJob:
         self.may_alias = not is_whole and bool(program.aliases)  # AOTAutograd merges a graph's own overlapping inputs
         self._strategy: Strategy = "program order"
         self._times: dict[Strategy, float] = {}
+        self._costs: list[float] | None = None  # as this function's report measured them
         self._untimed: str | None = None
 
     @functools.cached_property
@@ -57,13 +58,13 @@ class ProgramJob:
         return self.captured.sides + 1
 
     def shown(self, captured: bool) -> Shown:
-        wrapper, costs = self.captured if captured else self.direct, self._plans.measured("costs")
+        wrapper, costs = self.captured if captured else self.direct, self._costs
         return Shown(wrapper.source, wrapper.plan, costs=costs, untimed=self._untimed, candidates=dict(self._times))
 
     def measure(self, args: list[Any]) -> bool:
         """Time each launch for the report, if that has no effect. It also warms them up."""
         if self._can_time(args):
-            costs = self._trials(args).costs()
+            self._costs = costs = self._trials(args).costs()
             self._plans.measured("costs", lambda: costs)
         return not self._untimed
 
