@@ -15,7 +15,7 @@ def finishes(needs: Sequence[set[int]], costs: Sequence[float]) -> list[float]:
 
 
 def critical_path(needs: Sequence[set[int]], costs: Sequence[float]) -> list[int]:
-    """The longest chain of dependences. No schedule of these launches is shorter."""
+    """The longest chain of dependences, by what each launch takes alone."""
     finish, path = finishes(needs, costs), []
     choices = set(range(len(needs)))
     while choices:

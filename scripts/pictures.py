@@ -1,0 +1,63 @@
+"""Draws the README's pictures: ``python scripts/pictures.py result.json [plan.html]``.
+
+``result.json`` is from ``devabs bench --json``. Without a page, googlenet is explained on this machine. Needs Chromium.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import devabs
+from devabs.bench import workloads
+from devabs.bench.contenders import BY_HAND, DEVABS, REDUCE_OVERHEAD
+
+DOCS = Path(__file__).parents[1] / "docs"
+COLOURS = {REDUCE_OVERHEAD: "#b6bfcb", BY_HAND: "#7fa9d8", DEVABS: "#ee8a3c"}
+LEFT, WIDTH, ROW = 110, 560, 40
+
+
+def chart(result: dict) -> str:
+    rows = [row for row in result["workloads"] if "contenders" in row]
+    scale = WIDTH / max(row["contenders"][name]["median_us"] for row in rows for name in COLOURS)
+    parts = [f'<text x="12" y="20">Median µs per call on an {result["hardware"]}. Shorter is faster.</text>']
+    for number, (name, colour) in enumerate(COLOURS.items()):
+        x = LEFT + 150 * number
+        parts.append(f'<rect x="{x}" y="32" width="10" height="10" fill="{colour}"/>')
+        parts.append(f'<text x="{x + 15}" y="41">{name}</text>')
+    top = 56
+    for unseen in (False, True):
+        group = [row for row in rows if (row["workload"] in workloads.UNSEEN) == unseen]
+        if unseen and group:
+            parts.append(f'<text x="12" y="{top + 14}">Models that devabs was not fitted to</text>')
+            top += 26
+        for row in group:
+            parts.append(f'<text x="{LEFT - 8}" y="{top + 20}" text-anchor="end">{row["workload"]}</text>')
+            for number, (name, colour) in enumerate(COLOURS.items()):
+                time, y = row["contenders"][name]["median_us"], top + 11 * number
+                parts.append(f'<rect x="{LEFT}" y="{y}" width="{time * scale:.0f}" height="10" fill="{colour}"/>')
+                parts.append(f'<text x="{LEFT + time * scale + 4:.0f}" y="{y + 9}" font-size="10">{time:.0f}</text>')
+            top += ROW
+    size = f'width="{LEFT + WIDTH + 50}" height="{top + 4}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13" fill="#1c2430">'
+    return "\n".join([head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
+
+
+def main(result: str, page: str | None = None) -> None:
+    (DOCS / "speed.svg").write_text(chart(json.loads(Path(result).read_text())), "utf-8")
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        path = Path(page).resolve() if page else Path(scratch, "plan.html")
+        if page is None:
+            model, inputs = workloads.build("googlenet", devabs.current_device().torch_device)
+            devabs.explain(model, *inputs).save(path)
+        flags = ["--headless", "--hide-scrollbars", "--window-size=1200,430", f"--user-data-dir={scratch}"]
+        flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)  # or it refuses to start
+        subprocess.run(["chromium", *flags, f"--screenshot={DOCS / 'plan.png'}", path.as_uri()], check=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
