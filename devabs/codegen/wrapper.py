@@ -100,7 +100,9 @@ class _Direct:
             self.switch(step.stream)
             self.out.add(f"{step.buffer} = {allocation.code}")
         else:
-            self.out.add(f"{step.buffer} = reinterpret_tensor({step.reuses}, {allocation.layout}, 0)")
+            same = self.program.allocations[step.reuses].layout == allocation.layout
+            taken = step.reuses if same else f"reinterpret_tensor({step.reuses}, {allocation.layout}, 0)"
+            self.out.add(f"{step.buffer} = {taken}")
             self.free(Free(step.reuses, step.stream))
 
     def run(self, launch: Launch, step: Run) -> None:

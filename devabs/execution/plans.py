@@ -81,7 +81,7 @@ class Plans:
         plan = schedule(self.program, limit, costs, in_line)
         # Where the host runs ahead of queued launches, a buffer that is not reused lives to the end anyway.
         runs_ahead = self._ops.queues_on_host and (captured or plan.streams > 1)
-        plan = plan_memory(plan, len(self.program.launches) if runs_ahead else _REUSE_WINDOW, free_inputs=not captured)
+        plan = plan_memory(plan, len(self.program.launches) if runs_ahead else _REUSE_WINDOW, captured)
         verify(plan)
         disk.store(key, [(type(step).__name__, *vars(step).values()) for step in plan.steps])
         return plan

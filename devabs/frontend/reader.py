@@ -19,6 +19,7 @@ from devabs.graph.region import Region
 
 _SYMBOL = re.compile(r"(s|u|z|zf|zu|zuf)\d+")
 _ORIGINS = re.compile(r" +# [\w ]*Source Nodes: \[(.*?)\]")
+_SMALL = 1 << 18  # elements
 _METADATA = ("size", "stride", "storage_offset")
 
 
@@ -219,8 +220,9 @@ class _Reader:
         allocation = Allocation(code)
         match value:
             case ast.Call(ast.Name(function), [ast.Tuple(sizes) as shape, ast.Tuple(strides) as layout, dtype], []):
-                kind = f"{function} {ast.unparse(dtype)} {_extent(sizes, strides)}"
-                allocation = Allocation(code, kind, f"{ast.unparse(shape)}, {ast.unparse(layout)}")
+                extent = _extent(sizes, strides)
+                kind, small = f"{function} {ast.unparse(dtype)} {extent}", extent.isdigit() and int(extent) <= _SMALL
+                allocation = Allocation(code, kind, f"{ast.unparse(shape)}, {ast.unparse(layout)}", small)
         self.allocations[name], self.sizes[name] = allocation, self.variables(value)
         self.tensors.add(name)
         if not re.search(rf"empty_strided_{self.device.type}|device='{self.device.type}", code):

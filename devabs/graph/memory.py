@@ -52,8 +52,11 @@ class _Order:
         return lane[position] if position < len(lane) else None
 
 
-def plan_memory(plan: Plan, reuse_window: int, free_inputs: bool = True) -> Plan:
-    """Add Allocate, Free and Keep steps. A buffer is reused if it died at most ``reuse_window`` launches ago."""
+def plan_memory(plan: Plan, reuse_window: int, captured: bool = False) -> Plan:
+    """Add Allocate, Free and Keep steps. A buffer is reused if it died at most ``reuse_window`` launches ago.
+
+    Unless the plan is ``captured``, inputs are freed too, and a small buffer is reused however long ago it died.
+    """
     program, order = plan.program, _Order(plan)
     users: dict[str, set[int]] = defaultdict(set)
     owner = dict.fromkeys(program.inputs, 0)
@@ -63,11 +66,11 @@ def plan_memory(plan: Plan, reuse_window: int, free_inputs: bool = True) -> Plan
             for buffer in program.buffers_of(variable):
                 users[buffer].add(index)
     returned = {buffer for variable in program.result_uses for buffer in program.buffers_of(variable)}
-    before, after = _allocate(plan, order, users, returned, owner, reuse_window)
+    before, after = _allocate(plan, order, users, returned, owner, reuse_window, not captured)
     handed_on = {step.reuses for steps in before.values() for step in steps if isinstance(step, Allocate)}
 
     kept: list[Step] = []
-    held = program.scalars.union(handed_on, () if free_inputs else program.inputs)
+    held = program.scalars.union(handed_on, program.inputs if captured else ())
     for variable, stream in owner.items():
         if variable in held:
             continue
@@ -85,7 +88,13 @@ def plan_memory(plan: Plan, reuse_window: int, free_inputs: bool = True) -> Plan
 
 
 def _allocate(
-    plan: Plan, order: _Order, users: dict[str, set[int]], returned: set[str], owner: dict[str, int], window: int
+    plan: Plan,
+    order: _Order,
+    users: dict[str, set[int]],
+    returned: set[str],
+    owner: dict[str, int],
+    window: int,
+    hoard: bool,
 ) -> tuple[dict[int, list[Step]], dict[int, list[Step]]]:
     """Return the Allocate steps before and after each launch, and note each buffer's stream in ``owner``."""
     program, end = plan.program, len(plan.program.launches)
@@ -102,8 +111,11 @@ def _allocate(
             after[end].append(Allocate(name, 0))
     for index in range(end):
         for name in starting[index]:
-            firsts, pool = order.firsts(users[name]), candidates[program.allocations[name].shape_class]
-            recent = [old for old in reversed(pool[-16:]) if index - max(users[old]) <= window]
+            wanted = program.allocations[name]
+            firsts, pool = order.firsts(users[name]), candidates[wanted.shape_class]
+            oldest = 0 if hoard and wanted.small else index - window
+            recent = [old for old in reversed(pool[-16:]) if max(users[old]) >= oldest]
+            recent.sort(key=lambda old: program.allocations[old].layout != wanted.layout)  # the same needs no view
             dead = (old for old in recent if all(order.done_by(order.lasts(users[old]), first) for first in firsts))
             if donor := next(dead, None):
                 pool.remove(donor)
@@ -117,7 +129,7 @@ def _allocate(
                 fork = order.common_ancestor(firsts)
                 owner[name] = order.stream_of[fork]
                 after[fork].append(Allocate(name, owner[name]))
-            if program.allocations[name].shape_class and name not in returned and name not in aliased:
+            if wanted.shape_class and name not in returned and name not in aliased:
                 dying[max(users[name])].append(name)
         for name in dying.pop(index, []):
             candidates[program.allocations[name].shape_class].append(name)

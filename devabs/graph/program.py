@@ -38,6 +38,7 @@ class Allocation:
     code: str
     shape_class: str | None = None
     layout: str = ""  # sizes and strides, as arguments
+    small: bool = False  # holding it while it is dead costs less than allocating another
 
 
 @dataclass(frozen=True)
