@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from devabs.building import get_include
 from devabs.errors import (
     BackendUnavailable,
     CompileError,
@@ -44,6 +45,7 @@ __all__ = [
     "device_count",
     "device_guard",
     "explain",
+    "get_include",
     "hookimpl",
     "list_backends",
     "record_stream",
@@ -59,6 +61,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # The rest imports torch, which the pytest plugin and the command line must not pay for.
+    if name == "_abi":  # abi.h asks for this
+        return importlib.import_module("devabs.abi.root").capsule
     if name not in __all__:
         raise AttributeError(f"module 'devabs' has no attribute {name!r}")
     for home in ("devabs.runtime.device", "devabs.runtime.streams", "devabs.api"):

@@ -1,5 +1,6 @@
-"""Builds our small native helpers on first use, with the compiler that Inductor needs anyway."""
+"""Builds native code on first use, with the compiler that Inductor needs anyway."""
 
+import functools
 import hashlib
 import os
 import subprocess
@@ -7,27 +8,44 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+PACKAGE = Path(__file__).parent
 
-def shared_library(source: Path, flags: Sequence[str], salt: str) -> Path:
+
+def get_include() -> str:
+    """Return the folder to put on a compiler's include path, for ``<devabs/abi.h>`` and ``<devabs/devabs.hpp>``."""
+    return str(PACKAGE / "include")
+
+
+@functools.cache
+def _headers() -> bytes:
+    return b"".join(path.read_bytes() for path in sorted([*PACKAGE.rglob("*.h"), *PACKAGE.rglob("*.hpp")]))
+
+
+def shared_library(source: Path, flags: Sequence[str] = (), salt: str = "") -> Path:
     """Return the build of a C++ file, from ``~/.cache/devabs``. Raises ``OSError`` if it cannot be made."""
-    digest = hashlib.sha256(source.read_bytes() + salt.encode()).hexdigest()[:16]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "devabs")
-    target = folder / f"{source.stem}-{digest}.so"
+    return built(source.stem, source.read_text("utf-8"), flags, salt, folder)
+
+
+def built(name: str, text: str, flags: Sequence[str], salt: str, folder: Path) -> Path:
+    """The same for C++ text, from a folder that processes may share."""
+    digest = hashlib.sha256(_headers() + repr((text, flags, salt)).encode()).hexdigest()[:16]
+    target = folder / f"{name}-{digest}.so"
     if not target.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            built = Path(scratch, target.name)
-            command = [
-                os.environ.get("CXX", "g++"),
-                "-std=c++17",
-                "-shared",
-                "-fPIC",
-                *flags,
-                "-o",
-                str(built),
-                str(source),
-            ]
-            if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-                raise OSError(f"{source.name} does not compile: {done.stderr.strip()[:300]}")
-            built.replace(target)
+            (source := Path(scratch, f"{name}.cpp")).write_text(text, "utf-8")
+            compiler = [os.environ.get("CXX", "g++"), "-std=c++17", "-shared", "-fPIC", f"-I{get_include()}"]
+            command = [*compiler, f"-I{PACKAGE.parent}", source.name, *flags, "-o", target.name]
+            if (done := subprocess.run(command, capture_output=True, text=True, cwd=scratch)).returncode:
+                raise OSError(f"{source.name} does not compile: {done.stderr.strip()[:600]}")
+            Path(scratch, target.name).replace(target)
     return target
+
+
+def torch_flags(*libraries: str) -> list[str]:
+    """What code that uses torch's own headers and these of its libraries is built with."""
+    import torch
+
+    home = Path(torch.__file__).parent
+    return ["-std=c++20", "-O2", f"-I{home / 'include'}", f"-L{home / 'lib'}", *(f"-l{name}" for name in libraries)]

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from devabs_sim.backend import SimBackend
 
 from devabs import BackendInfo, hookimpl
+from devabs.abi.root import table_of
 from devabs.backends.cpu import CpuBackend
+from devabs.overrides import get_backend
 
 BROKEN = []
 
@@ -133,6 +135,7 @@ broken("CaptureRunsTheWork", Simulated, "capture", capture=capture_and_run)
 broken("CaptureLeavesItsStream", Simulated, "capture", capture=capture_and_stay)
 broken("CaptureDropsItsWaits", Simulated, "capture", wait_event=wait_outside_captures)
 broken("NeverSaysItIsCapturing", Simulated, "is_capturing", is_capturing=lambda self: False)
+broken("TableOfAnotherBackend", Threads, "abi_table", abi_table=lambda self: table_of(get_backend("cpu")))
 broken("Hangs", Threads, "synchronize_stream", synchronize_stream=forever)
 
 

@@ -1,11 +1,15 @@
 """The base of every backend that torch itself drives through a device module such as ``torch.cuda``."""
 
+import ctypes
 import functools
+import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from devabs.building import shared_library, torch_flags
 from devabs.overrides import BackendInfo, BackendUnavailable, hookimpl
 
 
@@ -22,6 +26,18 @@ class TorchDeviceBackend:
     @functools.cached_property
     def module(self) -> Any:
         return getattr(torch, self.device_type)
+
+    @functools.cached_property
+    def torch_table(self) -> int | None:
+        """What ``abi_table`` can return, if the device's streams and events are registered with c10 in C++."""
+        try:
+            path = shared_library(Path(__file__).with_name("torch_abi.cpp"), torch_flags("c10"), torch.__version__)
+            make = ctypes.CDLL(str(path)).devabs_torch_table
+        except OSError as error:
+            logging.getLogger("devabs").warning("the C ABI will take the GIL for %s: %s", self.name, error)
+            return None
+        make.restype = ctypes.c_void_p
+        return make(self.name.encode(), self.device_type.encode())
 
     @hookimpl
     def describe(self) -> BackendInfo:

@@ -23,6 +23,11 @@ REQUIRED = (
     "synchronize_device",
 )
 
+# Native code stands for these, so it is not used while a plugin wraps any of them.
+STREAM_HOOKS = frozenset(
+    ["current_device", "set_device", "device_guard", "current_stream", "set_stream", "native_handle", "side_stream", "record_stream", "new_event", "record_event", "wait_event", "launch", "drain"]
+)
+
 # A backend has a capability when it implements all of these hooks, and may not implement only some.
 CAPABILITIES = {
     "devices": ("current_device", "set_device"),
@@ -37,6 +42,7 @@ CAPABILITIES = {
     "capture": ("capture", "replay", "is_capturing"),
     "own_kernels": ("own_kernel",),
     "early_start": ("kernel_prologue", "start_early"),
+    "native_abi": ("abi_table",),
 }
 ALL_CAPABILITIES = frozenset({*CAPABILITIES, "multi_stream_capture"})
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devabs.errors import BackendUnavailable
-from devabs.overrides.contract import CAPABILITIES, hookimpl
+from devabs.overrides.contract import CAPABILITIES, STREAM_HOOKS, hookimpl
 from devabs.overrides.validate import SPECS, arguments, check_backend, marked_hooks, new_manager
 
 
@@ -31,6 +31,7 @@ class DeviceOpOverrides:
         self.generation += 1
         wrapping = [marked_hooks(plugin)[1] for plugin in (self.plugin, *wrappers)]
         wrapped = {name for hooks in wrapping for name in hooks}
+        self.streams_are_wrapped = bool(wrapped & STREAM_HOOKS)
         # The backend's own text would go round a wrapped hook; the default text calls it.
         bypassing = {f"codegen_{name}" for name in wrapped}
         for name, spec in SPECS.items():

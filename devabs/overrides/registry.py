@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import NoReturn
@@ -40,6 +40,7 @@ _usable: dict[str, DeviceOpOverrides] = {}
 _rejected: list[BackendStatus] = []
 _wrappers: list[tuple[object, str]] = []
 _unloaded: list[EntryPoint] | None = None
+on_change: list[Callable[[], None]] = []  # called when a backend comes into use, goes, or is wrapped
 
 
 def origin_of(entry: EntryPoint) -> str:
@@ -124,6 +125,19 @@ def _add(plugin: object, origin: str) -> DeviceOpOverrides:
 
 def _rebind(ops: DeviceOpOverrides) -> None:
     ops.bind([plugin for plugin, target in _wrappers if target in ("*", ops.name)])
+    _changed()
+
+
+def _changed() -> None:
+    for listener in on_change:
+        listener()
+
+
+@contextlib.contextmanager
+def unchanging() -> Iterator[list[DeviceOpOverrides]]:
+    """Hold every change off, and give the backends that are in use."""
+    with _lock:
+        yield list(_usable.values())
 
 
 def _all() -> Iterator[DeviceOpOverrides]:
@@ -202,7 +216,10 @@ def get_backend(name: str) -> DeviceOpOverrides:
             f"The {name!r} backend is unavailable: {reason.rstrip('.')}. "
             "Fix that, or choose another device; `devabs backends` lists them."
         )
-    _usable[name], ops.devices = ops, ops.device_count()
+    ops.devices = ops.device_count()
+    with _lock:
+        _usable[name] = ops
+        _changed()
     return ops
 
 

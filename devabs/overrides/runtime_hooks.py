@@ -283,3 +283,12 @@ def start_early(ops: Ops, stream: Any) -> contextlib.AbstractContextManager[Any]
     Both kernels begin with the ``kernel_prologue``.
     """
     return contextlib.nullcontext()
+
+
+@hookspec
+def abi_table(ops: Ops) -> int | None:
+    """Return the address of a native ``DevabsBackend`` table, as ``devabs/abi.h`` declares it, that is never freed.
+
+    It must agree with the Python hooks. With None, the C ABI calls those, and takes the GIL.
+    """
+    return None

@@ -80,9 +80,13 @@ def parse(device: object) -> tuple[DeviceOpOverrides, int | None]:
         index = int(match[2])
     else:
         raise UsageError(f"A device is a string such as 'cuda:0' or a torch.device, not {type(device).__name__}.")
+    return ops, check_index(ops, index)
+
+
+def check_index(ops: DeviceOpOverrides, index: int) -> int:
     if not 0 <= index < (count := ops.devices):
         raise DeviceError(f"There is no {ops.name}:{index}. Use an index from 0 to {count - 1}.")
-    return ops, index
+    return index
 
 
 def resolve(device: object) -> tuple[DeviceOpOverrides, int]:

@@ -6,6 +6,7 @@ On a torch accelerator each object is also an instance of torch's own class, so 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, cast
@@ -30,6 +31,8 @@ from devabs.runtime.tasks import carried
 @functools.cache
 def _also(ours: Any, native: Any) -> type:
     body = {"__module__": ours.__module__, "__doc__": ours.__doc__, "_is_devabs_mix": True}
+    if getattr(ours, "stream_id", None) is Stream.stream_id:
+        body["stream_id"] = native.stream_id  # torch reads it on every switch, and its own is faster
     return type(ours.__name__, (ours, native), body)
 
 
@@ -85,10 +88,35 @@ def event_handle(event: Any, ops: DeviceOpOverrides, index: int) -> Any:
     return event
 
 
-def _settle(stream: Stream) -> None:
+def settle(ops: DeviceOpOverrides, index: int, handle: Any) -> None:
     """Eager operators on host-queued backends run inline, so the current stream must never hold queued work."""
-    if stream._ops.queues_on_host and stream._ops.current_stream(stream._index) == stream._handle:
-        stream._ops.drain(stream._handle, stream._index)
+    if ops.queues_on_host and ops.current_stream(index) == handle:
+        ops.drain(handle, index)
+
+
+def _settle(stream: Stream) -> None:
+    settle(stream._ops, stream._index, stream._handle)
+
+
+# The objects whose stream_id has been read, by backend and device, then by their own identity.
+_identified: dict[tuple[DeviceOpOverrides, int], weakref.WeakValueDictionary[int, Stream]] = {}
+
+
+def id_of(ops: DeviceOpOverrides, handle: Any) -> int:
+    return handle.stream_id if ops.native_types() else ops.native_handle(handle)
+
+
+def with_id(ops: DeviceOpOverrides, index: int, number: int) -> Any:
+    """Return the backend's object for the stream that has this ``stream_id``."""
+    current = ops.current_stream(index)
+    if types := ops.native_types():
+        return types[0](**{**_identity(current), "stream_id": number})
+    if id_of(ops, current) == number:
+        return current
+    for stream in list(_identified.get((ops, index), {}).values()):
+        if id_of(ops, stream._handle) == number:
+            return stream._handle
+    raise UsageError(f"No stream of {name_of(ops, index)} has the id {number}. Keep its devabs.Stream alive.")
 
 
 @opaque
@@ -129,6 +157,12 @@ class Stream:
     def native_handle(self) -> int:
         """The integer by which kernels name this stream, such as a ``cudaStream_t``."""
         return self._ops.native_handle(self._handle)
+
+    @property
+    def stream_id(self) -> int:
+        """What ``Stream::id()`` gives in C++. On a torch accelerator it is torch's."""
+        _identified.setdefault((self._ops, self._index), weakref.WeakValueDictionary())[id(self)] = self
+        return id_of(self._ops, self._handle)
 
     def wait_event(self, event: Event | torch.Event) -> None:
         """Hold this stream's later work until the event is complete."""

@@ -20,7 +20,7 @@ HANGS = "it hangs"
 
 
 def time_limit(rule: Rule, timeout: float) -> float:
-    return timeout * (20 if "compile" in rule.needs else 1)
+    return timeout * (20 if {"compile", "native_abi", "cpp"} & set(rule.needs) else 1)
 
 
 def capability_of(rule: Rule) -> str:

@@ -114,6 +114,11 @@ class CudaBackend(TorchDeviceBackend):
         return torch._C._cuda_isCurrentStreamCapturing()
 
     @hookimpl
+    def abi_table(self) -> int | None:
+        torch.cuda.init()
+        return self.torch_table
+
+    @hookimpl
     def occupy(self, seconds: float) -> None:
         torch.cuda._sleep(int(seconds * 2e9))
 

@@ -26,6 +26,11 @@ class XpuStreams(TorchDeviceBackend):
     def codegen_native_handle(self, stream: str) -> str:
         return f"{stream}.sycl_queue"
 
+    @hookimpl
+    def abi_table(self) -> int | None:
+        torch.xpu.init()
+        return self.torch_table if torch.version.xpu else None
+
 
 class XpuGraphs(XpuStreams):
     """Adds ``XPUGraph``. Its pool covers the capturing queue alone, so a capture stays on one stream."""

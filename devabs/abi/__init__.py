@@ -1,0 +1,1 @@
+"""The Python side of the C ABI in ``include/devabs/abi.h``."""
