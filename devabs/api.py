@@ -30,6 +30,7 @@ def compile(
     on_race: Literal["auto", "repair", "raise"] = "auto",
     speculate: bool = True,
     own_kernels: bool = True,
+    wrapper: Literal["python", "cpp"] = "python",
     fullgraph: bool = False,
     dynamic: bool | None = None,
     mode: str | None = None,
@@ -46,6 +47,7 @@ def compile(
             ``"repair"`` puts both in source order, and ``"raise"`` raises on both.
         speculate: Launch the graph that the last calls ran while the guards are checked, where that is harmless.
         own_kernels: Let the backend's own kernels do small products and convolutions, which may round differently.
+        wrapper: ``"cpp"`` launches whatever is not replayed from generated C++, without the GIL.
         fullgraph, dynamic, mode, options: As in ``torch.compile``.
 
     The result is called like ``fn``, and has ``stats()``, ``freeze()`` and ``release()``.
@@ -59,12 +61,15 @@ def compile(
     if not isinstance(fullgraph, bool) or not isinstance(dynamic, bool | None):
         raise UsageError(f"fullgraph={fullgraph!r}, dynamic={dynamic!r}: pass True or False, or None for dynamic.")
     from devabs.execution.compiled import Settings
+    from devabs.execution.cpp_call import check_backend
     from devabs.frontend.inductor import checked_options
 
+    if ops and wrapper == "cpp":
+        check_backend(ops)
     name = None if ops is None else ops.name if index is None else f"{ops.name}:{index}"
     settings = Settings(
         name,
-        Options(streams, replay, on_race, speculate, own_kernels),
+        Options(streams, replay, on_race, speculate, own_kernels, wrapper),
         fullgraph,
         dynamic,
         checked_options(options, mode),

@@ -27,6 +27,16 @@ text needs.
 | hook | default |
 |---|---|"""
 
+CPP = """
+## C++ codegen hooks
+
+With the capability `cpp`, each takes C++ expressions as strings, and returns the expression for its step of a
+[C++ wrapper](native.md#the-c-wrapper). `backend`, a `devabs::Backend`, is in scope, and so is `guard`, the value of
+`cpp_device_guard`. The defaults call the C ABI. A stream is whatever `cpp_current_stream` and `cpp_side_stream` give.
+
+| hook | meaning | default |
+|---|---|---|"""
+
 
 def prose(owner: object) -> str:
     return (inspect.getdoc(owner) or "").replace("``", "`")
@@ -44,11 +54,16 @@ def main() -> None:
     print("## Required\n", *map(entry, REQUIRED), sep="\n")
     for capability, names in CAPABILITIES.items():
         print(f"## Capability `{capability}`\n", *map(entry, names), sep="\n")
-    others = [name for name in SPECS if name not in grouped and not name.startswith("codegen_")]
+    others = [name for name in SPECS if name not in grouped and not name.startswith(("codegen_", "cpp_"))]
     print("## With a default\n", *map(entry, others), TWINS, sep="\n")
     for name, spec in SPECS.items():
         if name.startswith("codegen_") and (given := arguments(spec)[1:]):
             print(f"| `{name}({', '.join(given)})` | `{spec(None, *given)}` |")
+    print(CPP)
+    for name, spec in SPECS.items():
+        if name.startswith("cpp_") and (given := arguments(spec)[1:]):
+            default = f"`{text}`" if (text := spec(None, *given)) else "none"
+            print(f"| `{name}({', '.join(given)})` | {prose(spec)} | {default} |")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ class Client:
         return list(seen)
 
 
-def install_accelerator():
+def install_accelerator(*mixins):
     """Give this process the torch accelerator "npu" of accelerator.cpp, and return that library."""
     library = ctypes.CDLL(
         shared_library(SOURCES / "accelerator.cpp", torch_flags("c10", "torch_cpu"), torch.__version__)
@@ -68,7 +68,7 @@ def install_accelerator():
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", module)
 
-    class Npu(TorchDeviceBackend):
+    class Npu(TorchDeviceBackend, *mixins):
         name = "npu"
 
         @devabs.hookimpl

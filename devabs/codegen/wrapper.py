@@ -3,7 +3,7 @@
 import contextlib
 
 from devabs.codegen.source import Source, listed
-from devabs.graph.plan import Allocate, Free, Keep, Plan, Record, Run, Step, Wait
+from devabs.graph.plan import Allocate, Free, Keep, Plan, Record, Run, Step, Wait, dropped_by_launches
 from devabs.graph.program import RAW_STREAM, Launch
 from devabs.overrides import DeviceOpOverrides
 
@@ -142,16 +142,7 @@ class _Queued(_Direct):
         out.add("return tasks" if self.captured else "return tasks.check()")
 
     def steps(self) -> None:
-        steps = self.plan.steps
-        self.frees: dict[int, list[str]] = {}
-        for position, step in enumerate(steps):
-            if isinstance(step, Run):
-                # A launch's own results are dropped by the launch that ends their life. The host runs too far
-                # ahead to drop anything, so what it allocated lives to the end of the call.
-                self.frees[step.launch] = dropped = []
-                while (position := position + 1) < len(steps) and isinstance(steps[position], Allocate | Free):
-                    if isinstance(late := steps[position], Free) and late.variable in self.defined:
-                        dropped.append(late.variable)
+        self.frees = dropped_by_launches(self.plan)
         super().steps()
         with self.out.block("def finish():"):
             self.out.add(f"tasks.results[:] = [{', '.join(self.program.results)}]")

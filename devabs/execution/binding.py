@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from devabs.execution.cpp_call import CppCall
 from devabs.execution.job import enclosing
 from devabs.execution.loans import Saved
 from devabs.execution.plans import Plans
@@ -89,7 +90,7 @@ def _bind_piece(graph: Graph, session: Session, ops: DeviceOpOverrides, index: i
     if branches and limits[piece.capturable] == 1:
         session.fall_back("one stream", why)
 
-    inputs = list(enumerate(piece.program.inputs))
+    inputs, wants_cpp = list(enumerate(piece.program.inputs)), options.wrapper == "cpp"
     persistent = {graph.program.inputs[position] for position in graph.lowered.persistent}
     job = ProgramJob(
         plans,
@@ -104,6 +105,7 @@ def _bind_piece(graph: Graph, session: Session, ops: DeviceOpOverrides, index: i
         lendable=functools.partial(graph.saved.lendable, graph.program, piece.program, ops.queues_on_host),
         gradients=graph.lowered.is_backward,
         tunes=branches and options.streams == "auto" and limits[1] > 1 and not ops.queues_on_host,
+        in_cpp=CppCall(plans, graph.lowered, ops, index, session) if wants_cpp and piece.program.launches else None,
     )
     if piece.program.launches or is_whole:
         session.shown[id(graph), number] = functools.partial(job.shown, piece.capturable)

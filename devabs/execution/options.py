@@ -14,6 +14,7 @@ class Options:
     on_race: Literal["auto", "repair", "raise"] = "auto"
     speculate: bool = True
     own_kernels: bool = True
+    wrapper: Literal["python", "cpp"] = "python"
 
     def __post_init__(self) -> None:
         if self.streams != "auto" and (type(self.streams) is not int or self.streams < 1):
@@ -22,6 +23,8 @@ class Options:
             raise UsageError(f"replay={self.replay!r} is not valid. Pass 'auto', 'require' or False.")
         if self.on_race not in ("auto", "repair", "raise"):
             raise UsageError(f"on_race={self.on_race!r} is not valid. Pass 'auto', 'repair' or 'raise'.")
+        if self.wrapper not in ("python", "cpp"):
+            raise UsageError(f"wrapper={self.wrapper!r} is not valid. Pass 'python' or 'cpp'.")
         for name in ("speculate", "own_kernels"):
             if not isinstance(getattr(self, name), bool):
                 raise UsageError(f"{name}={getattr(self, name)!r} is not valid. Pass True or False.")

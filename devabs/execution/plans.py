@@ -34,9 +34,10 @@ class Plans:
     """Shared between the functions that share the program. ``origin`` names its kernels and the device."""
 
     def __init__(self, program: Program, namespace: Mapping[str, Any], ops: DeviceOpOverrides, origin: str) -> None:
-        self.program, self._namespace, self._ops, self._origin = program, namespace, ops, origin
+        self.program, self.namespace, self._ops, self._origin = program, namespace, ops, origin
         self._wrappers: dict[tuple[Any, ...], Wrapper] = {}
         self._measured: dict[str, Any] = {}
+        self.in_cpp: dict[tuple[str, int], Wrapper | str] = {}  # by Python source and device: its twin, or why not
 
     @functools.cached_property
     def _key(self) -> str:
@@ -68,7 +69,7 @@ class Plans:
         return self._load(emit_timed(self.wrapper(1, False).plan, self._ops), timed=timer)
 
     def _load(self, source: str, **extra: Any) -> Callable[..., Any]:
-        return load(source, self._namespace, ops=self._ops, reinterpret_tensor=reinterpret, **extra)
+        return load(source, self.namespace, ops=self._ops, reinterpret_tensor=reinterpret, **extra)
 
     def _plan(self, limit: int, captured: bool, strategy: Strategy) -> Plan:
         costs = None if strategy == "program order" else self.measured("costs")

@@ -31,6 +31,7 @@ class ProgramJob:
         lendable: Callable[[], frozenset[int]],
         gradients: bool,
         tunes: bool,
+        in_cpp: Callable[[Wrapper, list[Any], bool], Wrapper | None] | None = None,
     ) -> None:
         program = plans.program
         self._plans, self._ops, self._index, self._aligned, self._tunes = plans, ops, index, aligned, tunes
@@ -44,6 +45,7 @@ class ProgramJob:
         self._times: dict[Strategy, float] = {}
         self._costs: list[float] | None = None  # as this function's report measured them
         self._untimed: str | None = None
+        self._in_cpp, self._has_run = in_cpp, False
 
     @functools.cached_property
     def direct(self) -> Wrapper:
@@ -90,9 +92,12 @@ class ProgramJob:
         return tuning.Trials(self._plans, self.call, args, self._ops, self._index)
 
     def run(self, args: list[Any]) -> list[Any]:
+        if self._in_cpp and (settled := self._in_cpp(self.direct, args, self._has_run)):
+            self.direct, self._in_cpp = settled, None
         ops, index, wrapper = self._ops, self._index, self.direct
         sides = side_streams(ops, index, ops.current_stream(index), wrapper.sides) if wrapper.sides else ()
-        return self.call(wrapper.call, args, sides)
+        results, self._has_run = self.call(wrapper.call, args, sides), True
+        return results
 
     def warm(self, args: list[Any]) -> list[Any]:
         return self.call(self._plans.wrapper(1, False).call, args, ())

@@ -12,7 +12,7 @@ from devabs.graph.plan import Plan
 from devabs.pages import render
 from devabs.pages.chart import Chart
 
-Kind = Literal["one stream", "no replay", "split graph", "eager", "eager op", "graph break"]
+Kind = Literal["one stream", "no replay", "split graph", "eager", "eager op", "graph break", "python wrapper"]
 
 
 class Fallback(str):

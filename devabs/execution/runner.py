@@ -103,6 +103,8 @@ class GraphRunner:
 
     def _stock(self, session: Session, reason: str) -> Run:
         session.fall_back("one stream", reason)
+        if session.options.wrapper == "cpp":
+            session.fall_back("python wrapper", reason)
         if session.options.replay:
             session.fall_back("no replay", reason)
         session.shown[id(self)] = functools.partial(Shown, self.lowered.source)

@@ -92,6 +92,8 @@ class StreamRunner:
         placed = self._without_races(place(self._trace, binding), binding, session)
         for reason in self._segmented.eager_reasons:
             session.fall_back("eager op", reason)
+        if session.options.wrapper == "cpp":
+            session.fall_back("python wrapper", "the function's own stream operations lie between its C++ wrappers")
         event_devices: list[Any] = [None] * placed.events
         for op in placed.ops:
             if op.stream is not None and op.event is not None and op.event < placed.events:

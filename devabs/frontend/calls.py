@@ -37,7 +37,7 @@ def describe_call(
         ), arguments
     if name.startswith("extern_kernels."):
         return Behaviour(method, written=frozenset({"out"}), total=is_total(method)), arguments
-    if isinstance(op := _look_up(name, namespace), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(op := look_up(name, namespace), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         constants = {key: constant(value) for key, value in keywords.items()}
         described = behaviour(op, [constant(argument) for argument in positional], constants)
         # Passing a generator makes the draw depend on an object that is no tensor.
@@ -50,7 +50,7 @@ def _kernel(name: str, kernel: kernels.Kernel, count: int, arguments: Arguments)
     return Behaviour(name, written=frozenset(arguments.keys() - read_only), total=kernel.total, early=kernel.early)
 
 
-def _look_up(dotted: str, namespace: Mapping[str, Any]) -> object:
+def look_up(dotted: str, namespace: Mapping[str, Any]) -> object:
     first, *rest = dotted.split(".")
     found = namespace.get(first)
     for part in rest:

@@ -1,6 +1,7 @@
 """What Inductor's generated kernels do to their arguments."""
 
 import ast
+import ctypes
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ class Kernel:
     const: tuple[bool, ...] = ()  # whether each argument is only read
     total: bool = False  # Inductor checks each index that data could put out of range, and this has no check
     early: bool = False
+    types: tuple[str, ...] = ()  # a C++ kernel's parameters
+    runs_alone: bool = False  # it reports a division by zero through a global that every kernel writes
 
 
 def cpp_kernels(module: ast.Module) -> dict[str, Kernel]:
@@ -25,11 +28,24 @@ def cpp_kernels(module: ast.Module) -> dict[str, Kernel]:
     for statement in module.body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [types, source, *_])):
-                const = tuple(kind.startswith("const ") for kind in ast.literal_eval(types))
+                kinds, cpp = tuple(ast.literal_eval(types)), ast.unparse(source)
                 kernels[name] = Kernel(
-                    const, config.assert_indirect_indexing and not _may_fail(name, ast.unparse(source))
+                    const=tuple(kind.startswith("const ") for kind in kinds),
+                    total=config.assert_indirect_indexing and not _may_fail(name, cpp),
+                    types=kinds,
+                    runs_alone="div_error_flag" in cpp and bool(re.search(r"\bmod\(|divide_integral", cpp)),
                 )
     return kernels
+
+
+def library_of(kernel: Any) -> str | None:
+    """The file that a loaded C++ kernel is in."""
+    return getattr(getattr(kernel, "__self__", None), "__file__", None)
+
+
+def address_of(kernel: Any) -> int | None:
+    function = getattr(ctypes.CDLL(path), "kernel", None) if (path := library_of(kernel)) else None
+    return function and ctypes.cast(function, ctypes.c_void_p).value
 
 
 def _may_fail(name: str, cpp: str) -> bool:

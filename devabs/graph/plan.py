@@ -59,3 +59,21 @@ class Plan:
     @property
     def streams(self) -> int:
         return 1 + max((step.stream for step in self.steps), default=0)
+
+
+def dropped_by_launches(plan: Plan) -> dict[int, list[str]]:
+    """Where launches are queued on the host: the results of launches whose life each one ends.
+
+    The host runs too far ahead to drop anything, so what it allocated lives to the end of the call.
+    """
+    defined = {name for launch in plan.program.launches for name in launch.defines}
+    found: dict[int, list[str]] = {}
+    dropped: list[str] = []
+    for step in plan.steps:
+        if isinstance(step, Run):
+            found[step.launch] = dropped = []
+        elif isinstance(step, Free) and step.variable in defined:
+            dropped.append(step.variable)
+        elif not isinstance(step, Allocate | Free):
+            dropped = []
+    return found

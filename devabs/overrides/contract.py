@@ -24,9 +24,8 @@ REQUIRED = (
 )
 
 # Native code stands for these, so it is not used while a plugin wraps any of them.
-STREAM_HOOKS = frozenset(
-    ["current_device", "set_device", "device_guard", "current_stream", "set_stream", "native_handle", "side_stream", "record_stream", "new_event", "record_event", "wait_event", "launch", "drain"]
-)
+STREAM_HOOKS = {"current_device", "set_device", "device_guard", "current_stream", "set_stream", "native_handle"}
+STREAM_HOOKS |= {"side_stream", "record_stream", "new_event", "record_event", "wait_event", "launch", "drain"}
 
 # A backend has a capability when it implements all of these hooks, and may not implement only some.
 CAPABILITIES = {
@@ -43,6 +42,8 @@ CAPABILITIES = {
     "own_kernels": ("own_kernel",),
     "early_start": ("kernel_prologue", "start_early"),
     "native_abi": ("abi_table",),
+    "cpp": ("cpp_preamble",),
+    "binary_kernels": ("load_kernel",),
 }
 ALL_CAPABILITIES = frozenset({*CAPABILITIES, "multi_stream_capture"})
 

@@ -292,3 +292,13 @@ def abi_table(ops: Ops) -> int | None:
     It must agree with the Python hooks. With None, the C ABI calls those, and takes the GIL.
     """
     return None
+
+
+@hookspec
+def load_kernel(ops: Ops, image: bytes, name: str, sizes: Sequence[int], shared: int, index: int) -> tuple[int, int]:
+    """Load a Triton kernel's binary on a device, for good, and return what launches it and its own handle.
+
+    The first is the address of a C function with ``cuLaunchKernel``'s signature. ``shared`` is the kernel's dynamic
+    shared memory, and ``sizes`` are those of its parameters, in bytes. Raise ``OSError`` if it takes others.
+    """
+    raise NotImplementedError

@@ -9,19 +9,15 @@ from typing import Any
 import pluggy
 
 from devabs.errors import PluginError
-from devabs.overrides import codegen_hooks, runtime_hooks
+from devabs.overrides import codegen_hooks, cpp_hooks, runtime_hooks
 from devabs.overrides.contract import CAPABILITIES, CONTRACT_VERSION, PROJECT, REQUIRED, BackendInfo
 
 Hooks = dict[str, Callable[..., Any]]
 
 NAME = r"[a-z][a-z0-9_]*"
 
-SPECS: Hooks = {
-    name: fn
-    for module in (runtime_hooks, codegen_hooks)
-    for name, fn in vars(module).items()
-    if hasattr(fn, f"{PROJECT}_spec")
-}
+_MODULES = (runtime_hooks, codegen_hooks, cpp_hooks)
+SPECS: Hooks = {name: fn for module in _MODULES for name, fn in vars(module).items() if hasattr(fn, f"{PROJECT}_spec")}
 
 
 def arguments(fn: Callable[..., Any]) -> list[str]:
@@ -30,8 +26,8 @@ def arguments(fn: Callable[..., Any]) -> list[str]:
 
 def new_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager(PROJECT)
-    manager.add_hookspecs(runtime_hooks)
-    manager.add_hookspecs(codegen_hooks)
+    for module in _MODULES:
+        manager.add_hookspecs(module)
     return manager
 
 
@@ -97,6 +93,8 @@ def check_backend(plugin: object) -> tuple[BackendInfo, Hooks]:
         absent = [name for name in names if name not in hooks]
         if absent and len(absent) < len(names):
             raise _rejected(plugin, f"has part of the {capability!r} capability. Also implement {', '.join(absent)}.")
+    if {"cpp_preamble", "launch"} <= hooks.keys() and not {"cpp_launch", "cpp_drain"} <= hooks.keys():
+        raise _rejected(plugin, "has launch and part of the 'cpp' capability. Also implement cpp_launch and cpp_drain.")
     if info.multi_stream_capture and "capture" not in hooks:
         raise _rejected(plugin, "declares multi_stream_capture but has no capture hook. Add it or drop the flag.")
     return info, hooks

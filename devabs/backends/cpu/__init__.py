@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
+from devabs.backends.cpu.cpp import CpuCpp
 from devabs.backends.cpu.threads import ThreadEvent, ThreadStream, local, streams
 from devabs.overrides import BackendInfo, hookimpl
 
 
-class CpuBackend:
+class CpuBackend(CpuCpp):
     def __init__(self) -> None:
         self._default = ThreadStream()
 

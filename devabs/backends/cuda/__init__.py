@@ -119,6 +119,15 @@ class CudaBackend(TorchDeviceBackend):
         return self.torch_table
 
     @hookimpl
+    def cpp_preamble(self) -> str:
+        return ""  # the defaults call the native table
+
+    @hookimpl
+    def load_kernel(self, image: bytes, name: str, sizes: Sequence[int], shared: int, index: int) -> tuple[int, int]:
+        with driver.bound_to(index):
+            return driver.load_kernel(image, name, sizes, shared)
+
+    @hookimpl
     def occupy(self, seconds: float) -> None:
         torch.cuda._sleep(int(seconds * 2e9))
 

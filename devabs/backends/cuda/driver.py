@@ -1,8 +1,10 @@
 """The few calls into NVIDIA's driver that torch does not expose."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_ulonglong, c_void_p
 from typing import Any
 
@@ -13,6 +15,8 @@ _THREAD_LOCAL = 1
 _CAPTURING = 1
 _REPLACE = 1
 _KERNEL_NODE = 0
+_MAX_DYNAMIC_SHARED = 8
+_STATIC_SHARED = 48 << 10  # bytes; more must be asked for
 
 
 @functools.cache
@@ -27,10 +31,33 @@ def _call(name: str, *args: Any) -> None:
         raise RuntimeError(f"{name}: {(text.value or b'unknown error').decode()} ({status})")
 
 
-def new_stream(index: int) -> int:
-    stream = c_void_p()
+@contextlib.contextmanager
+def bound_to(index: int) -> Iterator[None]:
     with torch.cuda.device(index):
         torch.cuda.mem_get_info(index)  # a runtime call, which binds the device's context to this thread
+        yield
+
+
+def load_kernel(image: bytes, name: str, sizes: Sequence[int], shared: int) -> tuple[int, int]:
+    """Return the address of ``cuLaunchKernel``, and the kernel's handle in the current context."""
+    module, function, offset, size, taken = c_void_p(), c_void_p(), ctypes.c_size_t(), ctypes.c_size_t(), list[int]()
+    try:
+        _call("cuModuleLoadData", byref(module), image)
+        _call("cuModuleGetFunction", byref(function), module, name.encode())
+        if shared > _STATIC_SHARED:
+            _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared)
+        while not _library().cuFuncGetParamInfo(function, ctypes.c_size_t(len(taken)), byref(offset), byref(size)):
+            taken.append(size.value)
+    except (RuntimeError, AttributeError) as error:
+        raise OSError(f"the driver cannot load {name}: {error}") from error
+    if taken != list(sizes):
+        raise OSError(f"{name} takes parameters of {taken} bytes, not {list(sizes)}")
+    return ctypes.cast(_library().cuLaunchKernel, c_void_p).value or 0, function.value or 0
+
+
+def new_stream(index: int) -> int:
+    stream = c_void_p()
+    with bound_to(index):
         _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
     return stream.value or 0
 

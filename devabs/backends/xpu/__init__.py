@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from devabs.backends.c10_cpp import C10Cpp
 from devabs.backends.torch_device import TorchDeviceBackend, capture_with, segment_bytes
 from devabs.overrides import hookimpl
 
@@ -56,5 +57,5 @@ class XpuGraphs(XpuStreams):
         return torch.xpu.is_current_stream_capturing()
 
 
-class XpuBackend(XpuGraphs if hasattr(torch.xpu, "XPUGraph") else XpuStreams):  # type: ignore[misc]
+class XpuBackend(XpuGraphs if hasattr(torch.xpu, "XPUGraph") else XpuStreams, C10Cpp):  # type: ignore[misc]
     """The backend for the installed torch."""

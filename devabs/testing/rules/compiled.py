@@ -15,7 +15,7 @@ _CALLS = 5
 
 
 @functools.cache
-def _late() -> Callable[[torch.Tensor], torch.Tensor]:
+def late_op() -> Callable[[torch.Tensor], torch.Tensor]:
     """An operator that copies its input slowly, so that a lost wait shows."""
 
     @torch.library.custom_op("devabs::conformance_late", mutates_args=())
@@ -33,16 +33,16 @@ def _late() -> Callable[[torch.Tensor], torch.Tensor]:
     return devabs.declare_op(late, overlap=True)
 
 
-def _fresh(p: Probe, index: int = 0) -> torch.Tensor:
+def fresh(p: Probe, index: int = 0) -> torch.Tensor:
     return torch.randint(-4, 5, (8, 8)).float().to(p.place(index))
 
 
-def _agrees(p: Probe, fn: Callable[..., Any], *others: Any, index: int = 0, **options: Any) -> Any:
+def agrees(p: Probe, fn: Callable[..., Any], *others: Any, index: int = 0, **options: Any) -> Any:
     """Compile a function of two tensors, and hold every call's results and inputs against eager's."""
     device = f"{p.ops.name}:{index}"
     fast, kept = devabs.compile(fn, device=device, fullgraph=True, **options), []
     for _ in range(_CALLS):
-        inputs = [_fresh(p, index), _fresh(p, index)]
+        inputs = [fresh(p, index), fresh(p, index)]
         copies = [tensor.clone() for tensor in inputs]
         with devabs.device_guard(device):
             want = fn(*copies, *(devabs.current_stream() for _ in others))
@@ -57,7 +57,7 @@ def _agrees(p: Probe, fn: Callable[..., Any], *others: Any, index: int = 0, **op
 
 
 def _branches() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    late = _late()
+    late = late_op()
     return lambda x, y: late(x @ y) @ x + (y @ x) @ late(late(y @ y))
 
 
@@ -65,22 +65,22 @@ def _branches() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
 def compiled_branches_agree_with_eager(p: Probe) -> None:
     """A function that the compiler spreads over streams gives eager's result, and restores the current stream."""
     before = p.ops.current_stream(0)
-    _agrees(p, _branches(), streams=3, replay=False)
+    agrees(p, _branches(), streams=3, replay=False)
     expect(p.ops.current_stream(0) == before, "the call changed the current stream")
-    report = devabs.explain(_branches(), _fresh(p), _fresh(p), device=p.ops.name, streams=3, replay=False)
+    report = devabs.explain(_branches(), fresh(p), fresh(p), device=p.ops.name, streams=3, replay=False)
     expect(report.streams > 1, f"it ran on one stream: {'; '.join(report.fallbacks)}")
 
 
 @rule("capture replay", needs="compile capture")
 def replayed_branches_agree_with_eager(p: Probe) -> None:
     """A replayed function gives eager's result on each call, in memory that later calls leave alone."""
-    _agrees(p, _branches(), streams=3)
+    agrees(p, _branches(), streams=3)
 
 
 @rule("set_stream record_event wait_event", needs="compile")
 def the_users_streams_agree_with_eager(p: Probe) -> None:
     """A function that forks to a stream of its own, writes an input there and joins it gives eager's result."""
-    late = _late()
+    late = late_op()
 
     def forked(x: torch.Tensor, y: torch.Tensor, side: devabs.Stream) -> torch.Tensor:
         main = devabs.current_stream()
@@ -93,13 +93,13 @@ def the_users_streams_agree_with_eager(p: Probe) -> None:
         return second @ y
 
     for replay in ("auto", False):
-        _agrees(p, forked, devabs.Stream(p.ops.name), replay=replay)
+        agrees(p, forked, devabs.Stream(p.ops.name), replay=replay)
 
 
 @rule("device_guard", needs="compile two_devices")
 def a_function_runs_on_the_second_device(p: Probe) -> None:
     """A function compiled for another device runs there, and restores the current one."""
-    _agrees(p, _branches(), index=1, streams=3)
+    agrees(p, _branches(), index=1, streams=3)
 
 
 @rule("set_stream record_event wait_event", needs="compile")
@@ -108,6 +108,6 @@ def compiled_gradients_agree_with_eager(p: Probe) -> None:
     fn = _branches()
     fast = devabs.compile(fn, device=p.ops.name, streams=3, fullgraph=True)
     for call in range(1, _CALLS + 1):
-        inputs = [_fresh(p).requires_grad_(), _fresh(p).requires_grad_()]
+        inputs = [fresh(p).requires_grad_(), fresh(p).requires_grad_()]
         got, want = (torch.autograd.grad(run(*inputs).sum(), inputs) for run in (fast, fn))
         expect(all(map(torch.equal, got, want)), f"call {call} differs from eager")

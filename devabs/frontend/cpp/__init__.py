@@ -1,0 +1,1 @@
+"""Inductor's wrapper statements in C++, and the library through which they reach torch."""
