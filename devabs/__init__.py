@@ -9,6 +9,7 @@ from devabs.errors import (
     CompileError,
     DevabsError,
     DeviceError,
+    ExportError,
     PluginError,
     ReplayError,
     StreamRaceError,
@@ -18,7 +19,7 @@ from devabs.errors import (
 from devabs.overrides import BackendInfo, hookimpl, list_backends, register, unregister
 
 if TYPE_CHECKING:
-    from devabs.api import compile, declare_op, explain, set_replay_limit
+    from devabs.api import compile, declare_op, explain, export, load, set_replay_limit
     from devabs.runtime.device import current_device, device_count, device_guard, set_device, synchronize
     from devabs.runtime.streams import Event, Stream, current_stream, default_stream, record_stream, set_stream, stream
 
@@ -31,6 +32,7 @@ __all__ = [
     "DevabsError",
     "DeviceError",
     "Event",
+    "ExportError",
     "PluginError",
     "ReplayError",
     "Stream",
@@ -45,9 +47,11 @@ __all__ = [
     "device_count",
     "device_guard",
     "explain",
+    "export",
     "get_include",
     "hookimpl",
     "list_backends",
+    "load",
     "record_stream",
     "register",
     "set_device",

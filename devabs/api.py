@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,6 +17,7 @@ from devabs.frontend import declarations
 from devabs.runtime.device import DeviceLike, parse
 
 if TYPE_CHECKING:
+    from devabs.aot.loaded import Loaded
     from devabs.execution.report import Report
 
 OLDEST_TORCH = "2.11"
@@ -109,6 +111,42 @@ def explain(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None
 
     compiled = compile(fn, **options)
     return explain_call(getattr(compiled, "_compiled", compiled), args, dict(kwargs or {}))
+
+
+def export(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    device: DeviceLike = None,
+    streams: Literal["auto"] | int = "auto",
+    own_kernels: bool = True,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> None:
+    """Compile ``fn`` for inference on arguments like these, and write its kernels, plan and weights to one file.
+
+    The options are ``compile``'s. Tensors stay as they are, and a file at ``path`` is replaced whole or not at all.
+    """
+    if not isinstance(args, tuple):
+        raise UsageError(f"args is a tuple of the function's arguments, such as (x,), not a {type(args).__name__}.")
+    compiled = compile(fn, device=device, streams=streams, own_kernels=own_kernels, mode=mode, options=options)
+    from devabs.aot.exporting import export_call
+
+    export_call(getattr(compiled, "_compiled", compiled), args, dict(kwargs or {}), path)
+
+
+def load(
+    path: str | os.PathLike[str], device: DeviceLike = None, *, replay: Literal["auto", "require", False] = "auto"
+) -> Loaded:
+    """Return the function in a file of ``export``. The file holds code that this runs, so load only what you trust.
+
+    ``device`` is any whose tensors are of the kind that it was exported for. None is the current one of that kind.
+    """
+    from devabs.aot.loaded import load_file
+
+    return load_file(path, device, Options(replay=replay))
 
 
 def set_replay_limit(size: int) -> int:

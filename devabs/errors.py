@@ -25,6 +25,10 @@ class CompileError(DevabsError, RuntimeError):
     """The compiler cannot run here, or produced a plan that its verifier rejects."""
 
 
+class ExportError(DevabsError, RuntimeError):
+    """A function cannot be exported, or a file cannot be loaded here."""
+
+
 class ReplayError(DevabsError, RuntimeError):
     """``replay="require"`` was asked for, and the call would not have been replayed."""
 

@@ -41,7 +41,7 @@ class Backend:
             )
         if cutting.needs_cutting(module, inputs):
             return self._streamed(module, inputs, home)
-        return Segment(module, inputs, self.inductor, home, defer_checks=_may_be_guessed(inputs)).entry
+        return Segment(module, inputs, self.inductor, home, defer_checks=may_be_guessed(inputs)).entry
 
     def _streamed(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home) -> StreamRunner:
         compile_segment = functools.partial(Segment, options=self.inductor, home=home)
@@ -50,7 +50,7 @@ class Backend:
         )
 
 
-def _may_be_guessed(inputs: list[Any]) -> bool:
+def may_be_guessed(inputs: list[Any]) -> bool:
     """Whether this is an inference graph on one device that replays. Options play no part: they share kernels."""
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     if len({t.device for t in tensors}) != 1 or records_grad(tensors):

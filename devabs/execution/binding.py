@@ -1,21 +1,21 @@
 """Decides how one function runs one of Inductor's graphs: in which pieces, on how many streams, replayed or not."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from devabs.execution.cpp_call import CppCall
 from devabs.execution.job import enclosing
 from devabs.execution.loans import Saved
 from devabs.execution.plans import Plans
 from devabs.execution.program_job import ProgramJob
 from devabs.execution.replay import Replayer
 from devabs.execution.session import Session
-from devabs.frontend import index_checks, own_kernels
-from devabs.frontend.inductor import Lowered
+from devabs.frontend import own_kernels
+from devabs.frontend.tensors import check_indices
 from devabs.graph.dependences import has_branches
 from devabs.graph.pieces import Piece, split
 from devabs.graph.program import Program
@@ -28,14 +28,17 @@ Run = Callable[[list[Any], Session], Sequence[Any]]
 class Graph:
     """One of Inductor's graphs as we have read it."""
 
-    lowered: Lowered
+    source: str | None  # Inductor's, which an exported graph has left behind
     program: Program
     namespace: Mapping[str, Any]
     device: torch.device
     aligned: frozenset[str]
-    layouts: own_kernels.Layouts
+    layouts: own_kernels.Layouts | None  # None once its kernels are settled
     returns_flag: bool  # its last result says whether its indices were in range
     saved: Saved
+    persistent: frozenset[int]  # parameters and buffers
+    is_backward: bool = False
+    measurements: Mapping[str, Mapping[str, Any]] | None = None  # an exported graph's, by its pieces' fingerprints
     plans: dict[tuple[Any, ...], Plans] = field(default_factory=dict)
 
 
@@ -62,24 +65,37 @@ def _can_replay(session: Session, ops: DeviceOpOverrides, program: Program) -> b
 def _plans(graph: Graph, ops: DeviceOpOverrides, index: int, piece: Piece, number: int, rewrites: bool) -> Plans:
     key = ops, ops.generation, piece.program is graph.program, number, rewrites
     if key not in graph.plans:
-        program, functions = piece.program, dict[str, Any]()
-        if rewrites:
-            program, functions = own_kernels.rewrite(
-                program,
-                graph.layouts,
-                graph.device.type,
-                lambda operator, calls, options: ops.own_kernel(operator, calls, options, index),
-                early=bool(ops.kernel_prologue(index)),
-            )
-        graph.plans[key] = Plans(program, {**graph.namespace, **functions}, ops, graph.lowered.source)
+        program, own = with_own_kernels(graph, piece, ops, index) if rewrites else (piece.program, {})
+        functions = {name: kernel.function for name, kernel in own.items()}
+        graph.plans[key] = Plans(program, {**graph.namespace, **functions}, ops, graph.source)
+        if graph.measurements:
+            graph.plans[key].measurements.update(graph.measurements.get(fingerprint(program), {}))
     return graph.plans[key]
+
+
+def fingerprint(program: Program) -> str:
+    """Names a program in an exported file, so it must stay the same in later releases."""
+    return hashlib.sha256("\n".join(line for launch in program.launches for line in launch.code).encode()).hexdigest()
+
+
+def with_own_kernels(
+    graph: Graph, piece: Piece, ops: DeviceOpOverrides, index: int
+) -> tuple[Program, dict[str, own_kernels.OwnKernel]]:
+    # Launched from Python one by one, a Triton kernel costs the host more than it saves the device.
+    if graph.layouts is None or not piece.capturable or "own_kernels" not in ops.capabilities:
+        return piece.program, {}
+    return own_kernels.rewrite(
+        piece.program,
+        graph.layouts,
+        graph.device.type,
+        lambda operator, calls, options: ops.own_kernel(operator, calls, options, index),
+        early=bool(ops.kernel_prologue(index)),
+    )
 
 
 def _bind_piece(graph: Graph, session: Session, ops: DeviceOpOverrides, index: int, piece: Piece, number: int) -> Run:
     options, capabilities, is_whole = session.options, ops.capabilities, piece.program is graph.program
-    # Launched from Python one by one, a Triton kernel costs the host more than it saves the device.
-    rewrites = piece.capturable and options.own_kernels and "own_kernels" in capabilities
-    plans = _plans(graph, ops, index, piece, number, rewrites)
+    plans = _plans(graph, ops, index, piece, number, options.own_kernels and piece.capturable)
     limits = [options.stream_limit(ops, False), options.stream_limit(ops, True)]
     if piece.capturable and "multi_stream_capture" not in capabilities:
         why, limits[1] = f"the {ops.name} backend captures one stream only", 1
@@ -90,8 +106,12 @@ def _bind_piece(graph: Graph, session: Session, ops: DeviceOpOverrides, index: i
     if branches and limits[piece.capturable] == 1:
         session.fall_back("one stream", why)
 
-    inputs, wants_cpp = list(enumerate(piece.program.inputs)), options.wrapper == "cpp"
-    persistent = {graph.program.inputs[position] for position in graph.lowered.persistent}
+    inputs, in_cpp = list(enumerate(piece.program.inputs)), None
+    if options.wrapper == "cpp" and graph.source and piece.program.launches:
+        from devabs.execution.cpp_call import CppCall  # it imports Inductor, which a loaded export does without
+
+        in_cpp = CppCall(plans, graph.source, ops, index, session)
+    persistent = {graph.program.inputs[position] for position in graph.persistent}
     job = ProgramJob(
         plans,
         ops,
@@ -103,9 +123,9 @@ def _bind_piece(graph: Graph, session: Session, ops: DeviceOpOverrides, index: i
         flagged=is_whole and graph.returns_flag,
         # Where launches are queued, each replay runs the operators again, and they allocate anew.
         lendable=functools.partial(graph.saved.lendable, graph.program, piece.program, ops.queues_on_host),
-        gradients=graph.lowered.is_backward,
+        gradients=graph.is_backward,
         tunes=branches and options.streams == "auto" and limits[1] > 1 and not ops.queues_on_host,
-        in_cpp=CppCall(plans, graph.lowered, ops, index, session) if wants_cpp and piece.program.launches else None,
+        in_cpp=in_cpp,
     )
     if piece.program.launches or is_whole:
         session.shown[id(graph), number] = functools.partial(job.shown, piece.capturable)
@@ -142,7 +162,7 @@ def _checked(unchecked: Run, count: int) -> Run:
     def run(args: list[Any], session: Session) -> Sequence[Any]:
         results = unchecked(args, session)
         if len(results) == count:  # a replay has asserted it already, in the graph's own memory
-            index_checks.check(results[-1])
+            check_indices(results[-1])
             return results[:-1]
         return results
 

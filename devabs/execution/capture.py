@@ -15,8 +15,7 @@ from devabs.execution.lanes import Lane
 from devabs.execution.loans import lent_storages
 from devabs.execution.outputs import Outputs, input_storages
 from devabs.execution.side_streams import side_streams
-from devabs.frontend import index_checks
-from devabs.frontend.tensors import copier, device_tensors, flat, is_dense, same_addresses, unfilled_like
+from devabs.frontend.tensors import check_indices, copier, device_tensors, flat, is_dense, same_addresses, unfilled_like
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
@@ -146,7 +145,7 @@ class Capture:
         made = self._results if self._outputs else self._results.check()
         outputs = self._outputs or self._recipe(made)
         if self._job.flagged:
-            index_checks.check(made[-1])
+            check_indices(made[-1])
         if self._written:
             # Through .data: whoever compiled the write has already counted it in the tensor's version.
             targets = [self._side(position, args[position].data) for position in self._written]

@@ -1,5 +1,6 @@
 """Runs a plan through its C++ wrapper, where it is not replayed."""
 
+import ast
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,7 +17,8 @@ from devabs.frontend.binaries import LoadedKernel
 from devabs.frontend.cpp.linking import link
 from devabs.frontend.cpp.scalars import Untranslatable
 from devabs.frontend.cpp.statements import translate
-from devabs.frontend.inductor import Lowered, cache_folder
+from devabs.frontend.inductor import cache_folder
+from devabs.frontend.kernels import cpp_kernels
 from devabs.graph.plan import Plan
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.streams import id_of, wrap_stream
@@ -35,9 +37,9 @@ def check_backend(ops: DeviceOpOverrides) -> None:
 class CppCall:
     """Takes a Python wrapper's place. Where it cannot, it says why, and gives that wrapper back."""
 
-    def __init__(self, plans: Plans, lowered: Lowered, ops: DeviceOpOverrides, index: int, session: Session) -> None:
+    def __init__(self, plans: Plans, source: str, ops: DeviceOpOverrides, index: int, session: Session) -> None:
         check_backend(ops)
-        self._plans, self._lowered, self._ops, self._index = plans, lowered, ops, index
+        self._plans, self._source, self._ops, self._index = plans, source, ops, index
         self._session = weakref.ref(session)
 
     def __call__(self, python: Wrapper, args: list[Any], tuned: bool) -> Wrapper | None:
@@ -66,7 +68,7 @@ class CppCall:
                     return f"the {ops.name} backend cannot launch a Triton kernel's binary"
                 program, binaries = triton_binaries.with_binaries(program, namespace)
                 namespace |= {name: LoadedKernel(binary, ops, self._index) for name, binary in binaries.items()}
-            translation = translate(program, namespace, self._lowered.cpp_kernels, args)
+            translation = translate(program, namespace, cpp_kernels(ast.parse(self._source)), args)
             source = emit_cpp(Plan(program, python.plan.steps), translation.text, ops)
             with tempfile.TemporaryDirectory() as scratch:
                 call = link(source, translation, table_of(ops), (cache_folder() or Path(scratch)) / "devabs")

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import devabs.graph
-from devabs.frontend.inductor import cache_folder
 
 log = logging.getLogger("devabs")
 
@@ -30,13 +29,15 @@ def _version() -> str:
 
 
 def _path(key: str) -> Path | None:
+    from devabs.frontend.inductor import cache_folder  # not above, since a loaded export does without Inductor
+
     folder = cache_folder()
     return folder and folder / "devabs" / digest(key, _version())
 
 
-def load(key: str) -> Any:
+def load(key: str | None) -> Any:
     """Return what was stored, or None."""
-    if (path := _path(key)) is None or not path.exists():
+    if key is None or (path := _path(key)) is None or not path.exists():
         return None
     try:
         checksum, _, text = path.read_bytes().partition(b"\n")
@@ -49,8 +50,8 @@ def load(key: str) -> Any:
     return json.loads(text)
 
 
-def store(key: str, value: Any) -> None:
-    if (path := _path(key)) is None:
+def store(key: str | None, value: Any) -> None:
+    if key is None or (path := _path(key)) is None:
         return
     text = json.dumps(value, separators=(",", ":")).encode()
     try:

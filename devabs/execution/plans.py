@@ -31,12 +31,17 @@ class Wrapper(NamedTuple):
 
 
 class Plans:
-    """Shared between the functions that share the program. ``origin`` names its kernels and the device."""
+    """Shared between the functions that share the program.
 
-    def __init__(self, program: Program, namespace: Mapping[str, Any], ops: DeviceOpOverrides, origin: str) -> None:
+    ``origin`` names its kernels and the device, on disk. With None, nothing is read from there or written.
+    """
+
+    def __init__(
+        self, program: Program, namespace: Mapping[str, Any], ops: DeviceOpOverrides, origin: str | None
+    ) -> None:
         self.program, self.namespace, self._ops, self._origin = program, namespace, ops, origin
         self._wrappers: dict[tuple[Any, ...], Wrapper] = {}
-        self._measured: dict[str, Any] = {}
+        self.measurements: dict[str, Any] = {}
         self.in_cpp: dict[tuple[str, int], Wrapper | str] = {}  # by Python source and device: its twin, or why not
 
     @functools.cached_property
@@ -49,12 +54,15 @@ class Plans:
 
     def measured(self, what: str, measure: Callable[[], Any] | None = None) -> Any:
         """Return a measurement that any process has made, else make it, else return None."""
-        if self._measured.get(what) is None and (measure or what not in self._measured):
-            found = disk.load(key := disk.digest(self._key, what))
+        if self.measurements.get(what) is None and (measure or what not in self.measurements):
+            found = disk.load(key := self._key_of(what))
             if found is None and measure:
                 disk.store(key, found := measure())
-            self._measured[what] = found
-        return self._measured[what]
+            self.measurements[what] = found
+        return self.measurements[what]
+
+    def _key_of(self, *parts: object) -> str | None:
+        return None if self._origin is None else disk.digest(self._key, *parts)
 
     def wrapper(self, limit: int, captured: bool, strategy: Strategy = "program order") -> Wrapper:
         limit, strategy = (1, "program order") if limit == 1 or strategy == "one stream" else (limit, strategy)
@@ -73,7 +81,7 @@ class Plans:
 
     def _plan(self, limit: int, captured: bool, strategy: Strategy) -> Plan:
         costs = None if strategy == "program order" else self.measured("costs")
-        key = disk.digest(self._key, limit, captured, strategy, costs, self._ops.queues_on_host)
+        key = self._key_of(limit, captured, strategy, costs, self._ops.queues_on_host)
         if (stored := disk.load(key)) is not None:
             plan = Plan(self.program, tuple(_STEPS[kind](*fields) for kind, *fields in stored))
             verify(plan)

@@ -69,7 +69,7 @@ class GraphRunner:
         """Whether it has no effect but its results, whatever its inputs hold. Known once it has run."""
         return self._graph is not None and self._graph.program.is_harmless() and not self._graph.returns_flag
 
-    def _read(self, args: list[Any]) -> Graph:
+    def read(self, args: list[Any]) -> Graph:
         if self._graph is None or self._declared != declarations.current():
             lowered, self._declared = self.lowered, declarations.current()
             reading = lowered.read(args)
@@ -83,7 +83,8 @@ class GraphRunner:
             namespace = {**(lowered.namespace or {}), **self._bodies(reading.calls)}
             layouts = input_layouts(program, args)
             self._graph = Graph(
-                lowered, program, namespace, lowered.device(args), aligned, layouts, returns_flag, self.saved
+                *(lowered.source, program, namespace, lowered.device(args), aligned, layouts, returns_flag),
+                *(self.saved, lowered.persistent, lowered.is_backward),
             )
         return self._graph
 
@@ -93,7 +94,7 @@ class GraphRunner:
     def _bind(self, session: Session, chosen: DeviceOpOverrides | None, args: list[Any]) -> Run:
         session.graphs.add(self)
         try:
-            graph = self._read(args)
+            graph = self.read(args)
         except Unreadable as reason:
             return self._stock(session, f"Inductor's own wrapper runs, because {reason}")
         kind = graph.device.type

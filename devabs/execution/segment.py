@@ -1,6 +1,7 @@
 """A graph with no stream operations, compiled by AOTAutograd and Inductor."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,8 +32,10 @@ class Segment:
         options: Mapping[str, Any],
         home: Home,
         defer_checks: bool = False,
+        new_runner: Callable[[Lowered], GraphRunner] | None = None,
     ) -> None:
         self._options, self._home = options, home
+        self._new_runner = new_runner or functools.partial(GraphRunner, home=home)
         self.runners: list[GraphRunner] = []
         self._module = _copied(module)
         prologue = _prologue_for(inputs)
@@ -43,7 +46,7 @@ class Segment:
         self._overlap = Overlap(self.written, self._symbolic)
 
     def _runner(self, lowered: Lowered) -> GraphRunner:
-        self.runners.append(GraphRunner(lowered, self._home))
+        self.runners.append(self._new_runner(lowered))
         return self.runners[-1]
 
     @property

@@ -1,8 +1,16 @@
-"""A device's kernel as a binary, which can be launched with neither Triton nor Inductor."""
+"""Kernels as binaries, which can be launched with neither Triton nor Inductor."""
 
 import ctypes
+import hashlib
+import importlib.util
+import os
+import tempfile
+from collections.abc import Callable
 from ctypes import c_uint, c_void_p
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from devabs.errors import DeviceError
 from devabs.overrides import DeviceOpOverrides
@@ -25,6 +33,22 @@ class Binary(NamedTuple):
     threads: int
     shared: int  # bytes
     parameters: str
+
+
+_libraries: dict[str, Callable[..., None]] = {}
+
+
+def load_library(image: bytes) -> Callable[..., None]:
+    """The kernel in one of Inductor's C++ libraries, which is a Python extension."""
+    if (key := hashlib.sha256(image).hexdigest()[:32]) not in _libraries:
+        reader = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+        os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(reader)  # as Inductor passes it
+        with tempfile.TemporaryDirectory(prefix="devabs-") as scratch:
+            (path := Path(scratch, f"{key}.so")).write_bytes(image)
+            spec: Any = importlib.util.spec_from_file_location(f"{key}.kernel", path)
+            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        _libraries[key] = module.kernel
+    return _libraries[key]
 
 
 class LoadedKernel:

@@ -7,11 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch._dynamo import trace_rules
 from torch._dynamo.convert_frame import has_tensor_in_frame
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
 from torch._inductor.exc import InvalidCxxCompiler
 
-from devabs.errors import CompileError, DevabsError
+from devabs.errors import CompileError, DevabsError, ExportError
 
 
 class Watcher(Protocol):
@@ -34,6 +35,26 @@ def optimize(fn: Any, backend: Any, fullgraph: bool, dynamic: bool | None, watch
     context.callback = _Gate(context.callback, watcher)
     compiled = context(fn)
     return compiled.forward if isinstance(fn, torch.nn.Module) else compiled
+
+
+def whole(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+    """``fn`` as one graph of fixed sizes, in a frame of its own, so that Dynamo's cache for ``fn`` is left alone."""
+    optimized = torch._dynamo.optimize(backend, nopython=True, dynamic=False)(
+        eval("lambda fn: lambda *args, **kwargs: fn(*args, **kwargs)", {"__name__": "exported"})(fn)
+    )
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return optimized(*args, **kwargs)
+        except Unsupported as error:
+            problem = f"This function cannot be exported as one graph: {_headline(str(error))}"
+            raise ExportError(f"{problem}. Make it compile with fullgraph=True.") from error
+        except Exception as error:
+            if (ours := _ours(error)) is error:
+                raise
+            raise ours from ours.__cause__
+
+    return run
 
 
 class _Gate:

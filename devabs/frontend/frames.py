@@ -6,7 +6,6 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
-from torch._dynamo.utils import orig_code_map
 
 _TORCH = os.path.dirname(torch.__file__)
 # These only pass the call on. A module that has hooks goes through another function.
@@ -34,6 +33,8 @@ class Route(NamedTuple):
 
 def straight_route(runner: FrameType, top: int) -> Route | None:
     """Dynamo's code for a frame calls its graph before anything else, so there must be one such and no other."""
+    from torch._dynamo.utils import orig_code_map  # not above, since a loaded export does without Dynamo
+
     frame: FrameType | None = runner
     stack = []
     while frame is not None and id(frame) != top:

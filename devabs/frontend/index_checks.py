@@ -14,19 +14,16 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 
 from devabs.frontend import facts
+from devabs.frontend.tensors import check_indices
 from devabs.graph.program import Program
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def check(in_range: torch.Tensor) -> None:
-    torch._assert_async(in_range, "index out of bounds in an embedding, a gather or an indexing expression")
-
-
 # Declared to write its argument, so that no pass takes it for dead code.
 _library = torch.library.Library("devabs", "FRAGMENT")
 _library.define("check_indices(Tensor(a!) in_range) -> ()")
-_library.impl("check_indices", check, "CompositeExplicitAutograd")
+_library.impl("check_indices", check_indices, "CompositeExplicitAutograd")
 _library.impl("check_indices", lambda in_range: None, "Meta")
 
 

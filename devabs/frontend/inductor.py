@@ -1,6 +1,5 @@
 """Runs AOTAutograd and Inductor, and takes the place of each wrapper that they make."""
 
-import ast
 import functools
 import inspect
 import re
@@ -19,7 +18,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from devabs.errors import UsageError
-from devabs.frontend import facts, index_checks, kernels, prologue
+from devabs.frontend import facts, index_checks, prologue
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.reader import Reading, read
 
@@ -61,10 +60,6 @@ class Lowered:
         if len(accelerators) > 1:
             raise Unreadable(f"it spans the devices {', '.join(sorted(map(str, accelerators)))}")
         return accelerators.pop() if accelerators else torch.device("cpu")
-
-    @property
-    def cpp_kernels(self) -> dict[str, kernels.Kernel]:
-        return kernels.cpp_kernels(ast.parse(self.source))
 
     def body(self, name: str) -> "Lowered":
         """A function that this one calls for a branch, a loop or a shared region."""

@@ -26,6 +26,11 @@ _CHECKS = ("assert_size_stride", "assert_tensor_metadata")
 _PLAIN = {"alpha": 1, "beta": 1, "dilation": (1, 1), "transposed": False, "output_padding": (0, 0), "groups": 1}
 
 
+class OwnKernel(NamedTuple):
+    function: Callable[..., object]
+    calls: list[tuple[torch.Tensor, ...]]  # its arguments' layouts
+
+
 @dataclass(frozen=True)
 class _Call:
     operator: str
@@ -46,7 +51,7 @@ def input_layouts(program: Program, args: Sequence[object]) -> Layouts:
 
 def rewrite(
     program: Program, inputs: Layouts, device_type: str, offer: Offer, early: bool
-) -> tuple[Program, dict[str, Any]]:
+) -> tuple[Program, dict[str, OwnKernel]]:
     """Return the program with the launches that ``offer`` takes replaced, and the functions that it now calls."""
     layouts, calls = dict(inputs), dict[int, _Call]()
     for name, allocation in program.allocations.items():
@@ -68,11 +73,13 @@ def rewrite(
                 launches[index] = replace(launch, defines=(), uses=launch.uses | {name})
     program = replace(program, launches=tuple(launches), allocations=allocations)
 
-    merged, functions = {}, dict[str, Any]()
+    merged, functions = {}, dict[str, OwnKernel]()
     for siblings in batching.by_depth(program, calls):
         for group, function in _groups(siblings, calls, offer):
             operator, count = calls[group[0]].operator, len(group)
-            functions[name := f"own_{operator}{len(functions)}"] = function
+            functions[name := f"own_{operator}{len(functions)}"] = OwnKernel(
+                function, [calls[m].tensors for m in group]
+            )
             code = f"{name}({', '.join('(' + ', '.join(calls[member].operands) + ')' for member in group)})"
             label = f"{count} own {operator}s" if count > 1 else f"own {operator}"
             launch = batching.combined([launches[member] for member in group], label, code)

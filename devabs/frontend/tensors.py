@@ -1,5 +1,6 @@
 """Fast paths and facts about tensors that only torch's private API offers."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch._C import _functorch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 ALIGNMENT = 16  # bytes; Triton kernels are specialised on it
+_NOTHING = contextlib.nullcontext()
 
 reinterpret: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
@@ -57,6 +59,15 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Return a test that its arguments are like these in all but their values, under the same dispatch modes."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def check_indices(in_range: torch.Tensor) -> None:
+    torch._assert_async(in_range, "index out of bounds in an embedding, a gather or an indexing expression")
+
+
+def plain_modes() -> contextlib.AbstractContextManager[Any]:
+    """A context without autocast, which a compiled graph has already applied."""
+    return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else _NOTHING
 
 
 def is_persistent(tensor: torch.Tensor) -> bool:

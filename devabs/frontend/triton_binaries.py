@@ -1,9 +1,12 @@
 """Takes the binaries out of Triton kernels that have run, and writes their launches for ``LoadedKernel``."""
 
 import ast
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from torch._inductor.runtime import runtime_utils, triton_heuristics
 
 from devabs.frontend.binaries import Binary
 from devabs.frontend.expressions import Substitute, callee
+from devabs.frontend.own_kernels import OwnKernel
 from devabs.graph.program import RAW_STREAM, Program
 
 _LETTERS = {"i8": "b", "i16": "h", "i32": "i", "i64": "q", "u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
@@ -35,7 +39,7 @@ def with_binaries(program: Program, namespace: Mapping[str, Any]) -> tuple[Progr
         match ast.parse(launch.code[0]).body:
             case [ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "run"), arguments, [ast.keyword("stream")]))]:
                 binaries[f"{name}_binary"], passed = _tuned(name, namespace[name], arguments)
-                launches[number] = replace(launch, code=(launch_text(f"{name}_binary", passed), *launch.code[1:]))
+                launches[number] = replace(launch, code=(_launch_text(f"{name}_binary", passed), *launch.code[1:]))
             case statements:
                 raise NoBinary(
                     f"{callee(getattr(statements[0], 'value', statements[0])) or launch.name} is no plain launch"
@@ -43,26 +47,85 @@ def with_binaries(program: Program, namespace: Mapping[str, Any]) -> tuple[Progr
     return replace(program, launches=tuple(launches)), binaries
 
 
-def launch_text(name: str, arguments: Sequence[str]) -> str:
+def with_own_binaries(program: Program, own: Mapping[str, OwnKernel], prefix: str) -> tuple[Program, dict[str, Binary]]:
+    """The same for a backend's own kernels, each of which must be one launch of a Triton kernel."""
+    launches, binaries = list(program.launches), dict[str, Binary]()
+    for number, launch in enumerate(launches):
+        if (name := launch.code[0].partition("(")[0]) in own:
+            written: Any = ast.parse(launch.code[0], mode="eval").body
+            operands = zip(chain(*own[name].calls), chain(*(group.elts for group in written.args)), strict=True)
+            texts = {id(tensor): ast.unparse(operand) for tensor, operand in operands}
+            binaries[target := f"{prefix}_{name}"], passed = _own(launch.name, own[name], texts)
+            launches[number] = replace(launch, code=(_launch_text(target, passed),))
+    return replace(program, launches=tuple(launches)), binaries
+
+
+_watched: ContextVar[list[Any] | None] = ContextVar("devabs_triton_launches", default=None)
+
+
+@functools.cache
+def _watch_launches() -> None:
+    from triton.runtime.jit import JITFunction
+
+    original = JITFunction.run
+
+    @functools.wraps(original)
+    def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        watched = _watched.get()
+        compiled = original(self, *args, grid=grid, warmup=warmup or watched is not None, **kwargs)
+        if watched is not None:
+            watched.append((compiled, grid, dict(zip(self.arg_names, args)) | kwargs))
+        return compiled
+
+    JITFunction.run = run
+
+
+def _own(name: str, kernel: OwnKernel, texts: Mapping[int, str]) -> tuple[Binary, list[str]]:
+    """Call it on tensors without memory, with Triton's launches compiled and not run."""
+    _watch_launches()
+    token = _watched.set(watched := list[Any]())
+    try:
+        kernel.function(*kernel.calls)
+    finally:
+        _watched.reset(token)
+    if len(watched) != 1 or callable(watched[0][1]):
+        raise NoBinary(f"{name} is not one Triton launch on a fixed grid; own_kernels=False does without it")
+    compiled, grid, values = watched[0]
+
+    def flattened(kind: Any, value: Any) -> Iterator[tuple[str, str]]:
+        if isinstance(kind, tuple):
+            yield from chain.from_iterable(map(flattened, kind, value))
+        elif kind != "constexpr":
+            if not isinstance(value, int | float) and id(value) not in texts:
+                raise NoBinary(f"{name} passes its kernel a tensor of its own; own_kernels=False does without it")
+            yield kind, texts.get(id(value)) or repr(value)
+
+    kept = [pair for key, kind in compiled.src.signature.items() for pair in flattened(kind, values.get(key))]
+    binary = _binary_of(compiled, [kind for kind, _ in kept])
+    passed = [*map(str, (*grid, 1, 1)[:3]), *(text for _, text in kept)]
+    return binary, passed + ["None"] * (len(binary.parameters) - len(kept))
+
+
+def _launch_text(name: str, arguments: Sequence[str]) -> str:
     return f"{name}({', '.join(arguments)}, stream={RAW_STREAM})"
 
 
 def _tuned(name: str, kernel: Any, arguments: list[ast.expr]) -> tuple[Binary, list[str]]:
     """The binary that autotuning chose, and the grid and the parameters for these arguments."""
     launchers: list[Any] = getattr(kernel, "launchers", [])
-    results = [r for r in kernel.compile_results if _key(r) == launchers[0].cache_hash] if len(launchers) == 1 else []
-    if not results:
-        raise NoBinary(f"{name} has not settled on one of the binaries that it began with")
-    (launcher,), meta, compiled = launchers, results[0].compile_meta, results[0].kernel
+    if len(launchers) != 1:
+        raise NoBinary(f"{name} has not settled on one binary")
+    launcher, meta = launchers[0], kernel.triton_meta
+    compiled = launcher.__globals__.get("bin") or getattr(launcher.__globals__.get("runner"), "__self__", None)
     names = list(inspect.signature(launcher).parameters)[:-1]
-    if len(names) != len(arguments) or meta.get("device_type") != "cuda":
+    if compiled is None or len(names) != len(arguments) or kernel.device_props.type != "cuda":
         raise NoBinary(f"{name} is launched in a way that only Inductor knows")
     values = dict(zip(names, arguments))
 
     def written(expression: object) -> ast.expr:
         return Substitute(values).visit(ast.parse(str(expression), mode="eval").body)
 
-    grid = triton_heuristics.GridExpr.from_meta(results[0].inductor_meta, launcher.config)
+    grid = triton_heuristics.GridExpr.from_meta(kernel.inductor_meta, launcher.config)
     for line in grid.prefix:
         target, is_plain, expression = line.partition(" = ")
         if not (is_plain and target.isidentifier()):
@@ -72,9 +135,10 @@ def _tuned(name: str, kernel: Any, arguments: list[ast.expr]) -> tuple[Binary, l
         key: kind for key, kind in meta["signature"].items() if kind != "constexpr" and key not in meta["constants"]
     }
     if hasattr(compiled, "asm"):
-        binary = binary_of(compiled, list(kept.values()))
+        binary = _binary_of(compiled, list(kept.values()))
     else:  # Inductor's own form, for a kernel that needs nothing but a plain launch
-        path = Path(runtime_utils.triton_cache_dir(meta.get("device") or 0), _key(results[0]), f"{compiled.name}.cubin")
+        folder = runtime_utils.triton_cache_dir(kernel.device_props.index or 0)
+        path = Path(folder, launcher.cache_hash, f"{compiled.name}.cubin")
         if not path.exists():
             raise NoBinary(f"the binary of {name} is no longer in Triton's cache")
         parameters = _letters(name, kept.values()) + "P" * (compiled.has_global_scratch + compiled.has_profile_scratch)
@@ -83,11 +147,7 @@ def _tuned(name: str, kernel: Any, arguments: list[ast.expr]) -> tuple[Binary, l
     return binary, passed + ["None"] * (len(binary.parameters) - len(kept))
 
 
-def _key(result: Any) -> str:
-    return runtime_utils.triton_hash_to_path_key(result.kernel.hash)
-
-
-def binary_of(compiled: Any, types: Sequence[str]) -> Binary:
+def _binary_of(compiled: Any, types: Sequence[str]) -> Binary:
     """For Triton's ``CompiledKernel``. Its last parameters are for scratch memory, which it must not need."""
     meta = compiled.metadata
     scratch = [getattr(meta, name) for name in ("global_scratch_size", "profile_scratch_size") if hasattr(meta, name)]

@@ -1,0 +1,1 @@
+"""Ahead of time: ``export`` and ``load``. Loading imports neither Dynamo nor Inductor."""

@@ -1,0 +1,184 @@
+"""What ``devabs.load`` returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from devabs.aot import structure
+from devabs.aot.contents import DEVICE, Contents
+from devabs.aot.file import Stored, checked_path
+from devabs.errors import DeviceError, ExportError, UsageError
+from devabs.execution.binding import Graph, bind
+from devabs.execution.loans import Saved
+from devabs.execution.options import Options
+from devabs.execution.overlap import Overlap
+from devabs.execution.report import Stats
+from devabs.execution.session import Session
+from devabs.frontend import imports
+from devabs.frontend.binaries import LoadedKernel, load_library
+from devabs.frontend.tensors import ALIGNMENT, plain_modes
+from devabs.overrides import DeviceOpOverrides
+from devabs.runtime import device as devices
+from devabs.runtime.opaque import opaque
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def load_file(path: object, device: devices.DeviceLike, options: Options) -> "Loaded":
+    stored = Stored(checked_path(path))
+    if device is None and devices.default_backend().info.torch_device != stored.torch_device:
+        device = stored.contents.backend
+    ops, index = devices.resolve(device)
+    if ops.info.torch_device != stored.torch_device:
+        raise DeviceError(
+            f"{path} was exported for {stored.contents.backend}, and cannot run on {ops.name}. "
+            f"Load it there, or export it again with device={ops.name!r}."
+        )
+    with torch.inference_mode(False):
+        weights = stored.weights(devices.name_of(ops, index).torch_device)
+    return Loaded(stored.contents, weights, ops, index, Options(stored.contents.streams, options.replay))
+
+
+def _namespace(contents: Contents, ops: DeviceOpOverrides, index: int) -> dict[str, Any]:
+    if missing := [name for name in contents.operators if not imports.is_registered(name)]:
+        raise ExportError(f"The function calls {', '.join(missing)}. First import the code that registers that.")
+    if contents.binaries and "binary_kernels" not in ops.capabilities:
+        raise DeviceError(f"The {ops.name!r} backend has no load_kernel hook. Load the file on {contents.backend}.")
+    try:
+        kernels = {binary: LoadedKernel(binary, ops, index) for binary in set(contents.binaries.values())}
+        return {
+            **imports.resolve(contents.imports),
+            **{name: load_library(image) for name, image in contents.libraries.items()},
+            **{name: kernels[binary] for name, binary in contents.binaries.items()},
+        }
+    except (OSError, ImportError) as error:
+        problem = f"The file's kernels cannot be loaded on {ops.name}:{index}: {error}"
+        raise ExportError(f"{problem}. Export it again on this kind of device.") from error
+
+
+@opaque
+class Loaded:
+    """An exported function. It is called as the original was, with tensors of the same shapes and dtypes."""
+
+    def __init__(
+        self, contents: Contents, weights: list[torch.Tensor], ops: DeviceOpOverrides, index: int, options: Options
+    ) -> None:
+        self._contents, self._weights, self._ops, self._index = contents, weights, ops, index
+        self._place = place = devices.name_of(ops, index).torch_device
+        program, count = contents.program, len(contents.inputs)
+        may_be_misaligned = [not layout.on_host for layout in contents.inputs]
+        may_be_misaligned += [not tensor.is_cpu and bool(tensor.data_ptr() % ALIGNMENT) for tensor in weights]
+        taken = {position: number for position, number in enumerate(contents.arguments) if number is not None}
+        constants = {weight.variable: tensor for weight, tensor in zip(contents.weights, weights) if weight.variable}
+        self._graph = Graph(
+            source=None,
+            program=program,
+            namespace={**_namespace(contents, ops, index), **constants, DEVICE: place},
+            device=place,
+            aligned=frozenset(program.inputs[p] for p, number in taken.items() if may_be_misaligned[number]),
+            layouts=None,
+            returns_flag=contents.returns_flag,
+            saved=Saved(),
+            persistent=frozenset(position for position, number in taken.items() if number >= count),
+            measurements=contents.measurements,
+        )
+        self._arguments = [weights[n - count] if n is not None and n >= count else 0 for n in contents.arguments]
+        self._from_inputs = [(position, number) for position, number in taken.items() if number < count]
+        self._written = frozenset(taken[position] for position in program.written_inputs())
+        self._overlap = Overlap(self._written, symbolic=False)
+        self._places = [torch.device("cpu") if layout.on_host else place for layout in contents.inputs]
+        self._session = Session(options)
+        self._run = bind(self._graph, self._session, ops)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        contents, given = self._contents, list[tuple[Any, str]]()
+        positional, named = contents.given[1]
+        structure.take(positional, args, "args", given)
+        if kwargs or named[1]:
+            structure.take(named, kwargs, "kwargs", given)
+        inputs = [self._accepted(number, tensor, where) for number, (tensor, where) in enumerate(given)]
+        if self._written and self._overlap(inputs + self._weights):
+            raise UsageError("The function writes a tensor in place that overlaps another. Pass a clone() of one.")
+        arguments = self._arguments.copy()
+        for position, number in self._from_inputs:
+            arguments[position] = inputs[number]
+        with plain_modes():
+            results = self._run(arguments, self._session)
+        for number in self._written:
+            if number < len(inputs):
+                torch.autograd.graph.increment_version(inputs[number])
+        self._session.calls += 1
+        return structure.filled(contents.returned, [*inputs, *self._weights, *results])
+
+    def _accepted(self, number: int, tensor: Any, where: str) -> torch.Tensor:
+        """The input, or a copy in the layout that the kernels read."""
+        (dtype, shape, strides, _), place = self._contents.inputs[number], self._places[number]
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+            raise UsageError(f"{where} must be a plain, dense tensor, not a {type(tensor).__name__} of this kind.")
+        if tensor.dtype is not dtype or tensor.shape != shape:
+            raise UsageError(
+                f"{where} was exported with shape {shape} and {dtype}, and has {tuple(tensor.shape)} and "
+                f"{tensor.dtype}. Pass such a tensor, or export again for this one."
+            )
+        if tensor.device != place:
+            raise DeviceError(f"{where} is on {tensor.device}, not {place}. Move it with .to({str(place)!r}).")
+        if tensor.requires_grad:
+            if torch.is_grad_enabled():
+                raise UsageError(f"{where} requires grad, and an export has no backward. Call it in torch.no_grad().")
+            tensor = tensor.detach()
+        if tensor.stride() == strides and not (tensor.is_conj() or tensor.is_neg()):
+            return tensor
+        if all(size == 1 or ours == theirs for size, ours, theirs in zip(shape, strides, tensor.stride())):
+            if not (tensor.is_conj() or tensor.is_neg()):
+                return tensor.as_strided(shape, strides)
+        if number in self._written:
+            raise UsageError(f"{where} is written in place, so it needs the strides {strides}, not {tensor.stride()}.")
+        return torch.empty_strided(shape, strides, dtype=dtype, device=place).copy_(tensor)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Return the weights that the function reads, by name. They are the live tensors, not copies."""
+        return {name: tensor for weight, tensor in zip(self._contents.weights, self._weights) for name in weight.names}
+
+    def load_state_dict(self, state_dict: Mapping[str, torch.Tensor], strict: bool = True) -> None:
+        """Copy new weights in, on the current stream: all of them or, after an error, none.
+
+        With ``strict=False``, some may be left out. An unknown name is always an error.
+        """
+        own = self.state_dict()
+        if not isinstance(state_dict, Mapping):
+            raise UsageError(f"Pass a dict of tensors by name, not a {type(state_dict).__name__}.")
+        if unknown := [name for name in state_dict if name not in own and name not in self._contents.unused]:
+            raise UsageError(f"There is no weight {unknown[0]!r}. state_dict() has the names.")
+        missing = [w.names[0] for w in self._contents.weights if w.names and state_dict.keys().isdisjoint(w.names)]
+        if strict and missing:
+            raise UsageError(f"{missing[0]!r} is missing, of {len(missing)}. Add it, or pass strict=False.")
+        pairs = [_copy_of(name, own[name], new) for name, new in state_dict.items() if name in own]
+        with torch.no_grad():
+            for target, new in pairs:
+                target.copy_(new)
+
+    def stats(self) -> Stats:
+        """Return the counters, the fallbacks taken so far and the device memory held for replay."""
+        return self._session.stats()
+
+    def freeze(self) -> None:
+        """Capture nothing more."""
+        self._session.frozen = True
+
+    def release(self) -> None:
+        """Drop the captured graphs and their memory. Later calls capture again, unless frozen."""
+        self._session.release()
+
+
+def _copy_of(name: str, target: torch.Tensor, new: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The two sides of a copy that cannot fail."""
+    if not isinstance(new, torch.Tensor) or new.shape != target.shape or new.is_meta or new.layout != torch.strided:
+        got = f"{tuple(new.shape)} on {new.device}" if isinstance(new, torch.Tensor) else f"a {type(new).__name__}"
+        raise UsageError(f"{name!r} takes a dense tensor of shape {tuple(target.shape)}, not {got}.")
+    for dim, (size, stride) in enumerate(zip(target.shape, target.stride())):
+        if size > 1 and not stride:
+            if not torch.equal(new, new.narrow(dim, 0, 1).expand_as(new)):
+                raise UsageError(f"{name!r} was exported as a broadcast, so it must repeat along dimension {dim}.")
+            target, new = target.narrow(dim, 0, 1), new.narrow(dim, 0, 1)
+    return target, new

@@ -1,0 +1,106 @@
+"""Turns a graph that has run into a program that needs no compiler, with all that its code refers to."""
+
+import ast
+import builtins
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from devabs.aot.contents import DEVICE
+from devabs.aot.tracing import refusal
+from devabs.execution.binding import Graph, with_own_kernels
+from devabs.frontend import imports, kernels, triton_binaries
+from devabs.frontend.binaries import Binary
+from devabs.frontend.calls import look_up
+from devabs.frontend.expressions import names
+from devabs.graph.pieces import split
+from devabs.graph.program import RAW_STREAM, Launch, Program
+from devabs.overrides import DeviceOpOverrides
+
+
+@dataclass
+class Packed:
+    program: Program
+    binaries: dict[str, Binary] = field(default_factory=dict)
+    libraries: dict[str, bytes] = field(default_factory=dict)
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)
+    imports: dict[str, str] = field(default_factory=dict)
+    operators: set[str] = field(default_factory=set)
+
+
+def pack(graph: Graph, ops: DeviceOpOverrides, index: int, own_kernels: bool) -> Packed:
+    if any(hasattr(graph.namespace.get(name), "lowered") for name in names(_code(graph.program))):
+        raise refusal("it holds a torch.cond, a while_loop or a nested compile region", "Export each body by itself")
+    if triton_binaries.has_triton(graph.program) and "binary_kernels" not in ops.capabilities:
+        raise refusal(f"the {ops.name} backend has no load_kernel hook to launch its kernels with", "Use compile")
+    try:
+        packed = Packed(*triton_binaries.with_binaries(graph.program, graph.namespace))
+        if own_kernels and {"capture", "binary_kernels"} <= ops.capabilities:
+            _add_own_kernels(packed, graph, ops, index)
+    except triton_binaries.NoBinary as reason:
+        raise refusal(str(reason), "Leave out the option or the kernel that causes it") from reason
+    packed.program = _on_any_index(packed.program, graph.device)
+    _add_globals(packed, graph)
+    return packed
+
+
+def _add_own_kernels(packed: Packed, graph: Graph, ops: DeviceOpOverrides, index: int) -> None:
+    """Piece by piece, as ``compile`` does, since which calls share a launch decides their bits."""
+    launches, allocations = list[Launch](), dict(packed.program.allocations)
+    for piece in split(packed.program):
+        program, own = with_own_kernels(graph, piece, ops, index)
+        program, binaries = triton_binaries.with_own_binaries(program, own, f"own{len(launches)}")
+        launches += program.launches
+        allocations |= program.allocations
+        packed.binaries |= binaries
+    packed.program = replace(packed.program, launches=tuple(launches), allocations=allocations)
+
+
+def _code(program: Program) -> ast.Module:
+    lines = [line for launch in program.launches for line in launch.code]
+    allocations = [allocation.code for allocation in program.allocations.values()]
+    return ast.parse("\n".join([*program.prologue, *lines, *allocations, *program.results]))
+
+
+def _on_any_index(program: Program, place: torch.device) -> Program:
+    class Moved(ast.NodeTransformer):
+        def visit_Call(self, node: ast.Call) -> ast.AST:
+            spelled = ast.unparse(node).removeprefix("torch.") == f"device(type={place.type!r}, index={place.index})"
+            return ast.Name(DEVICE) if spelled else self.generic_visit(node)
+
+        def visit_keyword(self, node: ast.keyword) -> ast.AST:
+            spelled = node.arg == "device" and ast.unparse(node.value) == repr(str(place))
+            return ast.keyword("device", ast.Name(DEVICE)) if spelled else self.generic_visit(node)
+
+    def moved(code: str) -> str:
+        return ast.unparse(Moved().visit(ast.parse(code))) if "device" in code else code
+
+    return replace(
+        program,
+        launches=tuple(replace(launch, code=tuple(map(moved, launch.code))) for launch in program.launches),
+        allocations={name: replace(of, code=moved(of.code)) for name, of in program.allocations.items()},
+    )
+
+
+def _add_globals(packed: Packed, graph: Graph) -> None:
+    program, code = packed.program, _code(packed.program)
+    known = {*program.inputs, *program.allocations, *names(code, ast.Store), *packed.binaries, *vars(builtins)}
+    used = names(code) - known - {DEVICE, RAW_STREAM, "extern_kernels"}
+    for dotted in {ast.unparse(node) for node in ast.walk(code) if isinstance(node, ast.Attribute)}:
+        if re.fullmatch(r"extern_kernels\.\w+", dotted):
+            used.add(dotted)
+        elif operator := re.fullmatch(r"torch\.ops\.(\w+)\.(\w+)", dotted):
+            packed.operators.add(f"{operator[1]}::{operator[2]}")
+    for name in sorted(used):
+        value: Any = look_up(name, graph.namespace)
+        if isinstance(value, torch.Tensor):
+            packed.constants[name] = value
+        elif name.startswith("cpp_") and (library := kernels.library_of(value)):
+            packed.libraries[name] = Path(library).read_bytes()
+        elif value is not None and (path := imports.locate(name, value)):
+            packed.imports[name] = path
+        else:
+            raise refusal(f"its wrapper uses {name}, which a file cannot hold", "Use compile")

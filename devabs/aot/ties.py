@@ -1,0 +1,38 @@
+"""What an exported file's code was built for, and whether this process is that."""
+
+import re
+import sys
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# Features of a processor that a compiler uses under -march=native.
+_INSTRUCTIONS = re.compile(
+    r"s?sse.*|pni|avx.*|amx.*|fma4?|f16c|bmi\d|abm|popcnt|movbe|gfni|xop|tbm|asimd.*|s[vm]e.*|fphp|bf16|i8mm|atomics"
+)
+
+
+def _instructions() -> list[str]:
+    listing = Path("/proc/cpuinfo")
+    line = re.search(r"^(flags|Features)\s*:(.*)", listing.read_text(), re.MULTILINE) if listing.exists() else None
+    return sorted(filter(_INSTRUCTIONS.fullmatch, line[2].split())) if line else []
+
+
+def ties(has_host_code: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {"torch": ".".join(torch.__version__.split(".")[:2])}
+    if has_host_code:
+        python = f"{sys.version_info.major}.{sys.version_info.minor}"
+        found |= {"Python": python, "platform": sysconfig.get_platform(), "instructions": _instructions()}
+    return found
+
+
+def broken_tie(stored: Mapping[str, Any]) -> str | None:
+    here = ties("instructions" in stored)
+    for name in ("torch", "Python", "platform"):
+        if stored.get(name) != here.get(name):
+            return f"was exported for {name} {stored.get(name)}, and this is {here.get(name)}"
+    missing = sorted(set(stored.get("instructions", ())) - set(here.get("instructions", ())))
+    return f"has kernels for a processor with {', '.join(missing)}, which this one lacks" if missing else None

@@ -1,0 +1,129 @@
+"""Compiles a function as ``compile`` does, and watches a call to learn which tensor is which.
+
+Whatever Python does around the graph is not in the file. So the call is made twice, and anything that the two do
+differently, or that the graph does not account for, is refused.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from devabs.errors import ExportError
+from devabs.execution.backend import may_be_guessed
+from devabs.execution.binding import Graph
+from devabs.execution.options import Options
+from devabs.execution.runner import GraphRunner
+from devabs.execution.segment import Segment
+from devabs.execution.session import Home
+from devabs.frontend import cutting, dynamo, facts, freezing, markers
+from devabs.frontend.control_flow import holds_markers
+from devabs.frontend.expressions import Unreadable
+from devabs.frontend.inductor import Lowered
+from devabs.frontend.tensors import flat
+
+
+class Computed:
+    """Stands for a result that is a number, so that it is not taken for a constant."""
+
+
+@dataclass
+class Seen:
+    graph: Graph
+    arguments: list[Any]
+    results: list[Any]
+    returned: Any = None
+
+
+def refusal(problem: str, remedy: str) -> ExportError:
+    return ExportError(f"This function cannot be exported: {problem}. {remedy}.")
+
+
+def _stateful(problem: str) -> ExportError:
+    return refusal(problem, "Keep such state in a buffer that it writes in place, or pass it in")
+
+
+class _Recorder(GraphRunner):
+    def __init__(self, lowered: Lowered, home: Home, tracer: "_Tracer") -> None:
+        super().__init__(lowered, home)
+        self._tracer = tracer
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        try:
+            graph, given = self.read(args), list(args)
+        except Unreadable as reason:
+            raise refusal(f"devabs cannot plan Inductor's wrapper, because {reason}", "Use compile") from reason
+        for position in graph.program.written_inputs():
+            self._tracer.undo.enter_context(restoring(args[position]))
+        results = [r if isinstance(r, torch.Tensor | None) else Computed() for r in super().__call__(args)]
+        self._tracer.seen.append(Seen(graph, given, results))
+        return results
+
+
+class _Tracer:
+    """A Dynamo backend, and its watcher."""
+
+    __name__ = "devabs"
+    traces_devabs_streams = True
+
+    def __init__(self, inductor: Mapping[str, Any]) -> None:
+        self._inductor, self._has_compiled = inductor, False
+        self.seen: list[Seen] = []
+        self.undo = contextlib.ExitStack()
+
+    def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self._has_compiled:
+            raise _stateful("a call changes a Python value that the next one reads")
+        self._has_compiled, home = True, Home(Options(streams=1, replay=False))
+        slots = _drop_streams(module)
+        segment = Segment(
+            module, inputs, self._inductor, home, may_be_guessed(inputs), lambda lowered: _Recorder(lowered, home, self)
+        )
+        return lambda *args: segment.compiled(*(0 if p in slots else value for p, value in enumerate(args)))
+
+
+def _drop_streams(module: torch.fx.GraphModule) -> set[int]:
+    """Source order is right for a program of one device. Returns the positions of its streams and events."""
+    nodes = list(module.graph.nodes)
+    if cutting.has_native_streams(module) or any(map(holds_markers, nodes)):
+        raise refusal("it uses streams where devabs cannot take them out", "Leave them out, and devabs adds its own")
+    if found := list(filter(markers.is_marker, nodes)):
+        devices = {tensor.device for node in nodes for tensor in facts.tensors_of(node)}
+        if len(devices) > 1 or any(node.users for node in found):
+            raise refusal("its streams or events do more than order one device's work", "Move that part outside")
+        warnings.warn("The export leaves out the function's own streams and events, and plans its own.", stacklevel=1)
+        for node in found:
+            module.graph.erase_node(node)
+        module.recompile()
+    return {p for p, node in enumerate(module.graph.find_nodes(op="placeholder")) if markers.SLOT in node.meta}
+
+
+@contextlib.contextmanager
+def restoring(tensor: torch.Tensor) -> Iterator[None]:
+    kept = flat(tensor.data).clone()
+    try:
+        yield
+    finally:
+        flat(tensor.data).copy_(kept)
+
+
+def trace(fn: Callable[..., Any], args: Any, kwargs: Any, inductor: Mapping[str, Any]) -> Seen:
+    """Every tensor has its old values afterwards."""
+    if freezing.is_on(inductor):
+        raise refusal("freezing would fold its weights, which could then not be replaced", "Switch that option off")
+    tracer = _Tracer(inductor)
+    run = dynamo.whole(fn, tracer)
+    for call in (1, 2):
+        with tracer.undo:
+            returned = run(*args, **kwargs)
+        if len(tracer.seen) != call:
+            raise refusal("it does not run as one compiled graph", "Export a function that computes a tensor")
+    first, second = tracer.seen
+    for before, now in zip(first.arguments, second.arguments):
+        if before is not now:
+            raise _stateful("its graph takes a value that Python makes anew for each call")
+    second.returned = returned
+    return second

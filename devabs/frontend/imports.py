@@ -1,0 +1,63 @@
+"""The globals of Inductor's wrapper, as names that a process can look up without importing Inductor."""
+
+import pkgutil
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+_HOMES = ("torch", "torch:ops", "torch:_C._dynamo.guards", "math", "cmath")
+
+
+def _bias_addmm(bias: torch.Tensor, *factors: torch.Tensor, **options: Any) -> torch.Tensor:
+    repeats_a_row = len(bias) == 1 or (len(bias) and not bias.stride(0))
+    return torch.addmm(bias[0] if repeats_a_row else bias, *factors, **options)
+
+
+def _check_metadata(tensor: torch.Tensor | None, sizes: Any, strides: Any, dtype: torch.dtype, op: str = "") -> None:
+    if tensor is not None:
+        if tensor.dtype != dtype:
+            raise RuntimeError(f"{op} gave {tensor.dtype}, and the kernels expect {dtype}. Correct its fake kernel.")
+        torch._C._dynamo.guards.assert_size_stride(tensor, sizes, strides, op)
+
+
+# Stored files name these by their keys.
+_OURS = {"extern_kernels.bias_addmm": _bias_addmm, "assert_tensor_metadata": _check_metadata}
+
+
+def locate(name: str, value: Any) -> str | None:
+    """Return the path that ``resolve`` finds a global by, if it is torch's or the standard library's."""
+    if name in _OURS:
+        return name
+    if isinstance(value, torch._ops._OpNamespace):
+        return f"torch:ops.{value.name}"
+    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return f"torch:ops.{value}"
+    if isinstance(value, types.ModuleType):
+        return value.__name__ if value.__name__ in _HOMES else None
+    for home in _HOMES:
+        for attribute in (last := name.rpartition(".")[2], f"_{last}"):
+            if vars(pkgutil.resolve_name(home)).get(attribute) is value:
+                return f"{home}{'.' if ':' in home else ':'}{attribute}"
+    if (
+        isinstance(value, types.FunctionType)
+        and value.__module__.startswith("torch.")
+        and "<" not in value.__qualname__
+    ):
+        return f"{value.__module__}:{value.__qualname__}"
+    return None
+
+
+def resolve(paths: Mapping[str, str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, path in paths.items():
+        holder, _, member = name.rpartition(".")
+        scope = vars(found.setdefault(holder, types.SimpleNamespace())) if holder else found
+        scope[member] = _OURS.get(path) or pkgutil.resolve_name(path)
+    return found
+
+
+def is_registered(operator: str) -> bool:
+    namespace, _, name = operator.partition("::")
+    return hasattr(getattr(torch.ops, namespace), name)

@@ -1,0 +1,247 @@
+// Stands in for CUDA's driver, its runtime and cuBLAS, as two Hopper devices over host memory. It copies and fills,
+// and runs no kernel: each launch, record and wait becomes a line of a log.
+#include <driver_types.h>
+#include <dlfcn.h>
+#include <elf.h>
+
+#include <atomic>
+#include <cstring>
+#include <fstream>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <utility>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace {
+using Work = std::function<void()>;
+using Graph = std::vector<Work>;
+using Handle = uintptr_t;
+using U = unsigned;
+
+struct Kernel {
+  std::string name;
+  std::map<size_t, size_t> sizes;  // of its parameters
+  int device;
+};
+struct Event {
+  Graph* captured = nullptr;
+  Handle stream = 0;
+};
+struct Launch {  // CUlaunchConfig
+  U grid[3], block[3], shared;
+  Handle stream;
+};
+
+std::recursive_mutex mutex;
+std::map<Handle, Graph*> capturing;
+std::string history, taken;
+bool logging = false;
+std::atomic<Handle> handles{0x1000};
+thread_local int device = 0;
+thread_local Handle blas_stream = 0;
+
+void issue(Handle stream, Work work) {
+  std::lock_guard lock(mutex);
+  capturing.count(stream) ? capturing[stream]->push_back(work) : work();
+}
+
+template <class... Parts>
+int note(Handle stream, const char* what, Parts... parts) {
+  if (std::lock_guard lock(mutex); !logging && !capturing.count(stream)) return 0;
+  std::ostringstream line;
+  ((line << stream << " " << what) << ... << (" " + (std::ostringstream() << parts).str()));
+  issue(stream, [text = line.str() + "\n"] { logging ? history += text : history; });
+  return 0;
+}
+
+template <class T, class V>
+int give(T* place, V value) {
+  if (place) *place = (T)value;
+  return 0;
+}
+
+int launch(Kernel* kernel, const Launch& how, void** parameters) {
+  if (kernel->device != device) return 400;  // CUDA_ERROR_INVALID_HANDLE
+  if (std::lock_guard lock(mutex); !logging && !capturing.count(how.stream)) return 0;
+  std::ostringstream text;
+  for (U number : {how.grid[0], how.grid[1], how.grid[2], how.block[0], how.shared}) text << number << ",";
+  for (auto [position, size] : kernel->sizes) {
+    uint64_t value = 0;
+    memcpy(&value, parameters[position], std::min<size_t>(size, 8));
+    size == 8 ? text << " " << (void*)value : text << " " << value;
+  }
+  return note(how.stream, kernel->name.c_str(), text.str());
+}
+
+size_t elf_size(const Elf64_Ehdr* elf) {
+  return std::max(elf->e_shoff + elf->e_shnum * elf->e_shentsize, elf->e_phoff + elf->e_phnum * elf->e_phentsize);
+}
+}  // namespace
+
+#define API extern "C" int
+#define IGNORED(name) API name() { return 0; }
+#define BOTH(name, ...) API cu##name __VA_ARGS__ API cuda##name __VA_ARGS__
+
+extern "C" const char* null_cuda_log(bool on) { return logging = on, (taken = std::exchange(history, "")).c_str(); }
+
+// Devices
+API cudaGetDeviceCount(int* count) { return give(count, 2); }
+API cuDeviceGetCount(int* count) { return give(count, 2); }
+API cudaGetDevice(int* index) { return give(index, device); }
+API cudaSetDevice(int index) { return give(&device, index); }
+API cuDeviceGet(int* found, int index) { return give(found, index); }
+API cuCtxGetDevice(int* index) { return give(index, device); }
+API cuCtxGetCurrent(Handle* context) { return give(context, device + 1); }
+API cuDevicePrimaryCtxRetain(Handle* context, int index) { return give(context, index + 1); }
+API cuDevicePrimaryCtxGetState(int, U* flags, int* active) { return give(flags, 0) + give(active, 1); }
+BOTH(DriverGetVersion, (int* version) { return give(version, 13000); })
+API cudaRuntimeGetVersion(int* version) { return give(version, 13000); }
+API cudaDeviceGetStreamPriorityRange(int* least, int* most) { return give(least, 0) + give(most, -5); }
+API cudaMemGetInfo(size_t* free, size_t* total) { return give(free, 8L << 30) + give(total, 8L << 30); }
+API cudaGetDeviceProperties(cudaDeviceProp* of, int) {
+  *of = {"Null"};
+  of->major = 9, of->multiProcessorCount = 132, of->warpSize = 32, of->totalGlobalMem = 8L << 30;
+  of->maxThreadsPerBlock = of->maxThreadsDim[0] = of->maxThreadsDim[1] = 1024, of->maxThreadsDim[2] = 64;
+  of->maxGridSize[0] = INT32_MAX, of->maxGridSize[1] = of->maxGridSize[2] = 65535;
+  of->maxThreadsPerMultiProcessor = 2048, of->regsPerMultiprocessor = of->regsPerBlock = 65536;
+  of->sharedMemPerBlock = 48 << 10, of->sharedMemPerBlockOptin = of->sharedMemPerMultiprocessor = 227 << 10;
+  of->l2CacheSize = 1 << 20, of->memoryBusWidth = 5120, of->maxBlocksPerMultiProcessor = 32;
+  return 0;
+}
+BOTH(DeviceGetAttribute, (int* value, int which, int) {
+  static const std::map<int, int> known = {{10, 32}, {12, 65536}, {16, 132}, {75, 9}, {76, 0}, {81, 227 << 10}, {97, 227 << 10}};
+  return give(value, known.count(which) ? known.at(which) : 1024);
+})
+API cuGetErrorString(int, const char** text) { return give(text, "refused by the null device"); }
+API cudaGetDriverEntryPointByVersion(const char* name, void** found, U, uint64_t, int* status) {
+  return give(found, dlsym(RTLD_DEFAULT, name)) + give(status, !*found);
+}
+IGNORED(cuInit) IGNORED(cuCtxSetCurrent) IGNORED(cudaGetLastError) IGNORED(cudaPeekAtLastError)
+IGNORED(cudaDeviceSynchronize) IGNORED(cudaThreadExchangeStreamCaptureMode)
+API cudaDeviceCanAccessPeer(int* can) { return give(can, 0); }
+
+// Memory
+API cudaMalloc(void** made, size_t size) { return give(made, memset(aligned_alloc(4096, size + 4095 & ~4095L), 0, size)); }
+API cudaHostAlloc(void** made, size_t size) { return cudaMalloc(made, size); }
+IGNORED(cudaFree) IGNORED(cudaFreeHost)
+API cudaMemcpyAsync(void* to, void* from, size_t size, int, Handle stream) {
+  return issue(stream, [=] { memmove(to, from, size); }), note(stream, "copy", to, from, size);
+}
+API cudaMemcpyPeerAsync(void* to, int, void* from, int, size_t size, Handle stream) { return cudaMemcpyAsync(to, from, size, 0, stream); }
+API cudaMemsetAsync(void* to, int value, size_t size, Handle stream) { return issue(stream, [=] { memset(to, value, size); }), 0; }
+API cuPointerGetAttribute(Handle* value, int, Handle address) { return give(value, address); }
+API cudaPointerGetAttributes(cudaPointerAttributes* found) { return *found = {}, 0; }
+
+// Streams, events and graphs
+BOTH(StreamCreate, (Handle* made) { return give(made, handles += 16); })
+API cudaStreamCreateWithPriority(Handle* made) { return cuStreamCreate(made); }
+API cudaStreamGetPriority(Handle, int* priority) { return give(priority, 0); }
+IGNORED(cudaStreamSynchronize) IGNORED(cudaStreamQuery) IGNORED(cudaEventSynchronize) IGNORED(cudaEventQuery)
+API cudaEventCreateWithFlags(Event** made) { return give(made, new Event); }
+API cudaEventDestroy(Event* event) { return delete event, 0; }
+API cudaEventElapsedTime(float* milliseconds) { return give(milliseconds, 0.01); }
+API cudaEventRecord(Event* event, Handle stream) {
+  std::lock_guard lock(mutex);
+  *event = {capturing.count(stream) ? capturing[stream] : nullptr, stream};
+  return note(stream, "record");
+}
+API cudaEventRecordWithFlags(Event* event, Handle stream) { return cudaEventRecord(event, stream); }
+API cudaStreamWaitEvent(Handle stream, Event* event) {
+  std::lock_guard lock(mutex);
+  if (event->captured && capturing.count(event->stream)) capturing[stream] = event->captured;
+  return note(stream, "wait", event->stream);
+}
+API cudaStreamIsCapturing(Handle stream, int* status) {
+  std::lock_guard lock(mutex);
+  return give(status, capturing.count(stream));
+}
+API cudaStreamGetCaptureInfo(Handle stream, int* status, Handle* id) {
+  std::lock_guard lock(mutex);
+  return cudaStreamIsCapturing(stream, status) + give(id, *status ? capturing[stream] : nullptr);
+}
+API cuStreamGetCaptureInfo_v3(Handle stream, int* status) { return cudaStreamIsCapturing(stream, status); }
+API cudaStreamBeginCapture(Handle stream) {
+  std::lock_guard lock(mutex);
+  return give(&capturing[stream], new Graph);
+}
+API cuStreamBeginCapture_v2(Handle stream) { return cudaStreamBeginCapture(stream); }
+BOTH(StreamEndCapture, (Handle stream, Graph** graph) {
+  std::lock_guard lock(mutex);
+  *graph = capturing.at(stream);
+  return std::erase_if(capturing, [&](auto entry) { return entry.second == *graph; }), 0;
+})
+BOTH(GraphInstantiateWithFlags, (Graph** made, Graph* graph) { return give(made, graph); })
+BOTH(GraphLaunch, (Graph* graph, Handle stream) {
+  std::lock_guard lock(mutex);
+  if (logging) for (Work& work : *graph) work();
+  return note(stream, "graph");
+})
+API cudaGraphGetNodes(Graph* graph, void*, size_t* count) { return give(count, graph->size()); }
+BOTH(GraphDestroy, () { return 0; }) BOTH(GraphExecDestroy, () { return 0; })
+IGNORED(cuStreamUpdateCaptureDependencies_v2)
+
+// Triton's kernels, whose parameters are read from their binaries
+API cuModuleLoadData(std::string** module, const Elf64_Ehdr* image) {
+  return give(module, new std::string((const char*)image, elf_size(image)));
+}
+API cuModuleLoad(std::string** module, const char* path) {
+  return give(module, new std::string((std::ostringstream() << std::ifstream(path).rdbuf()).str()));
+}
+API cuModuleGetFunction(Kernel** made, std::string* module, const char* name) {
+  const char* image = module->data();
+  auto* elf = (const Elf64_Ehdr*)image;
+  auto* sections = (const Elf64_Shdr*)(image + elf->e_shoff);
+  for (auto* section = sections; section < sections + elf->e_shnum; section++) {
+    if (image + sections[elf->e_shstrndx].sh_offset + section->sh_name != ".nv.info." + std::string(name)) continue;
+    size_t digest = std::hash<std::string_view>()({image, elf_size(elf)});
+    *made = new Kernel{name + ("#" + std::to_string(digest)), {}, device};
+    for (const char *at = image + section->sh_offset, *end = at + section->sh_size; at < end;) {
+      if (at[0] == 4 && at[1] == 0x17) (*made)->sizes[*(uint16_t*)(at + 8)] = *(uint32_t*)(at + 12) >> 18;
+      at += 4 + (at[0] == 4 ? *(uint16_t*)(at + 2) : 0);
+    }
+    return 0;
+  }
+  return 500;  // CUDA_ERROR_NOT_FOUND
+}
+API cuFuncGetParamInfo(Kernel* kernel, size_t position, size_t*, size_t* size) {
+  return kernel->sizes.count(position) ? give(size, kernel->sizes[position]) : 1;
+}
+API cuFuncGetAttribute(int* value, int which) { return give(value, which == 0 ? 1024 : which == 4 ? 32 : 0); }
+API cuLaunchKernelEx(Launch* how, Kernel* kernel, void** parameters) { return launch(kernel, *how, parameters); }
+API cuLaunchKernel(Kernel* kernel, U x, U y, U z, U threads, U, U, U shared, Handle stream, void** parameters) {
+  return launch(kernel, {{x, y, z}, {threads}, shared, stream}, parameters);
+}
+BOTH(FuncSetAttribute, () { return 0; })
+IGNORED(cuFuncSetCacheConfig) IGNORED(cuModuleUnload) IGNORED(cuTensorMapEncodeTiled) IGNORED(cuCtxGetLimit)
+IGNORED(cuCtxSetLimit) IGNORED(cuLaunchCooperativeKernel) IGNORED(cuLinkAddData_v2) IGNORED(cuLinkComplete)
+IGNORED(cuLinkCreate_v2) IGNORED(cuModuleLoadDataEx) IGNORED(cuOccupancyMaxActiveBlocksPerMultiprocessor)
+
+// torch's own kernels, and cuBLAS
+struct Dim3 {
+  U x, y, z;
+};
+IGNORED(__cudaGetKernel)
+API __cudaLaunchKernel(void*, Dim3, Dim3, void**, size_t, Handle stream) { return note(stream, "torch"); }
+API cudaLaunchKernel(void*, Dim3, Dim3, void**, size_t, Handle stream) { return note(stream, "torch"); }
+API cudaLaunchKernelExC(cudaLaunchConfig_t* how) { return note((Handle)how->stream, "torch"); }
+API cudaFuncGetAttributes(cudaFuncAttributes* of) { return *of = {}, of->maxThreadsPerBlock = 1024, of->binaryVersion = 90, 0; }
+API cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return give(blocks, 2); }
+API cublasCreate_v2(Handle* made) { return cuStreamCreate(made); }
+API cublasSetStream_v2(Handle, Handle stream) { return give(&blas_stream, stream); }
+IGNORED(cublasDestroy_v2) IGNORED(cublasSetWorkspace_v2) IGNORED(cublasSetMathMode) IGNORED(cublasGetMathMode)
+API cublasSgemm_v2(Handle, int, int, int m, int n, int k, void*, void* a, int, void* b, int, void*, void* c) {
+  return note(blas_stream, "gemm", m, n, k, a, b, c);
+}
+API cublasGemmEx(Handle, int, int, int m, int n, int k, void*, void* a, int, int, void* b, int, int, void*, void* c) {
+  return note(blas_stream, "gemm", m, n, k, a, b, c);
+}
+API cublasSgemmStridedBatched() { return note(blas_stream, "gemms"); }
+API cublasGemmStridedBatchedEx() { return note(blas_stream, "gemms"); }
+API cublasLtMatmulAlgoGetHeuristic(Handle, void*, void*, void*, void*, void*, void*, int, void*, int* count) { return give(count, 1); }
+API cublasLtMatmul(Handle, void*, void*, void* a, void*, void* b, void*, void*, void*, void*, void* d, void*, void*, void*,
+                   size_t, Handle stream) {
+  return note(stream, "gemm", a, b, d);
+}
