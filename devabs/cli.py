@@ -57,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], help="default: float32 on the CPU, else bfloat16"
     )
-    bench.add_argument("--train", action="store_true", help="time a forward and backward, and check the gradients")
+    use = bench.add_mutually_exclusive_group()
+    use.add_argument("--train", action="store_true", help="time a forward and backward, and check the gradients")
+    use.add_argument("--export", action="store_true", help="also time a loaded export, and AOTInductor")
     bench.add_argument(
         "--rounds", type=_at_least(2), help="turns of 8 timed calls per contender (default: 25, or 4 on the CPU)"
     )
@@ -149,6 +151,7 @@ def _bench(arguments: argparse.Namespace) -> int:
         batch=arguments.batch,
         autotune=arguments.max_autotune,
         levers=arguments.levers,
+        export=arguments.export,
     )
     result = run.run(names, config, arguments.jobs or max(1, (os.cpu_count() or 2) // 2))
     result.update(speedups=table.speedups(result), cold_speedups=table.speedups(result, "cold_us"))

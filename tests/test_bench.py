@@ -22,6 +22,7 @@ def test_a_run_checks_times_and_saves(tmp_path):
         ("resnet", "no workload 'resnet'"),
         ("moe --json no/such/folder.json", "Cannot write"),
         ("--rounds 1", "at least 2"),
+        ("--train --export", "not allowed with"),
     ],
 )
 def test_bad_arguments_are_named_before_any_work(arguments, message):
@@ -30,13 +31,14 @@ def test_bad_arguments_are_named_before_any_work(arguments, message):
 
 
 @pytest.mark.sim
-def test_a_users_own_model_in_batches_with_each_lever_off(tmp_path):
+def test_a_users_own_model_in_batches_exported_and_with_each_lever_off(tmp_path):
     (path := tmp_path / "my model.py").write_text(
         "import torch\n"
         "def build(): return torch.nn.Embedding(5, 4), (torch.arange(5),)\n"
         "def wrong(): return torch.nn.ReLU()\n"
     )
-    options = "--device", "sim", "--rounds", "2", "--batch", "4", "--levers"
+    options = "--device", "sim", "--rounds", "2", "--batch", "4", "--levers", "--export"
     done = command("bench", f"{path}:build", f"{path}:wrong", *options)
     assert "devabs over no guess" in done.stdout and "10 of 10 calls gave the bits" in done.stdout, done.stdout
+    assert "devabs over AOTInductor" in done.stdout and "gave devabs's bits in 10 of 10 calls" in done.stdout
     assert done.returncode == 1 and "must return a module and a tuple" in " ".join(done.stdout.split())

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ Step = Callable[..., list[torch.Tensor]]
 
 EAGER, COMPILE, REDUCE_OVERHEAD = "eager", "torch.compile", "reduce-overhead"
 BY_HAND, ONE_STREAM, DEVABS = "by hand", "devabs streams=1", "devabs"
-NO_REPLAY = "devabs replay=False"
+NO_REPLAY, LOADED, AOT_INDUCTOR = "devabs replay=False", "devabs loaded", "AOTInductor"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Config:
     batch: int
     autotune: bool
     levers: bool
+    export: bool = False
 
 
 def as_step(run: Any, model: torch.nn.Module, train: bool) -> Step:
@@ -51,7 +53,9 @@ def as_step(run: Any, model: torch.nn.Module, train: bool) -> Step:
     return step
 
 
-def contenders(model: torch.nn.Module, inputs: Inputs, config: Config) -> Iterator[tuple[str, Callable[[], Step], Any]]:
+def contenders(
+    model: torch.nn.Module, inputs: Inputs, config: Config, export: Path
+) -> Iterator[tuple[str, Callable[[], Step], Any]]:
     """Yield each contender's name, what builds it, and its devabs function if it is one, in the order to build."""
     has_graphs, train, options = inputs[0].is_cuda, config.train, {"max_autotune": True} if config.autotune else {}
 
@@ -69,6 +73,11 @@ def contenders(model: torch.nn.Module, inputs: Inputs, config: Config) -> Iterat
         yield ours(NO_REPLAY, replay=False)
     yield ours(ONE_STREAM, streams=1)
     yield ours(DEVABS)
+    if config.export:
+        devabs.export(model, inputs, export, device=config.device, options=options)
+        loaded = devabs.load(export, config.device)
+        yield LOADED, lambda: as_step(loaded, model, train), loaded
+        yield AOT_INDUCTOR, lambda: as_step(_aot_inductor(model, inputs, options, export), model, train), None
     if config.levers:
         yield ours("no guess", speculate=False)
         yield ours("no own kernels", own_kernels=False)
@@ -87,6 +96,12 @@ class _NoEarlyStart:
     def start_early(self) -> Generator[None, object, object]:
         yield
         return contextlib.nullcontext()
+
+
+def _aot_inductor(model: torch.nn.Module, inputs: Inputs, options: dict[str, bool], beside: Path) -> Any:
+    program, path = torch.export.export(model, inputs), str(beside.with_suffix(".pt2"))
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=dict(options))
+    return torch._inductor.aoti_load_package(path)
 
 
 def _by_hand(step: Step, inputs: Inputs) -> Step:

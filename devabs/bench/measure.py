@@ -3,8 +3,11 @@
 import gc
 import random
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +15,20 @@ from torch.utils._pytree import tree_leaves
 
 import devabs
 from devabs.bench import workloads
-from devabs.bench.contenders import DEVABS, EAGER, ONE_STREAM, Config, Step, contenders
+from devabs.bench.contenders import DEVABS, EAGER, LOADED, ONE_STREAM, Config, Step, contenders
 
 WARM_CALLS = 4
 TURN = 8  # calls; the first finds the host's caches emptied by another contender, and is also reported apart
 # An output's distance from eager's, over the distance between eager's outputs for two inputs. A stale one scores 1.
 ERROR_LIMIT = 0.5
+_TIME_A_LOAD = """
+import sys, time, torch
+start = time.perf_counter()
+import devabs
+devabs.load(*sys.argv[1:])
+devabs.synchronize(sys.argv[2])
+print(time.perf_counter() - start)
+"""
 
 
 def _flat(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -27,8 +38,8 @@ def _flat(tensors: list[torch.Tensor]) -> torch.Tensor:
 class Measurement:
     """``prepare`` may run beside other workloads' processes. ``time`` must have the machine to itself."""
 
-    def __init__(self, name: str, config: Config) -> None:
-        self._config = config
+    def __init__(self, name: str, config: Config, scratch: Path) -> None:
+        self._config, self._export = config, scratch / "model.devabs"
         self._model, self._inputs = workloads.build(name, config.device.torch_device, config.dtype, config.batch)
         self._steps: dict[str, Step] = {}
         self._compiled: dict[str, Any] = {}
@@ -38,7 +49,7 @@ class Measurement:
         config, on_gpu = self._config, self._inputs[0].is_cuda
         torch.set_grad_enabled(config.train)
         weights = _settled_memory() if on_gpu else 0
-        for name, build, compiled in contenders(self._model, self._inputs, config):
+        for name, build, compiled in contenders(self._model, self._inputs, config, self._export):
             report(f"compiling: {name}")
             self._model.zero_grad()
             before, start = _settled_memory() if on_gpu else 0, time.perf_counter()
@@ -54,7 +65,9 @@ class Measurement:
                 self._compiled[name] = compiled
         report("checking")
         self._check_against_eager()
-        self._check_identical()
+        self.result["identical"] = self._compared_with(ONE_STREAM)
+        if config.export:
+            self.result["identical_loaded"] = self._compared_with(LOADED)
 
     def _check_against_eager(self) -> None:
         errors: dict[str, list[float]] = {name: [] for name in self._steps}
@@ -71,12 +84,12 @@ class Measurement:
             error = torch.tensor(found).max().item() / typical if typical else float("inf")
             self.result["contenders"][name].update(error=error, correct=error < ERROR_LIMIT)
 
-    def _check_identical(self) -> None:
+    def _compared_with(self, other: str) -> dict[str, int]:
         different = 0
         for _ in range(self._config.identical):
             inputs = workloads.fresh(self._inputs)
-            different += not torch.equal(_flat(self._steps[DEVABS](*inputs)), _flat(self._steps[ONE_STREAM](*inputs)))
-        self.result["identical"] = {"calls": self._config.identical, "different": different}
+            different += not torch.equal(_flat(self._steps[DEVABS](*inputs)), _flat(self._steps[other](*inputs)))
+        return {"calls": self._config.identical, "different": different}
 
     def time(self) -> None:
         """Time whole calls, to the end of the synchronize. Contenders take turns of a few calls on new inputs."""
@@ -117,6 +130,10 @@ class Measurement:
                 right_guesses=stats.right_guesses,
                 fallbacks=list(map(str, stats.fallbacks)),
             )
+        if self._config.export:
+            line = [sys.executable, "-c", _TIME_A_LOAD, str(self._export), str(device)]
+            seconds = statistics.median(float(subprocess.check_output(line)) for _ in range(3))
+            self.result.update(load_s=seconds, export_mib=self._export.stat().st_size / 2**20)
         if not self._config.train:
             options = {"max_autotune": True} if self._config.autotune else {}
             report = devabs.explain(self._model, *self._inputs, device=device, options=options)

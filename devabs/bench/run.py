@@ -4,8 +4,10 @@ import contextlib
 import multiprocessing
 import multiprocessing.connection
 import platform
+import tempfile
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,9 +20,9 @@ from devabs.bench.contenders import Config
 from devabs.bench.measure import Measurement
 
 
-def _worker(name: str, config: Config, pipe: multiprocessing.connection.Connection) -> None:
+def _worker(name: str, config: Config, scratch: Path, pipe: multiprocessing.connection.Connection) -> None:
     try:
-        measurement = Measurement(name, config)
+        measurement = Measurement(name, config, scratch)
         measurement.prepare(lambda stage: pipe.send(("stage", stage)))
         shutdown_compile_workers()
         pipe.send(("ready", None))
@@ -65,10 +67,11 @@ def _wave(
     names: Sequence[str], config: Config, progress: Progress, tasks: dict[str, Any], results: dict[str, Any]
 ) -> None:
     context, done = multiprocessing.get_context("spawn"), set()
-    pipes, processes = {}, []
+    pipes, processes, scratch = {}, [], tempfile.TemporaryDirectory(prefix="devabs-bench-")
     for name in names:
         pipes[name], theirs = context.Pipe()
-        processes.append(process := context.Process(target=_worker, args=(name, config, theirs)))
+        folder = Path(tempfile.mkdtemp(dir=scratch.name))
+        processes.append(process := context.Process(target=_worker, args=(name, config, folder, theirs)))
         process.start()
         theirs.close()
         progress.start_task(tasks[name])
@@ -104,3 +107,4 @@ def _wave(
         for process in processes:
             process.kill()
             process.join()
+        scratch.cleanup()

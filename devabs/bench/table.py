@@ -41,6 +41,8 @@ def problems(result: dict[str, Any]) -> list[str]:
         # A backward adds gradients with atomics, in no fixed order.
         if identical["different"] and not result["train"]:
             found.append(f"{name}: {identical['different']} of {identical['calls']} calls differ from streams=1")
+        if (loaded := workload.get("identical_loaded")) and loaded["different"]:
+            found.append(f"{name}: {loaded['different']} of {loaded['calls']} calls differ from the loaded export's")
     return found if _measured(result) else [*found, "no workload ran"]
 
 
@@ -69,6 +71,12 @@ def show(result: dict[str, Any]) -> None:
         if path := row.get("critical_path_us"):
             plan = f"{row['launches']} launches on {row['streams']} streams"
             console.print(f"{row['workload']}: {plan}, with a critical path of {path:.0f} µs")
+        if "load_s" in row:
+            calls, different = (row["identical_loaded"][key] for key in ("calls", "different"))
+            console.print(
+                f"{row['workload']}: its export has {row['export_mib']:.0f} MiB, loads in {row['load_s']:.2f} s in a "
+                f"new process, and gave devabs's bits in {calls - different} of {calls} calls"
+            )
     for unseen in (False, True):
         warm, cold, streamed = (speedups(result, key, unseen) for key in ("median_us", "cold_us", "back_to_back_us"))
         for name, factor in warm.items():

@@ -23,6 +23,8 @@ class Pool:
         torch._C._cuda_beginAllocateCurrentThreadToPool(index, self.id)
         torch._C._cuda_endAllocateToPool(index, self.id)
         weakref.finalize(self, torch._C._cuda_releasePool, index, self.id).atexit = False
+        # Only a CUDAGraph holds the pool's twin for pinned memory, which torch refuses to use again once none does.
+        self.holder: torch.cuda.CUDAGraph | None = None
 
 
 class DriverGraph:
@@ -67,6 +69,7 @@ def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool
     try:
         if USE_TORCH_GRAPH:
             graph = torch.cuda.CUDAGraph()
+            pool.holder = pool.holder or graph
             return capture_with(graph, torch.cuda, fn, streams, pool=pool.id, capture_error_mode="thread_local")
         return capture_with(DriverGraph(pool), torch.cuda, fn, streams)
     finally:

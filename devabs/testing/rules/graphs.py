@@ -77,9 +77,10 @@ def a_capture_can_be_seen(p: Probe) -> None:
 
 @rule("new_pool pool_bytes", needs="capture")
 def graphs_can_share_a_pool(p: Probe) -> None:
-    """Graphs of one pool each give their result when they take turns, and the pool's size is a count of bytes."""
+    """A pool outlives its graphs, which each give their result when they take turns. Its size is a count of bytes."""
     stream, cell, pool = p.ops.side_stream(0), p.cell(), p.ops.new_pool(0)
     works = [lambda: cell.copy_(cell + 3), lambda: cell.copy_(cell * 2)]
+    p.ops.capture(lambda: p.queue(stream, works[0]), [stream], 0, pool)
     graphs = [p.ops.capture(lambda work=work: p.queue(stream, work), [stream], 0, pool) for work in works]
     for graph in graphs * 2:
         _replay(p, graph, p.ops.current_stream(0))

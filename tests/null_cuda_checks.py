@@ -1,0 +1,163 @@
+"""Run by test_null_cuda.py, over null devices. Two ways of running a function must ask the same of the driver."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from helpers import run_python, warm
+from native_code import example
+from null_cuda import launches
+from torch import nn
+from triton_kernels_for_tests import scale, scale_tuned
+
+import devabs
+
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("inference")]
+torch.backends.cudnn.enabled = False  # the null devices have none
+
+
+@pytest.fixture(autouse=True)
+def no_kernels_in_memory():
+    """Inductor fails on a kernel that it loaded for the other launcher."""
+    torch._inductor.utils.clear_caches()
+
+
+def zeros(*shape, dtype=torch.float32, device="cuda"):
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+class Mixed(nn.Module):
+    """A lookup, reductions, sibling products and a concatenation."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(50, 64), nn.LayerNorm(64)
+        self.heads, self.out = nn.ModuleList(nn.Linear(64, 64) for _ in range(3)), nn.Linear(192, 2048)
+
+    def forward(self, ids, x):
+        h = self.norm(self.table(ids) + x)
+        return self.out(torch.cat([head(h).softmax(1) for head in self.heads], 1)), h.sum(0)
+
+
+def mixed(dtype=torch.float32, device="cuda"):
+    return Mixed().eval().to(device, dtype)
+
+
+def mixed_inputs(rows=16, dtype=torch.float32, device="cuda"):
+    return zeros(rows, dtype=torch.int64, device=device), zeros(rows, 64, dtype=dtype, device=device)
+
+
+def with_users_kernels(x):
+    first, second, count = x + 1, torch.zeros_like(x), x.numel() - 3
+
+    def grid(meta):
+        return (max(1, (count + meta["BLOCK"] - 1) // meta["BLOCK"]),)
+
+    scale[grid](first[3:], second, count, BLOCK=16)
+    scale_tuned[grid](second[3:], first, count)
+    return first, second + 1
+
+
+def with_workspaces(x):
+    return x.cumsum(0), (x * 2).sum(), torch.rand_like(x) * x
+
+
+def flow(fn, inputs, weights=()):
+    """What a warm call asks of the driver."""
+    warm(fn, *inputs)
+    torch.cuda.empty_cache()
+    found = launches(lambda: fn(*inputs), [*inputs, *weights])
+    assert any("#" in line for line in found)  # a Triton kernel
+    assert "failed" not in str(fn.stats().fallbacks)
+    return found
+
+
+CASES = {
+    "model": (mixed, mixed_inputs, {}),
+    "dynamic launcher": (mixed, mixed_inputs, {"use_static_cuda_launcher": False}),
+    "max_autotune": (mixed, mixed_inputs, {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}),
+    "users' kernels": (lambda: with_users_kernels, lambda rows=40: (zeros(rows),), {}),
+    "workspaces": (lambda: with_workspaces, lambda rows=16: (zeros(rows << 15),), {}),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("case", CASES)
+def test_the_cpp_wrapper_launches_what_the_python_one_does(case, dynamic):
+    build, inputs, options = CASES[case]
+    fn, options = build(), {"replay": False, "streams": 3, "dynamic": dynamic, "options": options}
+    python, cpp = devabs.compile(fn, **options), devabs.compile(fn, wrapper="cpp", **options)
+    for rows in (16, 37, 5)[: 3 if dynamic else 1]:
+        given = inputs(rows)
+        assert flow(cpp, given) == flow(python, given)
+    assert "python wrapper" not in str(cpp.stats().fallbacks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("own_kernels", [False, True])
+def test_an_export_replays_what_the_compiled_function_does(own_kernels, dtype, tmp_path):
+    model, inputs, options = mixed(dtype), mixed_inputs(dtype=dtype), {"own_kernels": own_kernels, "streams": 3}
+    devabs.export(model, inputs, tmp_path / "f", **options)
+    loaded, fast = devabs.load(tmp_path / "f"), devabs.compile(model, speculate=False, **options)
+    got = flow(loaded, inputs, map(loaded.state_dict().get, model.state_dict()))
+    assert got == flow(fast, inputs, model.state_dict().values())
+    assert any(" products#" in line for line in got) == own_kernels and any(" wait " in line for line in got)
+    assert loaded.stats().replays == 3
+
+
+@pytest.mark.parametrize("case", list(CASES)[1:])
+def test_an_export_holds_other_kinds_of_kernel(case, tmp_path):
+    build, inputs, options = CASES[case]
+    fn, given = build(), inputs()
+    devabs.export(fn, given, tmp_path / "f", options=options)
+    assert flow(devabs.load(tmp_path / "f"), given) == flow(devabs.compile(fn, options=options), given)
+
+
+def test_an_export_runs_on_the_other_device_with_no_compiler(tmp_path):
+    def fn(ids, x):
+        return model(ids, x)[0] + torch.rand(2048, device=x.device)  # which names its device in the wrapper
+
+    model = mixed(torch.bfloat16)
+    devabs.export(fn, mixed_inputs(dtype=torch.bfloat16), tmp_path / "f", options={"fallback_random": True})
+    script = """
+        import sys, torch, devabs
+        from null_cuda import launches
+
+        flows = []
+        for device in ("cuda:1", "cuda:0"):
+            assert not torch.cuda.max_memory_allocated(0)
+            loaded = devabs.load(sys.argv[1], device)
+            inputs = torch.zeros(16, dtype=torch.int64, device=device), torch.zeros(16, 64, device=device).bfloat16()
+            assert all(loaded(*inputs).device == torch.device(device) for _ in range(3))
+            flows.append([line.split()[1] for line in launches(lambda: loaded(*inputs))])
+        assert flows[0] == flows[1] and "graph" in flows[1] and torch.cuda.current_device() == 0
+        assert not {"torch._dynamo", "torch._inductor", "triton", "sympy"} & sys.modules.keys()
+    """
+    run_python(script, tmp_path / "f", env={**os.environ, "PYTHONPATH": os.path.dirname(__file__)})
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="it needs nvcc")
+def test_the_examples_kernel_goes_to_the_current_stream(tmp_path, monkeypatch):
+    def fn(x, side):
+        side.wait_stream(main := devabs.current_stream())
+        with side:
+            aside = torch.ops.devabs_example.scale(x, 2)
+        here = torch.ops.devabs_example.scale(x, 3)
+        main.wait_stream(side)
+        return aside, here
+
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-cudart shared")  # a static runtime would go round the null devices
+    example().build(tmp_path / "scale.so")
+    example().load(tmp_path / "scale.so")
+    x, side, fast = zeros(300), devabs.Stream("cuda"), devabs.compile(fn, fullgraph=True)
+    warm(fast, x, side)
+    for found in (launches(lambda: fn(x, side)), launches(lambda: fast(x, side))):
+        first, second = [line.split()[0] for line in found if line.endswith(" torch")][:2]
+        assert f"{first} wait {second}" in found and f"{second} wait {first}" in found
+    assert fast.stats().replays
+
+
+def test_a_pool_serves_the_capture_that_follows_its_timed_plans():
+    fast = warm(devabs.compile(mixed(), replay="require"), *mixed_inputs())
+    assert (fast.stats().captures, fast.stats().replays) == (1, 2)
