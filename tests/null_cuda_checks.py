@@ -63,6 +63,10 @@ def with_workspaces(x):
     return x.cumsum(0), (x * 2).sum(), torch.rand_like(x) * x
 
 
+def with_host_numbers(x, factor, count):
+    return (x * factor).softmax(0) + count
+
+
 def flow(fn, inputs, weights=()):
     """What a warm call asks of the driver."""
     warm(fn, *inputs)
@@ -78,6 +82,11 @@ CASES = {
     "dynamic launcher": (mixed, mixed_inputs, {"use_static_cuda_launcher": False}),
     "max_autotune": (mixed, mixed_inputs, {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}),
     "users' kernels": (lambda: with_users_kernels, lambda rows=40: (zeros(rows),), {}),
+    "host numbers": (
+        lambda: with_host_numbers,
+        lambda rows=16: (zeros(rows), torch.tensor(rows / 7, dtype=torch.float64), torch.tensor(rows)),
+        {},
+    ),
     "workspaces": (lambda: with_workspaces, lambda rows=16: (zeros(rows << 15),), {}),
 }
 

@@ -211,6 +211,10 @@ class _Translator:
 
     def parameters(self, types: Sequence[str], arguments: Sequence[ast.expr]) -> list[str]:
         def passed(kind: str, node: ast.expr) -> str:
+            match node:
+                case ast.Call(ast.Attribute(base, "item"), [], []) if self.is_tensor(base):  # a number on the host
+                    reader = "as_real" if kind.endswith(("float", "double")) else "as_integer"
+                    return f"static_cast<{kind}>(frame.{reader}({self.value(base)}))"
             if not kind.endswith("*"):
                 return f"static_cast<{kind}>({scalar(node, self.types).text})"
             return "static_cast<void*>(nullptr)" if constant(node) is None else f"frame.address({self.value(node)})"
