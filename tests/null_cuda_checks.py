@@ -167,6 +167,24 @@ def test_the_examples_kernel_goes_to_the_current_stream(tmp_path, monkeypatch):
     assert fast.stats().replays
 
 
+def test_a_replay_passes_the_hosts_numbers_of_this_call():
+    def fn(x, factor):
+        return (x @ x.T * factor).softmax(0) @ x
+
+    def arguments(run, value):
+        found = flow(run, (x, torch.tensor(value, dtype=torch.float64)))
+        return [[word for word in line.split()[1:] if not word.startswith("at")] for line in found if "#" in line]
+
+    x, seen = zeros(8, 16), []
+    replayed, direct = (devabs.compile(fn, dynamic=True, replay=replay) for replay in ("auto", False))
+    for count, value in enumerate([0.0, -0.0, 1.5, 2.0, 2.5, 3.5], 1):
+        found = arguments(replayed, value)
+        assert found == arguments(direct, value) and found not in seen
+        seen.append(found)
+        assert replayed.stats().captures == min(count, 4) + 2 * (count > 4)
+        assert ("runs on the host" in str(replayed.stats().fallbacks)) == (count > 4)
+
+
 def test_a_pool_serves_the_capture_that_follows_its_timed_plans():
     fast = warm(devabs.compile(mixed(), replay="require"), *mixed_inputs())
     assert (fast.stats().captures, fast.stats().replays) == (1, 2)

@@ -89,6 +89,15 @@ def test_its_streams_are_used_and_joined(replay, tmp_path, monkeypatch, devabs_d
     assert bool(loaded.stats().replays) == (bool(replay) and devabs_device.type != "cpu")
 
 
+def test_a_number_in_a_host_tensor_may_change(through_a_file, place):
+    def fn(x, factor):
+        return x @ x * factor
+
+    loaded = through_a_file(fn, ints(4, 4, device=place), torch.tensor(2.0, dtype=torch.float64))
+    for factor in torch.tensor([2.0, 0.5, 4.0, 0.5], dtype=torch.float64):
+        same(loaded(x := ints(4, 4, device=place), factor), fn(x, factor))
+
+
 @pytest.mark.devabs(devices=2)
 def test_it_runs_on_another_index(tmp_path, devabs_device, inference):
     name, places = devabs_device.type, [devabs.runtime.device.Device(f"{devabs_device.type}:{i}") for i in (0, 1)]

@@ -1,6 +1,7 @@
 """Sizes that change between calls, are zero, or depend on data."""
 
 import pytest
+import torch
 from helpers import Branches, ints, late, same
 
 import devabs
@@ -16,6 +17,33 @@ def test_one_plan_serves_all_sizes(devabs_device, place):
     assert fast.stats().graphs == 1 and fast.stats().captures == (0 if devabs_device.type == "cpu" else 2)
     for rows in (0, 0, 0, 1, 1):
         same(fast(x := ints(rows, 16, device=place)), model(x))
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factor, self.weight = 0.5, torch.nn.Parameter(ints(16, 16))
+
+    def forward(self, x):
+        return ((x @ self.weight) * self.factor) @ self.weight
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_a_float_is_replayed_with_the_rest_and_may_change(train, devabs_device, place):
+    model = Scaled().to(place)
+    fast = devabs.compile(model, dynamic=True)
+
+    def step(run, x):
+        with torch.set_grad_enabled(train):
+            return torch.autograd.grad(run(x).sum(), model.weight) if train else run(x)
+
+    for number, model.factor in enumerate([0.5, 2.0, 4.0, 0.25, 8.0, 16.0, 0.5]):
+        for _ in range(3):
+            same(step(fast, x := ints(5, 16, device=place)), step(model, x))
+        if not number and devabs_device.type != "cpu":
+            assert fast.stats().replays
+            assert train or (fast.stats().captures == 1 and "no replay" not in str(fast.stats().fallbacks))
+    assert fast.stats().graphs == 1 + train
 
 
 @pytest.fixture

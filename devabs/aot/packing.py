@@ -34,7 +34,7 @@ class Packed:
 def pack(graph: Graph, ops: DeviceOpOverrides, index: int, own_kernels: bool) -> Packed:
     if any(hasattr(graph.namespace.get(name), "lowered") for name in names(_code(graph.program))):
         raise refusal("it holds a torch.cond, a while_loop or a nested compile region", "Export each body by itself")
-    if triton_binaries.has_triton(graph.program) and "binary_kernels" not in ops.capabilities:
+    if graph.program.has_triton() and "binary_kernels" not in ops.capabilities:
         raise refusal(f"the {ops.name} backend has no load_kernel hook to launch its kernels with", "Use compile")
     try:
         packed = Packed(*triton_binaries.with_binaries(graph.program, graph.namespace))

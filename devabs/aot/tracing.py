@@ -77,11 +77,12 @@ class _Tracer:
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self._has_compiled:
             raise _stateful("a call changes a Python value that the next one reads")
-        self._has_compiled, home = True, Home(Options(streams=1, replay=False))
+        home = Home(Options(streams=1, replay=False))
         slots = _drop_streams(module)
         segment = Segment(
             module, inputs, self._inductor, home, may_be_guessed(inputs), lambda lowered: _Recorder(lowered, home, self)
         )
+        self._has_compiled = True  # only now, since AOTAutograd may have Dynamo trace the same call again
         return lambda *args: segment.compiled(*(0 if p in slots else value for p, value in enumerate(args)))
 
 

@@ -42,10 +42,8 @@ class CppCall:
         self._plans, self._source, self._ops, self._index = plans, source, ops, index
         self._session = weakref.ref(session)
 
-    def __call__(self, python: Wrapper, args: list[Any], tuned: bool) -> Wrapper | None:
-        """Returns None until the Python wrapper has ``tuned`` the Triton kernels, if there are any."""
-        if not tuned and triton_binaries.has_triton(python.plan.program):
-            return None
+    def __call__(self, python: Wrapper, args: list[Any]) -> Wrapper:
+        """Triton kernels must have run. ``args`` may have None for each tensor."""
         session, ops = surviving(self._session), self._ops
         if ops.streams_are_wrapped:
             found: Wrapper | str = f"a plugin wraps hooks of {ops.name} that C++ would go round"
@@ -63,7 +61,7 @@ class CppCall:
     def _build(self, python: Wrapper, args: list[Any]) -> Wrapper | str:
         ops, program, namespace = self._ops, python.plan.program, dict(self._plans.namespace)
         try:
-            if triton_binaries.has_triton(program):
+            if program.has_triton():
                 if "binary_kernels" not in ops.capabilities:
                     return f"the {ops.name} backend cannot launch a Triton kernel's binary"
                 program, binaries = triton_binaries.with_binaries(program, namespace)

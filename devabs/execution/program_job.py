@@ -31,7 +31,7 @@ class ProgramJob:
         lendable: Callable[[], frozenset[int]],
         gradients: bool,
         tunes: bool,
-        in_cpp: Callable[[Wrapper, list[Any], bool], Wrapper | None] | None = None,
+        in_cpp: Callable[[Wrapper, list[Any]], Wrapper] | None = None,
     ) -> None:
         program = plans.program
         self._plans, self._ops, self._index, self._aligned, self._tunes = plans, ops, index, aligned, tunes
@@ -45,7 +45,7 @@ class ProgramJob:
         self._times: dict[Strategy, float] = {}
         self._costs: list[float] | None = None  # as this function's report measured them
         self._untimed: str | None = None
-        self._in_cpp, self._has_run = in_cpp, False
+        self._in_cpp = in_cpp
 
     @functools.cached_property
     def direct(self) -> Wrapper:
@@ -92,12 +92,17 @@ class ProgramJob:
         return tuning.Trials(self._plans, self.call, args, self._ops, self._index)
 
     def run(self, args: list[Any]) -> list[Any]:
-        if self._in_cpp and (settled := self._in_cpp(self.direct, args, self._has_run)):
-            self.direct, self._in_cpp = settled, None
+        if (in_cpp := self._in_cpp) is None:
+            return self._launch(args)
+        examples = [None if isinstance(value, torch.Tensor) else value for value in args]
+        results = self._launch(args) if self._plans.program.has_triton() else None  # Python's launch tunes them
+        self.direct, self._in_cpp = in_cpp(self._plans.wrapper(self._direct_limit, False), examples), None
+        return self._launch(args) if results is None else results
+
+    def _launch(self, args: list[Any]) -> Any:
         ops, index, wrapper = self._ops, self._index, self.direct
         sides = side_streams(ops, index, ops.current_stream(index), wrapper.sides) if wrapper.sides else ()
-        results, self._has_run = self.call(wrapper.call, args, sides), True
-        return results
+        return self.call(wrapper.call, args, sides)
 
     def warm(self, args: list[Any]) -> list[Any]:
         return self.call(self._plans.wrapper(1, False).call, args, ())

@@ -24,6 +24,12 @@ _FULL = "captured graphs hold all the memory that devabs.set_replay_limit allows
 _MAX_REFUSALS = 3  # some causes pass: memory was short, or an input had not yet been made by a replay
 
 
+def _key_of(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride()
+    return value.hex() if isinstance(value, float) else value  # 0.0 equals -0.0, and NaN nothing
+
+
 class _Shape:
     def __init__(self, job: Job) -> None:
         self.captures: list[Capture] = []  # the latest first
@@ -66,7 +72,7 @@ class Replayer:
         return self._warm(job, plain, shape, args, stream, session)
 
     def _shape(self, job: Job, args: list[Any]) -> _Shape:
-        key = tuple((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in args) if job.symbolic else ()
+        key = tuple(map(_key_of, args)) if job.symbolic else ()
         shape = self._shapes.get(key)
         if shape is None:
             shape = self._shapes[key] = _Shape(job)

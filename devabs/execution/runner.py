@@ -9,11 +9,12 @@ import torch
 
 from devabs.execution.backward import as_forward
 from devabs.execution.binding import Graph, Run, bind
+from devabs.execution.by_value import ByValue
 from devabs.execution.loans import Saved, loan_among
 from devabs.execution.report import Shown
 from devabs.execution.session import Home, Session
 from devabs.execution.speculation import current_call
-from devabs.frontend import declarations, index_checks
+from devabs.frontend import declarations, host_numbers, index_checks
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.inductor import Lowered
 from devabs.frontend.own_kernels import input_layouts
@@ -28,6 +29,7 @@ class GraphRunner:
         self.lowered, self._home = lowered, home
         self.saved = Saved()
         self._graph: Graph | None = None
+        self._by_value: tuple[list[int], Graph] | None = None  # where it takes numbers, and as what graph
         self._declared: object = None
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
@@ -71,22 +73,34 @@ class GraphRunner:
 
     def read(self, args: list[Any]) -> Graph:
         if self._graph is None or self._declared != declarations.current():
-            lowered, self._declared = self.lowered, declarations.current()
-            reading = lowered.read(args)
-            aligned = frozenset(
-                name
-                for position, (name, value) in enumerate(zip(reading.program.inputs, args))
-                if isinstance(value, torch.Tensor) and value.device.type != "cpu" and value.layout == torch.strided
-                if position in lowered.realigned or name in reading.realigned or not value.data_ptr() % ALIGNMENT
-            )
-            program, returns_flag = index_checks.without_check(delay_waits(reading.program))
-            namespace = {**(lowered.namespace or {}), **self._bodies(reading.calls)}
-            layouts = input_layouts(program, args)
-            self._graph = Graph(
-                *(lowered.source, program, namespace, lowered.device(args), aligned, layouts, returns_flag),
-                *(self.saved, lowered.persistent, lowered.is_backward),
-            )
+            self._declared = declarations.current()
+            self._graph = self._read(args)
+            self._by_value = self._read_by_value(self._graph, args)
         return self._graph
+
+    def _read(self, args: list[Any]) -> Graph:
+        lowered, reading = self.lowered, self.lowered.read(args)
+        aligned = frozenset(
+            name
+            for position, (name, value) in enumerate(zip(reading.program.inputs, args))
+            if isinstance(value, torch.Tensor) and value.device.type != "cpu" and value.layout == torch.strided
+            if position in lowered.realigned or name in reading.realigned or not value.data_ptr() % ALIGNMENT
+        )
+        program, returns_flag = index_checks.without_check(delay_waits(reading.program))
+        namespace = {**(lowered.namespace or {}), **self._bodies(reading.calls)}
+        layouts = input_layouts(program, args)
+        return Graph(
+            *(lowered.source, program, namespace, lowered.device(args), aligned, layouts, returns_flag),
+            *(self.saved, lowered.persistent, lowered.is_backward),
+        )
+
+    def _read_by_value(self, graph: Graph, args: list[Any]) -> tuple[list[int], Graph] | None:
+        """Not for fixed sizes: Dynamo then passes a float only once it has varied, and own kernels would be lost."""
+        if graph.device.type == "cpu" or not graph.program.scalars:
+            return None
+        if not (positions := host_numbers.find(self.lowered.source, self.lowered.function, args)):
+            return None
+        return positions, self._read([value.item() if p in positions else value for p, value in enumerate(args)])
 
     def _bodies(self, names: frozenset[str]) -> dict[str, "GraphRunner"]:
         return {name: GraphRunner(self.lowered.body(name), self._home) for name in names}
@@ -98,9 +112,12 @@ class GraphRunner:
         except Unreadable as reason:
             return self._stock(session, f"Inductor's own wrapper runs, because {reason}")
         kind = graph.device.type
-        if ops := backend_running(kind, chosen):
+        if not (ops := backend_running(kind, chosen)):
+            return self._stock(session, f"Inductor's own wrapper runs, because no backend drives {kind} devices")
+        if not (self._by_value and session.options.replay and "capture" in ops.capabilities):
             return bind(graph, session, ops)
-        return self._stock(session, f"Inductor's own wrapper runs, because no backend drives {kind} devices")
+        positions, whole = self._by_value
+        return ByValue(positions, whole.program, bind(whole, session, ops), functools.partial(bind, graph, ops=ops))
 
     def _stock(self, session: Session, reason: str) -> Run:
         session.fall_back("one stream", reason)

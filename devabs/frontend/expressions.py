@@ -11,6 +11,13 @@ class Unreadable(Exception):
     """The wrapper does something that cannot be put in a program, even as a barrier."""
 
 
+def function_named(name: str, module: ast.Module) -> ast.FunctionDef:
+    found = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name == name]
+    if len(found) != 1:
+        raise Unreadable(f"it has no plain function {name}")
+    return found[0]
+
+
 def names(node: ast.AST, context: type = ast.Load) -> set[str]:
     return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
 

@@ -10,9 +10,18 @@ from typing import Any
 
 import torch
 
-from devabs.frontend import kernels
+from devabs.frontend import host_numbers, kernels
 from devabs.frontend.calls import Arguments, describe_call
-from devabs.frontend.expressions import Substitute, Unreadable, callee, constant, is_pure, names, operands
+from devabs.frontend.expressions import (
+    Substitute,
+    Unreadable,
+    callee,
+    constant,
+    function_named,
+    is_pure,
+    names,
+    operands,
+)
 from devabs.frontend.operators import GENERATOR, HIDDEN_STATE, Behaviour
 from devabs.graph.program import RAW_STREAM, Allocation, Launch, Program
 from devabs.graph.region import Region
@@ -41,15 +50,15 @@ def read(
     """Read one function, given one call's arguments and the device that the program is to be planned for."""
     module = ast.parse(source)
     defined = [node for node in module.body if isinstance(node, ast.FunctionDef)]
-    definitions = [node for node in defined if node.name == function]
-    if len(definitions) != 1:
-        raise Unreadable(f"it has no plain function {function}")
-    calls = names(definitions[0]) & {node.name for node in defined if ast.unparse(node.args) == "args"}
+    definition = function_named(function, module)
+    if numbers := host_numbers.names_of_numbers(definition, args):
+        host_numbers.TakeNumbers(numbers).visit(definition)
+    calls = names(definition) & {node.name for node in defined if ast.unparse(node.args) == "args"}
     reader = _Reader(namespace, kernels.cpp_kernels(module), args, device)
     for number, line in enumerate(source.split("\n"), 1):
         if comment := _ORIGINS.match(line):  # it heads the next launch
             reader.comments[number + 1] = tuple(dict.fromkeys(filter(None, map(lines.get, comment[1].split(", ")))))
-    reader.block(definitions[0].body)
+    reader.block(definition.body)
     return Reading(reader.finish(), frozenset(reader.realigned), frozenset(calls))
 
 

@@ -26,10 +26,6 @@ class NoBinary(Exception):
     """A kernel cannot be launched from its binary alone."""
 
 
-def has_triton(program: Program) -> bool:
-    return any(f"stream={RAW_STREAM}" in line for launch in program.launches for line in launch.code)
-
-
 def with_binaries(program: Program, namespace: Mapping[str, Any]) -> tuple[Program, dict[str, Binary]]:
     """Return the program with each ``kernel.run(...)`` made a call of one of the binaries."""
     launches, binaries = list(program.launches), dict[str, Binary]()

@@ -61,6 +61,9 @@ class Program:
     def buffers_of(self, variable: str) -> frozenset[str]:
         return self.aliases.get(variable, frozenset()) | {variable}
 
+    def has_triton(self) -> bool:
+        return any(f"stream={RAW_STREAM}" in line for launch in self.launches for line in launch.code)
+
     def is_harmless(self) -> bool:
         return not self.written_inputs() and all(launch.total for launch in self.launches)
 
