@@ -96,7 +96,7 @@ def test_calls_from_several_threads(devabs_device, place, inference):
         same([fast(inputs[0]), *pool.map(fast, inputs[1:])], list(map(model, inputs)))
 
 
-@torch.library.custom_op("devabs_tests::picky", mutates_args=())
+@torch.library.custom_op("devabs_tests::picky_with_text", mutates_args=())
 def picky(x: torch.Tensor, text: str) -> torch.Tensor:
     if x.sum() < 0:
         raise KeyError(text)

@@ -18,7 +18,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from devabs.errors import UsageError
-from devabs.frontend import facts, index_checks, prologue
+from devabs.frontend import comments, facts, index_checks, prologue
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.reader import Reading, read
 
@@ -146,7 +146,10 @@ def compile_graph(
         # Inductor compiles graphs of its own while it works, to time them.
         token = _adopting.set(None)
         try:
-            with prologue.writing(kernel_prologue):  # again, for a backward that is compiled later
+            with (
+                comments.on_one_line(),
+                prologue.writing(kernel_prologue),
+            ):  # again, for a backward that is compiled later
                 graph = stock.compile_fx_inner(*args, **kwargs)
         finally:
             _adopting.reset(token)
