@@ -136,7 +136,7 @@ def _bench(arguments: argparse.Namespace) -> int:
         dict.fromkeys(arguments.workloads or workloads.WORKLOADS) | (workloads.UNSEEN if arguments.unseen else {})
     )
     for name in names:
-        workloads.find(name)
+        workloads.check(name)
     if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
         raise devabs.UsageError(f"Cannot write {arguments.json}. Give --json a file in a folder that exists.")
     with devabs.device_guard(arguments.device):

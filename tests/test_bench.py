@@ -42,3 +42,22 @@ def test_a_users_own_model_in_batches_exported_and_with_each_lever_off(tmp_path)
     assert "devabs over no guess" in done.stdout and "10 of 10 calls gave the bits" in done.stdout, done.stdout
     assert "devabs over AOTInductor" in done.stdout and "gave devabs's bits in 10 of 10 calls" in done.stdout
     assert done.returncode == 1 and "must return a module and a tuple" in " ".join(done.stdout.split())
+
+
+@pytest.mark.sim
+def test_a_users_file_is_found_by_its_path_whatever_its_name(tmp_path):
+    """Each file defines names of its own, which another module of the same stem would lack."""
+    names = []
+    for number, file in enumerate(["a/random.py", "b/random.py", "b/net.v2.PY"]):
+        (path := tmp_path / file).parent.mkdir(exist_ok=True)
+        (path.parent / "beside.py").write_text(f"{path.parent.name} = 2\n")
+        path.write_text(
+            f"import torch\nfrom beside import {path.parent.name} as SCALE\n"
+            "class Net(torch.nn.Linear):\n    def forward(self, x): return super().forward(x) * SCALE\n"
+            f"def build{number}(): return Net(4, 4), (torch.randn(2, 4),)\n"
+        )
+        names.append(f"{path}:build{number}")
+    done = command("bench", *names, f"{path}:absent")
+    assert done.returncode == 2 and "has no function 'absent'" in " ".join(done.stdout.split()), done.stdout
+    done = command("bench", names[1], "--device", "sim", "--rounds", "2")
+    assert done.returncode == 0 and "10 of 10 calls gave the bits" in done.stdout, done.stdout
