@@ -18,7 +18,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from devabs.errors import UsageError
-from devabs.frontend import comments, facts, index_checks, prologue
+from devabs.frontend import comments, facts, fresh_results, index_checks, prologue
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.reader import Reading, read
 
@@ -158,6 +158,7 @@ def compile_graph(
 
     known = config.get_config_copy()
     settings = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
+    settings |= fresh_results.settings(options)
     if defer_checks and not written and index_checks.has_integers(module):
         own_pass = settings.get("post_grad_custom_post_pass", config.post_grad_custom_post_pass)
         settings["post_grad_custom_post_pass"] = own_pass or index_checks.DeferChecks()
