@@ -68,7 +68,9 @@ def test_in_training(place):
 
 @pytest.mark.cpu
 def test_a_result_that_is_new_anyway_is_not_copied():
-    assert "lift_fresh_copy" not in devabs.explain(lambda x: ((x @ x) * torch.ones_like(x), x + 2), ints(4, 4)).source
+    source = devabs.explain(lambda x: ((x @ x) * torch.ones_like(x), x + 2), ints(4, 4)).source
+    assert "lift_fresh_copy" not in source
+    assert source.count("= empty_strided_cpu(") == 2  # one for each result
 
 
 class Swap(CustomGraphPass):

@@ -148,8 +148,8 @@ def compile_graph(
         try:
             with (
                 comments.on_one_line(),
-                prologue.writing(kernel_prologue),
-            ):  # again, for a backward that is compiled later
+                prologue.writing(kernel_prologue),  # again, for a backward that is compiled later
+            ):
                 graph = stock.compile_fx_inner(*args, **kwargs)
         finally:
             _adopting.reset(token)
