@@ -138,7 +138,11 @@ def export(
 
 
 def load(
-    path: str | os.PathLike[str], device: DeviceLike = None, *, replay: Literal["auto", "require", False] = "auto"
+    path: str | os.PathLike[str],
+    device: DeviceLike = None,
+    *,
+    replay: Literal["auto", "require", False] = "auto",
+    speculate: bool = True,
 ) -> Loaded:
     """Return the function in a file of ``export``. The file holds code that this runs, so load only what you trust.
 
@@ -146,7 +150,7 @@ def load(
     """
     from devabs.aot.loaded import load_file
 
-    return load_file(path, device, Options(replay=replay))
+    return load_file(path, device, Options(replay=replay, speculate=speculate))
 
 
 def set_replay_limit(size: int) -> int:

@@ -108,7 +108,7 @@ def test_the_cpp_wrapper_launches_what_the_python_one_does(case, dynamic):
 def test_an_export_replays_what_the_compiled_function_does(own_kernels, dtype, tmp_path):
     model, inputs, options = mixed(dtype), mixed_inputs(dtype=dtype), {"own_kernels": own_kernels, "streams": 3}
     devabs.export(model, inputs, tmp_path / "f", **options)
-    loaded, fast = devabs.load(tmp_path / "f"), devabs.compile(model, speculate=False, **options)
+    loaded, fast = devabs.load(tmp_path / "f", speculate=False), devabs.compile(model, speculate=False, **options)
     got = flow(loaded, inputs, map(loaded.state_dict().get, model.state_dict()))
     assert got == flow(fast, inputs, model.state_dict().values())
     assert any(" products#" in line for line in got) == own_kernels and any(" wait " in line for line in got)

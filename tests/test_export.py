@@ -133,6 +133,22 @@ def test_weights_are_replaced_under_a_captured_graph(through_a_file, place, infe
     assert not loaded(*inputs)[1].any() and loaded.stats().captures == captures
 
 
+def test_a_live_weight_may_move_but_not_change_its_layout(through_a_file, devabs_device, place, inference):
+    layer = torch.nn.Linear(8, 8, bias=False, device=place)
+    loaded = through_a_file(layer, ints(4, 8, device=place))
+    weight, kept = loaded.state_dict()["weight"], []
+    for call in range(12):
+        if not call % 6:
+            kept.append(weight.data)
+            weight.data = ints(8, 8, device=place)
+        same(loaded(x := ints(4, 8, device=place)), x @ weight.T)
+    if devabs_device.type != "cpu":
+        assert loaded.stats().right_guesses > 3 and loaded.stats().wrong_guesses == 1
+    weight.data = weight.data.T
+    with pytest.raises(devabs.UsageError, match="'weight' was given another shape, layout"):
+        loaded(x)
+
+
 @pytest.mark.cpu
 def test_a_functions_weights_have_the_names_of_what_it_closes_over(through_a_file):
     model, other, scale = nn.Linear(4, 4), nn.Linear(4, 4, bias=False), ints(4)

@@ -1,12 +1,13 @@
-"""A backend's own kernels in place of small products and convolutions."""
+"""A backend's own kernels in place of small products, convolutions and attention."""
 
 import itertools
 
 import pytest
 import torch
-from helpers import ints, late, registered, same
+from helpers import ints, late, registered, same, warm
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import devabs
 
@@ -33,6 +34,11 @@ def sparse(*shape, **where):
     return (ints(*shape).sign() * (ints(*shape) > 2)).to(**where)
 
 
+def attend(*calls, scale, causal):
+    for *bias, query, key, value, out in calls:
+        out.copy_(functional.scaled_dot_product_attention(query, key, value, *bias, is_causal=causal, scale=scale))
+
+
 @pytest.fixture
 def groups():
     """Registers a simulator that takes everything, and returns the sizes of the groups that it has run."""
@@ -49,6 +55,8 @@ def groups():
         def own_kernel(self, operator, options):
             def run(*calls):
                 seen.append((operator, len(calls)))
+                if operator == "attention":
+                    return attend(*calls, **options)
                 for *bias, left, right, out in calls:
                     out.copy_(
                         left @ right + sum(bias) if operator == "product" else torch.conv2d(left, right, **options)
@@ -97,6 +105,23 @@ def test_a_convolutions_result_is_planned_like_any_buffer(groups):
         kept.append((fast(*inputs), fn(*inputs)))
     same(*zip(*kept))
     assert groups == [("convolution", 1)] * 8
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("streams", [1, 3])
+def test_attention_is_offered_unless_more_than_its_output_is_used(streams, groups):
+    def fn(query, key, mask):
+        first = functional.scaled_dot_product_attention(query, late(key), key, mask, scale=0.3)
+        second = functional.scaled_dot_product_attention(first, query, query, is_causal=True)
+        uneven = functional.scaled_dot_product_attention(query, key, key, is_causal=True)
+        return first, second + uneven, *torch._scaled_dot_product_flash_attention_for_cpu(key, key, key)
+
+    fast, kept = devabs.compile(fn, streams=streams, replay="require"), []
+    for _ in range(4):
+        inputs = ints(2, 3, 5, 8), ints(2, 3, 7, 8), ints(5, 7)
+        kept.append((fast(*inputs), fn(*inputs)))
+    torch.testing.assert_close(*zip(*kept))
+    assert groups == [("attention", 1)] * 8
 
 
 @pytest.fixture
@@ -155,6 +180,52 @@ def test_convolutions_on_the_gpu(hopper):
         return [functional.conv2d(*inputs[2 * n : 2 * n + 2], None, *case[2:]) for n, case in enumerate(cases)]
 
     agrees(fn, make, len(cases))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("library", "dtype"),
+    [
+        ("EFFICIENT_ATTENTION", torch.float32),
+        ("EFFICIENT_ATTENTION", torch.float16),
+        ("FLASH_ATTENTION", torch.bfloat16),
+        ("CUDNN_ATTENTION", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_attention_on_the_gpu(library, dtype, hopper, tmp_path):
+    """One query and many, ragged blocks, shared heads, masks with a row that sees nothing, and an export."""
+    shared = 2 if library.startswith("EFFICIENT") else 1
+    cases = [(1, 300, 64, 2, "mask"), (1, 21, 48, shared, "plain")]
+    if dtype != torch.float32:
+        cases += [(150, 150, 64, shared, "causal"), (19, 40, 128, 2, "mask"), (33, 140, 32, 2, "plain")]
+    cases = [case for case in cases if case[-1] != "mask" or not library.startswith("FLASH")]
+
+    def make():
+        inputs = []
+        for m, n, width, heads, _ in cases:
+            sizes = (2, m, 2, width), (2, n, heads, width), (2, n, heads, width)
+            mask = torch.randn(2, 1, m, n).masked_fill(torch.rand(n) < 0.3, -torch.inf)
+            mask[1, 0, 0] = -torch.inf
+            inputs += [*(torch.randn(size).transpose(1, 2) for size in sizes), mask]
+        return [tensor.to("cuda", dtype) for tensor in inputs]
+
+    def fn(*inputs):
+        return [
+            functional.scaled_dot_product_attention(
+                *inputs[4 * n : 4 * n + 3 + (kind == "mask")], is_causal=kind == "causal", enable_gqa=heads == 1
+            )
+            for n, (*_, heads, kind) in enumerate(cases)
+        ]
+
+    with sdpa_kernel(getattr(SDPBackend, library)):
+        fast = warm(devabs.compile(fn, replay="require", dynamic=False), *make())
+        devabs.export(fn, tuple(make()), tmp_path / "attention")
+        got, source = fast(*(inputs := make())), devabs.explain(fn, *inputs, dynamic=False).source
+    want, margin = fn(*(tensor.cpu().double() for tensor in inputs)), 1e-5 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close([out.cpu().double() for out in got], want, atol=margin, rtol=margin)
+    same(devabs.load(tmp_path / "attention")(*inputs), got)
+    assert source.count(" own_attention") == len(cases), source
 
 
 @pytest.mark.cuda

@@ -85,6 +85,27 @@ def test_a_weight_that_changes_layout_where_it_is(fast, model, place):
     same(fast(x := ints(4, 16, device=place)), model(x))
 
 
+@pytest.mark.parametrize("replay", ["auto", False])
+@pytest.mark.parametrize("held", ["model.plain", "model.table['key']", "getattr(model, 'a b')", "scope['loose']"])
+def test_any_held_tensor_that_changes_layout_where_it_is(held, replay, place):
+    model, (plain, keyed, odd, loose) = torch.nn.Module(), (ints(8, 8, device=place) for _ in range(4))
+    model.plain, model.table = plain, {"key": torch.nn.Parameter(keyed)}
+    model.register_parameter("a b", torch.nn.Parameter(odd))
+    scope = {"__name__": __name__, "model": model, "loose": loose}
+    fn = eval("lambda x: x @ model.plain + x @ model.table['key'] + x @ getattr(model, 'a b') + x @ loose", scope)
+    fast = warm(devabs.compile(fn, replay=replay), ints(4, 8, device=place), calls=6)
+    eval(held).data = eval(held).data.T
+    same(fast(x := ints(4, 8, device=place)), fn(x))
+
+
+def test_a_written_tensor_leaves_its_lazy_clone_alone(place):
+    state, fast = torch.nn.Parameter(ints(8, device=place)), devabs.compile(lambda state, x: state.add_(x))
+    warm(fast, state, x := ints(8, device=place) + 9)
+    before, clone = state.clone(), torch._lazy_clone(state)
+    fast(state, x)
+    same((clone, state.data), (before, before + x))
+
+
 @pytest.mark.parametrize("change", [in_place, by_data, by_assignment, to_a_misaligned_view])
 def test_changed_weights_are_seen(change, fast, model, place):
     for _ in range(7):

@@ -52,19 +52,20 @@ def test_it_has_an_off_switch(model):
 @pytest.mark.parametrize(
     ("change", "wrong"),
     [
-        ("model.scale = 3", 1),
-        ("monkeypatch.setitem(globals(), 'OFFSET', 5)", 1),
-        ("model.left, model.right = model.right, model.left", 0),
-        ("model._parameters = dict(left=model.right, right=model.left)", 0),
-        ("model.left.add_(1)", 0),
-        ("model.left.data = model.left + 1", 0),
-        ("model.left = nn.Parameter(model.left + 1)", 0),
+        ("model.scale = 3", [1]),
+        ("monkeypatch.setitem(globals(), 'OFFSET', 5)", [1]),
+        ("model.left, model.right = model.right, model.left", [1]),
+        ("model._parameters = dict(left=model.right, right=model.left)", [1]),
+        ("model.left.add_(1)", [0]),
+        # Nothing is launched on freed memory, but a backend's graph may hold the old weight.
+        ("model.left.data = model.left + 1", [0, 1]),
+        ("model.left = nn.Parameter(model.left + 1)", [0, 1]),
     ],
 )
 def test_a_change_is_seen_at_once_and_guessing_resumes(change, wrong, fast, model, monkeypatch):
     exec(change, globals(), locals())
     agrees(fast, model, 8)
-    assert fast.stats().wrong_guesses == wrong and fast.stats().right_guesses > 2
+    assert fast.stats().wrong_guesses in wrong and fast.stats().right_guesses > 2
 
 
 @pytest.mark.parametrize(

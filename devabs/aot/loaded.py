@@ -1,6 +1,6 @@
 """What ``devabs.load`` returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from devabs.execution.options import Options
 from devabs.execution.overlap import Overlap
 from devabs.execution.report import Stats
 from devabs.execution.session import Session
+from devabs.execution.speculation import Call, current_call
 from devabs.frontend import imports
 from devabs.frontend.binaries import LoadedKernel, load_library
-from devabs.frontend.tensors import ALIGNMENT, plain_modes
+from devabs.frontend.tensors import ALIGNMENT, layout_check, plain_modes
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime import device as devices
 from devabs.runtime.opaque import opaque
@@ -88,8 +89,11 @@ class Loaded:
         self._written = frozenset(taken[position] for position in program.written_inputs())
         self._overlap = Overlap(self._written, symbolic=False)
         self._places = [torch.device("cpu") if layout.on_host else place for layout in contents.inputs]
+        self._layouts = list(map(_layout, weights))
+        self._is_unchanged: Callable[..., bool] | None = None  # once the user has the weights
         self._session = Session(options)
         self._run = bind(self._graph, self._session, ops)
+        self._may_guess = options.speculate and program.is_harmless()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         contents, given = self._contents, list[tuple[Any, str]]()
@@ -98,18 +102,38 @@ class Loaded:
         if kwargs or named[1]:
             structure.take(named, kwargs, "kwargs", given)
         inputs = [self._accepted(number, tensor, where) for number, (tensor, where) in enumerate(given)]
+        if self._is_unchanged and not self._is_unchanged(*self._weights):
+            self._check_weights()
         if self._written and self._overlap(inputs + self._weights):
             raise UsageError("The function writes a tensor in place that overlaps another. Pass a clone() of one.")
         arguments = self._arguments.copy()
         for position, number in self._from_inputs:
             arguments[position] = inputs[number]
         with plain_modes():
-            results = self._run(arguments, self._session)
+            results = self._guessing(inputs, arguments) if self._may_guess else self._run(arguments, self._session)
         for number in self._written:
             if number < len(inputs):
                 torch.autograd.graph.increment_version(inputs[number])
         self._session.calls += 1
         return structure.filled(contents.returned, [*inputs, *self._weights, *results])
+
+    def _guessing(self, inputs: list[torch.Tensor], arguments: list[Any]) -> Sequence[Any]:
+        """Launch first, and see where the weights are while the device works."""
+        speculation, call = self._session.speculation, Call(0, tuple(inputs), {})
+        call.graphs, token = 1, current_call.set(call)
+        try:
+            if guess := speculation.guess:
+                guess.launch(call)
+            if call.guess and (guessed := call.guess.results(call, arguments)) is not None:
+                return guessed
+            results = self._run(arguments, self._session)
+            if call.replayed and not call.guess:
+                speculation.learn(call, *call.replayed, None)
+            return results
+        finally:
+            current_call.reset(token)
+            speculation.settle(call)
+            call.end()
 
     def _accepted(self, number: int, tensor: Any, where: str) -> torch.Tensor:
         """The input, or a copy in the layout that the kernels read."""
@@ -136,8 +160,21 @@ class Loaded:
             raise UsageError(f"{where} is written in place, so it needs the strides {strides}, not {tensor.stride()}.")
         return torch.empty_strided(shape, strides, dtype=dtype, device=place).copy_(tensor)
 
+    def _check_weights(self) -> None:
+        for weight, tensor, layout in zip(self._contents.weights, self._weights, self._layouts):
+            if _layout(tensor) != layout:
+                raise UsageError(
+                    f"The weight {weight.names[0]!r} was given another shape, layout, dtype or device, and the kernels "
+                    f"need {layout}. Put that back, and pass new values to load_state_dict()."
+                )
+        self._is_unchanged = layout_check(self._weights)
+
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Return the weights that the function reads, by name. They are the live tensors, not copies."""
+        self._is_unchanged = self._is_unchanged or layout_check(self._weights)
+        return self._named()
+
+    def _named(self) -> dict[str, torch.Tensor]:
         return {name: tensor for weight, tensor in zip(self._contents.weights, self._weights) for name in weight.names}
 
     def load_state_dict(self, state_dict: Mapping[str, torch.Tensor], strict: bool = True) -> None:
@@ -145,7 +182,7 @@ class Loaded:
 
         With ``strict=False``, some may be left out. An unknown name is always an error.
         """
-        own = self.state_dict()
+        own = self._named()
         if not isinstance(state_dict, Mapping):
             raise UsageError(f"Pass a dict of tensors by name, not a {type(state_dict).__name__}.")
         if unknown := [name for name in state_dict if name not in own and name not in self._contents.unused]:
@@ -169,6 +206,10 @@ class Loaded:
     def release(self) -> None:
         """Drop the captured graphs and their memory. Later calls capture again, unless frozen."""
         self._session.release()
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
 
 
 def _copy_of(name: str, target: torch.Tensor, new: Any) -> tuple[torch.Tensor, torch.Tensor]:

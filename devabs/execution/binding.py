@@ -15,6 +15,7 @@ from devabs.execution.program_job import ProgramJob
 from devabs.execution.replay import Replayer
 from devabs.execution.session import Session
 from devabs.frontend import own_kernels
+from devabs.frontend.library_calls import Layouts
 from devabs.frontend.tensors import check_indices
 from devabs.graph.dependences import has_branches
 from devabs.graph.pieces import Piece, split
@@ -33,7 +34,7 @@ class Graph:
     namespace: Mapping[str, Any]
     device: torch.device
     aligned: frozenset[str]
-    layouts: own_kernels.Layouts | None  # None once its kernels are settled
+    layouts: Layouts | None  # None once its kernels are settled
     returns_flag: bool  # its last result says whether its indices were in range
     saved: Saved
     persistent: frozenset[int]  # parameters and buffers

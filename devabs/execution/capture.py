@@ -15,7 +15,8 @@ from devabs.execution.lanes import Lane
 from devabs.execution.loans import lent_storages
 from devabs.execution.outputs import Outputs, input_storages
 from devabs.execution.side_streams import side_streams
-from devabs.frontend.tensors import check_indices, copier, device_tensors, flat, is_dense, same_addresses, unfilled_like
+from devabs.frontend import addresses
+from devabs.frontend.tensors import check_indices, copier, device_tensors, flat, is_dense, unfilled_like
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
@@ -56,10 +57,10 @@ class Capture:
     ) -> None:
         self.lane, self.pinned, self.replays = lane, pinned, 0
         self.serial, self.lendable = next(_serials), lendable
-        self.addresses: list[int | None] = [None] * len(args)
         self.tensors = {position: weakref.ref(args[position]) for position in pinned}
-        for position in pinned:
-            self.addresses[position] = args[position].data_ptr()
+        self.addresses = {position: args[position].data_ptr() for position in pinned}
+        self._places = addresses.reader(pinned)
+        self._captured_at = self._places(args)
         self._ops, self._index, self.staged, self._observed = ops, index, staged, "observe" in ops.capabilities
         self._written = [position for position in staged if position in job.written]
         self._flattened = {
@@ -96,7 +97,7 @@ class Capture:
         return flat(tensor) if position in self._flattened else tensor
 
     def fits(self, args: list[Any]) -> bool:
-        return same_addresses(args, self.addresses, self.pinned)
+        return self._places(args) == self._captured_at
 
     def _start(self, inputs: list[torch.Tensor], stream: Any) -> None:
         if self._flattened:

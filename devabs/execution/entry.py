@@ -17,16 +17,17 @@ def entry(compiled: Callable[..., Any], paths: Paths) -> Callable[..., Any]:
     def enter(*given: Any) -> Any:
         call = current_call.get()
         guess = call.guess if call and not call.graphs else None
+        args = paths.arguments(given)
         if call is None or guess is None:
-            return compiled(*paths.arguments(given))
-        if (results := guess.results_at_entry(call, paths, given)) is not None:
+            return compiled(*args)
+        if (results := guess.results_at_entry(call, paths, args)) is not None:
             return results
-        args, grad = paths.arguments(given), torch.is_grad_enabled()
+        grad = torch.is_grad_enabled()
         results = compiled(*args)
         # If AOTAutograd's wrappers passed everything straight through, later calls can go round them.
         if call.passed and _same(args, call.passed[0]) and _same(results, call.passed[1]):
             if grad == torch.is_grad_enabled():
-                guess.shorten(call, paths, given, results, sys._getframe())
+                guess.shorten(call, paths, results, sys._getframe())
         return results
 
     return enter

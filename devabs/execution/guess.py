@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
-from types import FrameType, NoneType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from devabs.frontend.addresses import still_there
 from devabs.frontend.frames import Route, straight_route
-from devabs.frontend.tensors import device_tensors, layout_check, same_addresses
+from devabs.frontend.tensors import device_tensors, layout_check
 from devabs.runtime.device import chosen_backend
 
 if TYPE_CHECKING:
@@ -21,31 +21,29 @@ if TYPE_CHECKING:
 
 
 class _Shortcut(NamedTuple):
-    """What the frame passes to the graph's entry: its inputs, and the rest weakly."""
+    """How the graph's entry is reached."""
 
     paths: Paths
     route: Route
-    held: list[Any]
-    inputs: list[int]  # the places of those that are copied in
-
-
-def _nothing() -> None:
-    return None
 
 
 class Guess:
     """Holds no tensor and no graph alive. ``launch`` and the results are on every call's critical path."""
 
     def __init__(
-        self, capture: Capture, route: Route, keys: list[int | str], args: list[Any], lock: Any, joins: Joins | None
+        self,
+        capture: Capture,
+        route: Route | None,
+        keys: list[int | str],
+        args: list[Any],
+        lock: Any,
+        joins: Joins | None,
     ) -> None:
         self.joins = joins
         self._capture, self._route, self._keys, self._lock = weakref.ref(capture), route, keys, lock
         self._backend = chosen_backend.get()
         self._has_layout = layout_check([args[position] for position in capture.staged])
-        self._weights = [weakref.ref(args[position]) for position in capture.pinned]
-        self._addresses = [capture.addresses[position] for position in capture.pinned]
-        self._positions = list(range(len(self._weights)))
+        self._is_readable = still_there([args[position] for position in capture.pinned])
         self._sizes = {position: value for position, value in enumerate(args) if isinstance(value, int | float)}
         self._weights_fit = layout_check([args[position] for position in capture.pinned]) if self._sizes else None
         self._shortcut: _Shortcut | None = None
@@ -66,37 +64,17 @@ class Guess:
         if (others := self.joins.handles() if self.joins else ()) is None:
             return
         with self._lock:
-            if (capture := self._capture()) and self._is_readable(capture, call, inputs):
+            if (capture := self._capture()) and self._is_readable():
                 if capture.start_early(inputs, call, others):
                     call.guess, call.inputs, call.others = self, inputs, others
 
-    def _is_readable(self, capture: Capture, call: Call, inputs: list[Any]) -> bool:
-        """Whether all that the graph reads in place is alive, and where it was."""
-        if (shortcut := self._shortcut) is None:
-            weights = list(map(operator.call, self._weights))
-            return NoneType not in map(type, weights) and same_addresses(weights, self._addresses, self._positions)
-        given = list(map(operator.call, shortcut.held))
-        for place, tensor in zip(shortcut.inputs, inputs):
-            given[place] = tensor
-        if NoneType in map(type, given) or (args := shortcut.paths.plain_arguments(tuple(given))) is None:
-            return False
-        call.given = given
-        try:
-            return capture.fits(args)
-        except RuntimeError:  # a weight is now a tensor without an address, such as a sparse one
-            return False
-
     def results(self, call: Call, args: list[Any]) -> list[Any] | None:
         """Return the results of the launch, if it was what the call's first graph is now asked for."""
-        if not self._route.is_taken(call.frame):  # the route names the graph, and no stream has changed on it
+        if self._route and not self._route.is_taken(call.frame):  # it names the graph, and changes no stream
             return None
         with self._lock:
-            capture = self._capture()
-            if capture is None or capture.lane.started is not call or not capture.fits(args):
+            if (capture := self._launched_with(call, args)) is None:
                 return None
-            for position, tensor in zip(capture.staged, call.inputs):
-                if args[position] is not tensor:
-                    return None
             if self._weights_fit and not (
                 all(args[position] == size for position, size in self._sizes.items())
                 and self._weights_fit(*(args[position] for position in capture.pinned))
@@ -108,29 +86,31 @@ class Guess:
                 call.passed = list(args), list(results)
             return results
 
-    def shorten(self, call: Call, paths: Paths, given: tuple[Any, ...], results: list[Any], entry: FrameType) -> None:
+    def _launched_with(self, call: Call, args: list[Any]) -> Capture | None:
+        capture = self._capture()
+        if capture is None or capture.lane.started is not call or not capture.fits(args):
+            return None
+        for position, tensor in zip(capture.staged, call.inputs):
+            if args[position] is not tensor:
+                return None
+        return capture
+
+    def shorten(self, call: Call, paths: Paths, results: list[Any], entry: FrameType) -> None:
         """From now on, confirm at the graph's entry, if its results are new tensors that need no arguments."""
-        self._may_shorten, capture, route = False, self._capture(), straight_route(entry, call.frame)
-        if capture is None or route is None or call.passed is None:
+        self._may_shorten, route = False, straight_route(entry, call.frame)
+        if route is None or call.passed is None:
             return
         taken = {tensor.untyped_storage() for tensor in device_tensors(call.passed[0])}
-        new = all(type(t) is torch.Tensor and not t.requires_grad and t.untyped_storage() not in taken for t in results)
-        inputs = [paths.picks[position] for position in capture.staged]
-        if new and all(isinstance(value, torch.Tensor | torch.nn.Module) for value in given):
-            if all(place < len(given) for place in inputs):
-                held = [_nothing if place in inputs else weakref.ref(value) for place, value in enumerate(given)]
-                self._shortcut = _Shortcut(paths, route, held, inputs)
+        if all(type(t) is torch.Tensor and not t.requires_grad and t.untyped_storage() not in taken for t in results):
+            self._shortcut = _Shortcut(paths, route)
 
-    def results_at_entry(self, call: Call, paths: Paths, given: tuple[Any, ...]) -> list[Any] | None:
-        """The same modules hold the weights that the launch checked, since none of the user's code has run since."""
+    def results_at_entry(self, call: Call, paths: Paths, args: list[Any]) -> list[Any] | None:
+        """``results``, without a trip through AOTAutograd's wrappers."""
         shortcut = self._shortcut
-        if shortcut is None or paths is not shortcut.paths or call.given is None:
-            return None
-        if not all(map(operator.is_, given, call.given)) or not shortcut.route.is_taken(call.frame):
+        if shortcut is None or paths is not shortcut.paths or not shortcut.route.is_taken(call.frame):
             return None
         with self._lock:
-            capture = self._capture()
-            if capture is None or capture.lane.started is not call:
+            if (capture := self._launched_with(call, args)) is None:
                 return None
             call.confirmed, call.graphs = True, 1
             return capture.finish_early([], ())

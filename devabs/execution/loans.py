@@ -61,7 +61,7 @@ class Saved:
         finally:
             _current.reset(token)
         if loan and loan.taken:
-            for position in range(len(results) - self.count, len(results)):
+            for position in reversed(range(len(results) - self.count, len(results))):  # the weights come first
                 if type(saved := results[position]) is torch.Tensor and saved.untyped_storage() in lent_storages:
                     # A new tensor, since the graph holds the old one.
                     results[position] = reinterpret(saved, tuple(saved.shape), saved.stride(), 0)
@@ -77,4 +77,4 @@ def current_loan() -> Loan | None:
 
 
 def loan_among(args: Sequence[Any]) -> Loan | None:
-    return next((value._devabs_loan for value in args if hasattr(value, "_devabs_loan")), None)
+    return next((value._devabs_loan for value in reversed(args) if hasattr(value, "_devabs_loan")), None)

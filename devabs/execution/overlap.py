@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 import torch
 
+from devabs.frontend import addresses
 from devabs.frontend.tensors import span
 
 
@@ -14,25 +15,26 @@ class Overlap:
 
     def __init__(self, written: frozenset[int], symbolic: bool) -> None:
         self._written, self._symbolic = written, symbolic
-        self._tensors: tuple[list[int], Any] | None = None  # their positions, and the bytes that each spans
-        self._known: dict[tuple[int, ...], tuple[Any, ...]] = {}
+        self._tensors: tuple[Any, list[int], Any] | None = None  # what reads their addresses, their positions and bytes
+        self._known: dict[bytes, tuple[Any, ...]] = {}
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """Empty if no written input overlaps another. Otherwise, all that code compiled for the overlap depends on."""
         if self._tensors is None or self._symbolic:
             positions = [position for position, value in enumerate(args) if _is_plain(value) and value.numel()]
-            self._tensors = tensors = positions, numpy.array([span(args[p]) * args[p].itemsize for p in positions])
+            spans = numpy.array([span(args[position]) * args[position].itemsize for position in positions])
+            self._tensors = tensors = addresses.reader(positions), positions, spans
         else:
             tensors = self._tensors
-        starts = tuple(map(torch.Tensor.data_ptr, map(args.__getitem__, tensors[0])))
+        starts = tensors[0](args)
         if self._symbolic or (found := self._known.get(starts)) is None:
             if len(self._known) > 64:
                 self._known.clear()
-            self._known[starts] = found = self._find(args, starts, *tensors)
+            self._known[starts] = found = self._find(args, starts, *tensors[1:])
         return found
 
-    def _find(self, args: Sequence[Any], addresses: tuple[int, ...], positions: list[int], spans: Any) -> Any:
-        starts = numpy.array(addresses)
+    def _find(self, args: Sequence[Any], places: bytes, positions: list[int], spans: Any) -> Any:
+        starts = numpy.frombuffer(places, numpy.int64)
         order = starts.argsort(kind="stable")
         starts, ends = starts[order], (starts + spans)[order]
         pairs = []

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from devabs.codegen.wrapper import emit_timed, emit_wrapper
 from devabs.execution import disk
 from devabs.execution.loader import load
+from devabs.frontend.launchers import shortened
 from devabs.frontend.tensors import reinterpret
 from devabs.graph.memory import plan_memory
 from devabs.graph.plan import Allocate, Free, Keep, Plan, Record, Run, Wait
@@ -77,7 +78,7 @@ class Plans:
         return self._load(emit_timed(self.wrapper(1, False).plan, self._ops), timed=timer)
 
     def _load(self, source: str, **extra: Any) -> Callable[..., Any]:
-        return load(source, self.namespace, ops=self._ops, reinterpret_tensor=reinterpret, **extra)
+        return load(source, shortened(self.namespace), ops=self._ops, reinterpret_tensor=reinterpret, **extra)
 
     def _plan(self, limit: int, captured: bool, strategy: Strategy) -> Plan:
         costs = None if strategy == "program order" else self.measured("costs")

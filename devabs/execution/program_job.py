@@ -1,7 +1,7 @@
 """A program of launches, as one function runs it on one device."""
 
+import array
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ from devabs.execution import tuning
 from devabs.execution.plans import Plans, Strategy, Wrapper
 from devabs.execution.report import Shown
 from devabs.execution.side_streams import side_streams
+from devabs.frontend import addresses
 from devabs.frontend.tensors import ALIGNMENT, flat, reinterpret
 from devabs.overrides import DeviceOpOverrides
 
@@ -45,7 +46,8 @@ class ProgramJob:
         self._times: dict[Strategy, float] = {}
         self._costs: list[float] | None = None  # as this function's report measured them
         self._untimed: str | None = None
-        self._in_cpp = in_cpp
+        self._in_cpp, self._places = in_cpp, addresses.reader(aligned)
+        self._low_bits = int.from_bytes(array.array("Q", [ALIGNMENT - 1] * len(aligned)))
 
     @functools.cached_property
     def direct(self) -> Wrapper:
@@ -112,8 +114,7 @@ class ProgramJob:
         return self.call(wrapper.call, args, streams[1 : wrapper.sides + 1])
 
     def call(self, wrapper: Callable[..., Any], args: list[Any], streams: Sequence[Any]) -> Any:
-        addresses = map(torch.Tensor.data_ptr, map(args.__getitem__, self._aligned))
-        if not functools.reduce(operator.or_, addresses, 0) % ALIGNMENT:
+        if not int.from_bytes(self._places(args)) & self._low_bits:
             return wrapper(args, self._index, streams)
         copies = []
         for position in self._aligned:

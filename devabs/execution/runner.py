@@ -14,10 +14,10 @@ from devabs.execution.loans import Saved, loan_among
 from devabs.execution.report import Shown
 from devabs.execution.session import Home, Session
 from devabs.execution.speculation import current_call
-from devabs.frontend import declarations, host_numbers, index_checks
+from devabs.frontend import declarations, host_numbers, index_checks, weights
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.inductor import Lowered
-from devabs.frontend.own_kernels import input_layouts
+from devabs.frontend.library_calls import input_layouts
 from devabs.frontend.tensors import ALIGNMENT
 from devabs.graph.overlap import delay_waits
 from devabs.overrides import DeviceOpOverrides
@@ -86,7 +86,9 @@ class GraphRunner:
             if isinstance(value, torch.Tensor) and value.device.type != "cpu" and value.layout == torch.strided
             if position in lowered.realigned or name in reading.realigned or not value.data_ptr() % ALIGNMENT
         )
-        program, returns_flag = index_checks.without_check(delay_waits(reading.program))
+        program, returns_flag = index_checks.without_check(
+            delay_waits(weights.unchecked(reading.program, lowered.persistent))
+        )
         namespace = {**(lowered.namespace or {}), **self._bodies(reading.calls)}
         layouts = input_layouts(program, args)
         return Graph(

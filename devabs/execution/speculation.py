@@ -33,7 +33,6 @@ class Call:
     confirmed = False
     inputs: list[Any]  # those that the guess copied in
     others: Sequence[Any]  # the user's streams that it waited for
-    given: list[Any] | None = None  # what the guess expects the frame to pass to the graph's entry
     passed: tuple[list[Any], list[Any]] | None = None  # a confirmed graph's arguments and results
 
     def __init__(self, frame: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -60,9 +59,12 @@ class Speculation:
         self._patience = 1
 
     def learn(
-        self, call: Call, capture: Capture, args: list[Any], runner: FrameType, joins: Joins | None = None
+        self, call: Call, capture: Capture, args: list[Any], runner: FrameType | None, joins: Joins | None = None
     ) -> None:
-        """Note that a call's first graph was a harmless replay, behind the user's streams of ``joins``."""
+        """Note that a call's first graph was a harmless replay, behind the user's streams of ``joins``.
+
+        ``runner`` is the frame that ran it, unless the call holds none of the user's code.
+        """
         with self._lock:
             self._streak = self._streak + 1 if self._last and self._last() is capture else 0
             self._last, self.guess = weakref.ref(capture), None
@@ -70,7 +72,8 @@ class Speculation:
                 return
             keys: dict[int, Any] = {id(value): key for key, value in (*enumerate(call.args), *call.kwargs.items())}
             staged = [keys.get(id(args[position])) for position in capture.staged]
-            if None not in staged and (route := straight_route(runner, call.frame)):
+            route = runner and straight_route(runner, call.frame)
+            if None not in staged and (route or not runner):
                 self.guess = Guess(capture, route, staged, args, self._lock, joins)  # type: ignore[arg-type]
             else:  # that is unlikely to change, and finding out costs time
                 self._streak = -_MAX_PATIENCE

@@ -18,7 +18,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from devabs.errors import UsageError
-from devabs.frontend import comments, facts, fresh_results, index_checks, prologue
+from devabs.frontend import autograd, comments, facts, fresh_results, index_checks, prologue
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.reader import Reading, read
 
@@ -170,6 +170,7 @@ def compile_graph(
         with (
             torch._functorch.config.patch(uncached if len(set(storages)) < len(storages) else {}),
             prologue.writing(kernel_prologue),
+            autograd.lean_forwards(),
         ):
             compiled = stock.compile_fx(module, list(inputs), inner_compile=inner_compile, config_patches=settings)
     finally:

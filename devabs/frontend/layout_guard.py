@@ -1,11 +1,11 @@
 """A guard on the layouts of weights, for torch before 2.13.
 
-There Dynamo stops checking the weights of a module whose dicts are unchanged, and so misses ``w.data = w.data.T``.
+There Dynamo stops checking the tensors in a dict that is unchanged, and so misses ``w.data = w.data.T``.
 Inductor's wrapper would then raise, but a replay would read the old layout.
 """
 
-import ctypes
 import functools
+import re
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from devabs.frontend.native import native, place_of, place_of_impl
 from devabs.frontend.tensors import layout_check
 from devabs.frontend.variables import guard
-from devabs.frontend.weights import Paths, native, path_of
+from devabs.frontend.weights import Paths
 
 # A TensorImpl holds its rank, five sizes, five strides, its offset, its count of elements and its dtype in a row.
 _INLINE_RANK, _BYTES = 5, 13 * 8 + 2
@@ -25,8 +26,7 @@ _INLINE_RANK, _BYTES = 5, 13 * 8 + 2
 def _peeker() -> Callable[[list[Any]], bytes] | None:
     """What reads those bytes, which is ten times faster than a check. None if a probe does not find them."""
     probe, library = torch.empty(11, 13, 17, device="meta"), native()
-    pointer = ctypes.string_at(id(probe), 40).find(struct.pack("P", probe._cdata))
-    start = ctypes.string_at(probe._cdata, 96).find(struct.pack("4q", 3, 11, 13, 17))
+    pointer, start = place_of_impl(probe), place_of((3, 11, 13, 17), probe._cdata, 96)
     if library is None or pointer < 0 or start < 0:
         return None
 
@@ -44,26 +44,35 @@ class _Layouts:
         self._check: Callable[..., bool] | None = None
         self._passed = b""
 
-    def __call__(self, *modules: Any) -> bool:
-        plain = self._paths.plain_arguments(modules)
+    def __call__(self, *given: Any) -> bool:
+        plain = self._paths.plain_arguments(given)
         seen = self._peek(plain) if plain and self._peek else None
         if seen == self._passed:
             return True
-        tensors = plain or self._paths.arguments(modules)
+        tensors = plain or self._paths.arguments(given)
         self._check = self._check or layout_check(tensors)  # Dynamo tries its guards as soon as it has built them
         if passes := self._check(*tensors):
             self._passed = seen or b""
         return passes
 
 
+def _may_be_skipped(argument: Any) -> bool:
+    """Whether it is a tensor of fixed sizes that the frame finds in a dict: a module's, an object's or the globals."""
+    fake, name = argument.fake_tensor, argument.source.name if argument.source else ""
+    if fake is None or argument.pass_arg_as_tensor or fake.layout != torch.strided or fake.is_nested:
+        return False
+    is_held = re.search(r"\b[LG]\[", name) and not re.fullmatch(r"L\['\w+'\]", name)
+    return bool(is_held) and not name.startswith("___from_numpy") and not has_free_symbols(fake)
+
+
 def install(graphargs: Sequence[Any]) -> None:
     if torch.__version__ >= "2.13":
         return
-    weights = [each for each in graphargs if path_of(each) and not has_free_symbols(each.fake_tensor)]
+    weights = list(filter(_may_be_skipped, graphargs))
     paths = Paths(weights)
-    modules, paths.given = paths.given[: paths.roots], []
-    if modules:
+    given, paths.given = paths.given, []
+    if given:
         with torch.utils._python_dispatch._disable_current_modes():
             peek = _peeker() if all(weight.fake_tensor.dim() <= _INLINE_RANK for weight in weights) else None
-        names = ", ".join(module.source.name for module in modules)
+        names = ", ".join(each.source.name for each in given)
         guard(f"___devabs_layouts({names})", ___devabs_layouts=_Layouts(paths, peek))

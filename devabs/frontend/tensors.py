@@ -48,13 +48,6 @@ def cloner(sources: list[torch.Tensor], numbers: bool) -> Callable[[], list[torc
     return clone
 
 
-def _same_addresses(tensors: list[Any], addresses: list[int | None], positions: list[int]) -> bool:
-    return all(tensors[position].data_ptr() == addresses[position] for position in positions)
-
-
-same_addresses = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _same_addresses)
-
-
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Return a test that its arguments are like these in all but their values, under the same dispatch modes."""
     guards: Any = torch._C._dynamo.guards.TensorGuards

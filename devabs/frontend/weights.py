@@ -1,39 +1,24 @@
 """Has Dynamo's code for a frame pass a graph its modules, in place of loading each of their weights.
 
-That bytecode takes longer than the guards do. We follow the same paths natively, and a guess does so only once.
+That bytecode takes longer than the guards do. We follow the same paths natively.
 """
 
 import array
-import ctypes
-import functools
-import logging
+import ast
 import sys
-import sysconfig
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch._dynamo.variables.builder import GraphArg
 
-from devabs.building import shared_library
+from devabs.frontend.expressions import names
+from devabs.frontend.native import native
+from devabs.graph.program import Program
 
 _HOLDERS = ("_parameters", "_buffers")
 GIVEN = "_devabs_graphargs"  # set on Dynamo's output while it writes the call
-
-
-@functools.cache
-def native() -> ctypes.PyDLL | None:
-    flags = ["-O2", f"-I{sysconfig.get_path('include')}"]
-    try:
-        library = ctypes.PyDLL(str(shared_library(Path(__file__).with_suffix(".cpp"), flags, sys.version)))
-    except OSError as error:
-        logging.getLogger("devabs").warning("each call will load its weights in Python, which is slower: %s", error)
-        return None
-    library.devabs_follow.argtypes, library.devabs_follow.restype = [ctypes.py_object] * 2, ctypes.py_object
-    library.devabs_peek.argtypes = [ctypes.py_object, *[ctypes.c_int] * 3]
-    library.devabs_peek.restype = ctypes.py_object
-    return library
 
 
 class Paths:
@@ -63,15 +48,32 @@ class Paths:
         """The graph's arguments, unless a path is broken or ends at no plain tensor. Runs none of the user's hooks."""
         return self._follow(given, self._plan) if self._follow and len(given) == self._first else None
 
-    def arguments(self, given: tuple[Any, ...]) -> Sequence[Any]:
+    def arguments(self, given: tuple[Any, ...]) -> list[Any]:
         if not self.roots:
-            return given
+            return list(given)
         if (found := self.plain_arguments(given)) is not None:
             return found
         values = list(given)
         for parent, key in self._steps:
             values.append(values[parent][key] if parent >= 0 else getattr(values[~parent], key))
         return [values[pick] for pick in self.picks]
+
+
+def unchecked(program: Program, weights: Iterable[int]) -> Program:
+    """The program without its checks of these inputs' fixed layouts, which the guards have just made."""
+    guarded = {program.inputs[position] for position in weights if position < len(program.inputs)}
+
+    def needed(line: str) -> list[str]:
+        match ast.parse(line).body:
+            case [ast.Expr(ast.Call(ast.Name("assert_size_stride_grouped"), [*groups, origin]))]:
+                checks = zip(*(getattr(group, "elts", ()) for group in groups))
+                lines = [ast.unparse(ast.Call(ast.Name("assert_size_stride"), [*each, origin], [])) for each in checks]
+                return [kept for each in lines for kept in needed(each)]
+            case [ast.Expr(ast.Call(ast.Name("assert_size_stride"), arguments))]:
+                return [] if set().union(*map(names, arguments)) <= guarded else [line]
+        return [line]
+
+    return replace(program, prologue=tuple(kept for line in program.prologue for kept in needed(line)))
 
 
 def path_of(argument: Any) -> tuple[Any, list[tuple[str, str]]] | None:

@@ -262,6 +262,8 @@ def own_kernel(
     Each call is a tuple of meta tensors. The function is given one tuple of real ones for each, and fills ``out`` on
     the current stream. A ``"product"`` is ``(left, right, out)`` or ``(bias, left, right, out)``, as in ``mm``, ``bmm``
     and ``addmm``. A ``"convolution"`` is ``(image, weight, out)``, with ``stride`` and ``padding`` in ``options``.
+    An ``"attention"`` is ``(query, key, value, out)`` or ``(bias, query, key, value, out)``, with ``scale`` and
+    ``causal``, as in ``scaled_dot_product_attention`` with ``enable_gqa``.
     Return None for any other operator. If there is a ``kernel_prologue``, the function is one kernel that waits so too.
     """
     return None

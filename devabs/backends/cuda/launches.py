@@ -69,3 +69,22 @@ def convolution(tiling: Tiling, stride: Sequence[int], padding: Sequence[int], c
         OUT_VECTOR=out_wide,
         **tiling.options(),
     )
+
+
+def attention(tiling: Tiling, scale: float, causal: bool, call: Sequence[Tensor]) -> None:
+    *bias, query, key, value, out = call
+    (batch, heads, m, width), n = query.shape, key.shape[2]
+    triton_kernels.attention[-(-m // tiling.rows), heads, batch](
+        bias[0] if bias else None,
+        *(query, key, value, out),
+        _steps(bias[0].expand(batch, heads, m, n)) if bias else None,
+        *(_steps(tensor)[:3] for tensor in (query, key, value, out)),
+        *(m, n, width, heads // key.shape[1], scale),
+        CAUSAL=causal,
+        **tiling.options(),
+    )
+
+
+def _steps(tensor: Tensor) -> tuple[int, ...]:
+    """The strides, with 0 for those that are never taken, which could only keep Triton from loading whole vectors."""
+    return tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride()))

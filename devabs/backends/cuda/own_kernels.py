@@ -1,4 +1,4 @@
-"""Which products and convolutions our Triton kernels take from cuBLAS and cuDNN, and in which tiles.
+"""Which calls our Triton kernels take from torch's libraries, and in which tiles.
 
 The limits were fitted on an H200, to where ours stopped being faster. They are rules, not timings at run time, so that
 every process computes the same bits.
@@ -33,6 +33,8 @@ def choose(
         return functools.partial(launches.products, tiling)
     if operator == "convolution" and len(calls) == 1 and (tiling := _for_convolution(calls[0], options, units)):
         return functools.partial(launches.convolution, tiling, options["stride"], options["padding"])
+    if operator == "attention" and len(calls) == 1 and (tiling := _for_attention(calls[0], units)):
+        return functools.partial(launches.attention, tiling, options["scale"], options["causal"])
     return None
 
 
@@ -118,3 +120,20 @@ def _for_convolution(call: Tensors, options: Mapping[str, Any], units: int) -> T
     else:
         limit = 6 if k == image.shape[1] and tuple(options["stride"]) == (1, 1) else 22
     return tiling if _traffic(tiling, m, widths, k) <= limit * _MB else None
+
+
+def _for_attention(call: Tensors, units: int) -> Tiling | None:
+    query, key, value, out = call[-4:]
+    (batch, heads, m, width), n = query.shape, key.shape[2]
+    if key.shape != value.shape or len(key) != batch or heads % key.shape[1] or width % 16 or width > 128:
+        return None
+    if any(tensor.stride(3) != 1 for tensor in (query, key, value, out)):
+        return None
+    depth, keys = 1 << (width - 1).bit_length(), max(16, 1 << (n - 1).bit_length())
+    if m == 1 and query.dtype in (*_HALF, torch.float32):
+        tiling = Tiling(1, min(keys, 8192 // depth), depth, 1, 8, 2)
+    elif query.dtype in _HALF:
+        tiling = Tiling(16, min(keys, 8192 // depth), depth, 1, 4, 2)
+    else:
+        return None
+    return tiling if batch * heads * -(-m // tiling.rows) <= units and n <= 4 * tiling.columns else None

@@ -1,4 +1,4 @@
-"""Triton kernels for products and convolutions that are too small to fill the device.
+"""Triton kernels for products, convolutions and attention that are too small to fill the device.
 
 Such work is bound by latency. So tiles are small, ``SPLIT`` warps share a tile's inner dimension, and each block asks
 for its weights while the kernel before it still runs. Sizes are run-time arguments, so a few builds serve a model.
@@ -150,3 +150,66 @@ def convolution(
     if SPLIT > 1:
         total = tl.sum(total, 0)
     tl.store(out + rows[:, None] * n + columns[None, :], total, (rows[:, None] < m) & (columns[None, :] < n))
+
+
+@triton.jit
+def _rows_of(tensor, steps, head, rows):
+    return tensor + tl.program_id(2) * steps[0] + head * steps[1] + rows[:, None] * steps[2]
+
+
+@triton.jit(do_not_specialize=["m", "n", "group"])
+def attention(
+    bias,
+    query,
+    key,
+    value,
+    out,
+    bias_steps,
+    query_steps,
+    key_steps,
+    value_steps,
+    out_steps,
+    m,
+    n,
+    width,
+    group,
+    scale,
+    CAUSAL: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLIT: tl.constexpr,
+):
+    """Some queries of one head, against ``COLUMNS`` keys at a time. ``group`` heads share their keys and values."""
+    head, rows, inner = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
+    asked = (rows[:, None] < m) & (inner < width)
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+    q = tl.load(_rows_of(query, query_steps, head, rows) + inner, asked, 0.0)
+    best, weight = tl.full((ROWS, 1), -float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    total = tl.zeros((ROWS, DEPTH), tl.float32)
+    for start in range(0, tl.minimum(n, (tl.program_id(0) + 1) * ROWS) if CAUSAL else n, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        inside = (columns[:, None] < n) & (inner < width)
+        k = tl.load(_rows_of(key, key_steps, head // group, columns) + inner, inside, 0.0)
+        v = tl.load(_rows_of(value, value_steps, head // group, columns) + inner, inside, 0.0)
+        if ROWS == 1:
+            scores = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)[None, :] * scale
+        else:
+            scores = tl.dot(q, tl.trans(k)) * scale
+        seen = (rows[:, None] < m) & (columns[None, :] < n)
+        if bias is not None:
+            scores += tl.load(_rows_of(bias, bias_steps, head, rows) + columns[None, :] * bias_steps[3], seen, 0.0)
+        if CAUSAL:
+            seen &= columns[None, :] <= rows[:, None]
+        scores = tl.where(seen, scores, -float("inf"))
+        new = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
+        top = tl.where(new == -float("inf"), 0.0, new)
+        shares, fade = tl.exp(scores - top), tl.exp(best - top)
+        best, weight = new, weight * fade + tl.sum(shares, 1, keep_dims=True)
+        if ROWS == 1:
+            total = total * fade + tl.sum(tl.reshape(shares, (COLUMNS, 1)) * v.to(tl.float32), 0, keep_dims=True)
+        else:
+            total = tl.dot(shares.to(v.dtype), v, total * fade)
+    # A query that may see no key gives zeros, as in torch.
+    tl.store(_rows_of(out, out_steps, head, rows) + inner, total / tl.where(weight == 0, 1.0, weight), asked)

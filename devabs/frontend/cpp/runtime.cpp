@@ -3,7 +3,10 @@
 #include <ATen/Parallel.h>
 #include <ATen/ThreadLocalState.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/bmm.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/mm.h>
 #include <torch/csrc/inductor/inductor_ops.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
@@ -14,12 +17,24 @@
 namespace devabs::wrapper {
 namespace {
 
+// Most calls are of these, which cost less without a stack.
+enum class Product { None, Mm, Bmm, Addmm };
+
 // A call of an operator, with its constant arguments in place.
 struct Site {
   c10::OperatorHandle op;
   torch::jit::Stack stack;
   std::vector<size_t> holes;
+  bool is_aten = op.schema().name().starts_with("aten::");
+  Product product = Product::None;
 };
+
+Product product_of(const std::string& name, const std::string& overload, const std::vector<size_t>& holes) {
+  if (overload != "out") return Product::None;
+  if (name == "aten::addmm") return holes == std::vector<size_t>{0, 1, 2, 5} ? Product::Addmm : Product::None;
+  if (holes.size() != 3) return Product::None;
+  return name == "aten::mm" ? Product::Mm : name == "aten::bmm" ? Product::Bmm : Product::None;
+}
 
 struct Bound {
   void (*entry)(Frame&, Backend, int32_t);
@@ -51,8 +66,10 @@ struct Frame::State {
   at::Tensor tensor(const Arg& arg) const {
     if (arg.kind == Arg::AsType) return tensor(*arg.items).view(bound.constants[arg.number].toScalarType());
     if (arg.kind != Arg::View) return held(arg).toTensor();
-    return torch::inductor::_reinterpret_tensor(tensor(*arg.items), {arg.sizes, arg.count}, {arg.strides, arg.count},
-                                                arg.number);
+    auto view = [&](const at::Tensor& base) {
+      return torch::inductor::_reinterpret_tensor(base, {arg.sizes, arg.count}, {arg.strides, arg.count}, arg.number);
+    };
+    return arg.items->kind == Arg::Variable ? view(slots[arg.items->number].toTensor()) : view(tensor(*arg.items));
   }
 
   // The first byte and the size of an element, with no tensor made for a view.
@@ -153,6 +170,19 @@ void Frame::check_alignment(const Arg& arg, int64_t bytes, const char* origin) c
 
 void Frame::call(int number, Args given, const Arg& target) {
   const Site& site = state_.bound.sites[number];
+  // The graph has no gradients to record, and whoever compiled it counts its writes.
+  c10::impl::ExcludeDispatchKeyGuard below(site.is_aten ? c10::autograd_dispatch_keyset_with_ADInplaceOrView
+                                                        : c10::DispatchKeySet());
+  if (site.product != Product::None && target.kind == Arg::None) {
+    const Arg* last = given.end();
+    at::Tensor left = state_.tensor(last[-3]), right = state_.tensor(last[-2]), out = state_.tensor(last[-1]);
+    if (site.product == Product::Addmm) {
+      at::addmm_out(out, state_.tensor(last[-4]), left, right, site.stack[3].toScalar(), site.stack[4].toScalar());
+    } else {
+      site.product == Product::Mm ? at::mm_out(out, left, right) : at::bmm_out(out, left, right);
+    }
+    return;
+  }
   torch::jit::Stack stack = site.stack;
   const auto& arguments = site.op.schema().arguments();
   for (size_t i = 0; i < site.holes.size(); i++) {
@@ -277,6 +307,7 @@ extern "C" PyObject* devabs_bind(void* entry, void* backend, size_t variables, P
       if (is_hole) site.holes.push_back(i);
       site.stack.push_back(is_hole ? c10::IValue() : torch::jit::argumentToIValue(site.op.schema(), i, given[i]));
     }
+    site.product = product_of(name, overload, site.holes);
     bound->sites.push_back(std::move(site));
   }
   py::capsule owner(bound.release(), [](void* held) { delete static_cast<Bound*>(held); });

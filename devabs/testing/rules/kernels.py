@@ -42,6 +42,12 @@ def own_kernels_agree_with_torch(p: Probe) -> None:
         if _taken(p, "convolution", [(image, weight, out)], stride=(2, 1), padding=(1, 1)):
             want = torch.conv2d(image.cpu().float(), weight.cpu().float(), None, (2, 1), (1, 1))
             expect(torch.equal(out.cpu().float(), want), f"a convolution in {dtype} differs from torch's")
+        for queries in (1, 20):
+            query, key, value, out = (_small(p, dtype, 1, 2, rows, 32) for rows in (queries, 20, 20, queries))
+            if _taken(p, "attention", [(query, key, value, out)], scale=0.5, causal=queries > 1):
+                q, k, v = (tensor.cpu().float() for tensor in (query, key, value))
+                want = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=0.5, is_causal=queries > 1)
+                expect(torch.allclose(out.cpu().float(), want, atol=0.02), f"attention in {dtype} differs from torch's")
         expect(not _taken(p, "unheard of", [(image, weight, out)]), "it took an operator that it cannot know")
 
 

@@ -1,6 +1,7 @@
-// Follows paths such as module._modules["a"]._parameters["weight"], several times faster than bytecode does.
+// Loops over a graph's weights. Each needs the GIL.
 #include <Python.h>
 
+// Follows paths such as module._modules["a"]._parameters["weight"], several times faster than bytecode does.
 // Appends to a copy of `given` one value for each step, and returns the values at `picks`, or None where a path does not
 // lead through plain attributes and dicts to one of `types`. A step takes keys[i] from the value at parents[i], as an
 // item if that is positive and as an attribute of the value at its complement if not.
@@ -47,6 +48,42 @@ extern "C" PyObject* devabs_peek(PyObject* tensors, int pointer, int start, int 
   for (Py_ssize_t i = 0; result && i < PyList_GET_SIZE(tensors); i++) {
     auto impl = *reinterpret_cast<const char**>(reinterpret_cast<char*>(PyList_GET_ITEM(tensors, i)) + pointer);
     memcpy(PyBytes_AS_STRING(result) + i * length, impl + start, length);
+  }
+  return result;
+}
+
+// Returns what data_ptr() gives for some items of a sequence, as 64-bit words. Where a tensor has one of the
+// plain types and starts its storage, that is read from the fields whose places the plan gives, in bytes.
+extern "C" PyObject* devabs_addresses(PyObject* values, PyObject* plan) {
+  struct Fields {
+    uint64_t impl, storage, offset, data, copy_on_write;
+  };
+  auto at = *reinterpret_cast<const Fields*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 0)));
+  PyObject *picked = PyTuple_GET_ITEM(plan, 1), *types = PyTuple_GET_ITEM(plan, 2);
+  static PyObject* data_ptr = PyUnicode_InternFromString("data_ptr");
+  auto positions = reinterpret_cast<const int*>(PyBytes_AS_STRING(picked));
+  auto word = [](uint64_t address) { return *reinterpret_cast<const uint64_t*>(address); };
+  Py_ssize_t count = PyBytes_GET_SIZE(picked) / sizeof(int);
+
+  PyObject* result = PyBytes_FromStringAndSize(nullptr, count * sizeof(uint64_t));
+  for (Py_ssize_t i = 0; result && i < count; i++) {
+    PyObject* value = PySequence_GetItem(values, positions[i]);
+    PyObject* type = value ? reinterpret_cast<PyObject*>(Py_TYPE(value)) : nullptr;
+    uint64_t address = 0;
+    if (type == PyTuple_GET_ITEM(types, 0) || type == PyTuple_GET_ITEM(types, 1)) {
+      uint64_t impl = word(reinterpret_cast<uint64_t>(value) + at.impl), storage = word(impl + at.storage);
+      // The count of elements follows the offset, and the deleter the address.
+      bool starts_it = storage && !word(impl + at.offset) && word(impl + at.offset + 8);
+      if (starts_it && word(storage + at.data + 8) != at.copy_on_write) address = word(storage + at.data);
+    }
+    if (!address) {
+      PyObject* asked = value ? PyObject_CallMethodNoArgs(value, data_ptr) : nullptr;
+      address = asked ? PyLong_AsUnsignedLongLong(asked) : 0;
+      Py_XDECREF(asked);
+      if (PyErr_Occurred()) Py_CLEAR(result);
+    }
+    Py_XDECREF(value);
+    if (result) memcpy(PyBytes_AS_STRING(result) + i * sizeof address, &address, sizeof address);
   }
   return result;
 }

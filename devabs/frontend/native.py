@@ -1,0 +1,46 @@
+"""Loops over a graph's weights that run on each call, and are too slow in Python."""
+
+import ctypes
+import functools
+import logging
+import struct
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from devabs.building import shared_library
+
+_OBJECT, _INT = ctypes.py_object, ctypes.c_int
+_SIGNATURES = {"follow": [_OBJECT] * 2, "peek": [_OBJECT, _INT, _INT, _INT], "addresses": [_OBJECT] * 2}
+
+
+@functools.cache
+def native() -> ctypes.PyDLL | None:
+    """The library, which this builds if need be."""
+    flags = ["-O2", f"-I{sysconfig.get_path('include')}"]
+    try:
+        library = ctypes.PyDLL(str(shared_library(Path(__file__).with_suffix(".cpp"), flags, sys.version)))
+    except OSError as error:
+        logging.getLogger("devabs").warning("each call will load its weights in Python, which is slower: %s", error)
+        return None
+    for name, arguments in _SIGNATURES.items():
+        function = getattr(library, f"devabs_{name}")
+        function.argtypes, function.restype = arguments, _OBJECT
+    return library
+
+
+def loaded() -> ctypes.PyDLL | None:
+    """The library, if a compile has asked for it. A loaded export needs no compiler."""
+    return native() if native.cache_info().currsize else None
+
+
+def place_of(words: tuple[int, ...], start: int, length: int) -> int:
+    """How many bytes after an address these words lie in a row, or -1."""
+    return ctypes.string_at(start, length).find(struct.pack(f"{len(words)}Q", *words))
+
+
+def place_of_impl(tensor: torch.Tensor) -> int:
+    """Where a tensor's Python object points to its ``TensorImpl``, or -1."""
+    return place_of((tensor._cdata,), id(tensor), 40)
