@@ -196,9 +196,10 @@ def test_convolutions_on_the_gpu(hopper):
 def test_attention_on_the_gpu(library, dtype, hopper, tmp_path):
     """One query and many, ragged blocks, shared heads, masks with a row that sees nothing, and an export."""
     shared = 2 if library.startswith("EFFICIENT") else 1
-    cases = [(1, 300, 64, 2, "mask"), (1, 21, 48, shared, "plain")]
+    cases = [(1, 300 if dtype == torch.float32 else 200, 64, 2, "mask"), (1, 21, 48, shared, "plain")]
     if dtype != torch.float32:
         cases += [(150, 150, 64, shared, "causal"), (19, 40, 128, 2, "mask"), (33, 140, 32, 2, "plain")]
+        cases += [(600, 50, 64, 2, "plain")]
     cases = [case for case in cases if case[-1] != "mask" or not library.startswith("FLASH")]
 
     def make():

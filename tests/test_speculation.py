@@ -76,6 +76,8 @@ def test_a_change_is_seen_at_once_and_guessing_resumes(change, wrong, fast, mode
         "models[0][1].bias = None",
         "models[0][1].weight.data = models[0][1].weight.data.T",
         "del models[0][1]",
+        "kept = vars(models[0][1]); models[0][1].__dict__ = {**kept, '_parameters': models[1][1]._parameters}",
+        "models[0][1]._parameters = dict(models[1][1]._parameters)",
         "models[0] = models[1]",
         "models.reverse()",
     ],
@@ -194,6 +196,16 @@ def test_an_index_out_of_range_trips_the_devices_assert():
         with pytest.raises(RuntimeError, match="device-side assert"):
             fast(table, torch.tensor([4], device="cuda")).cpu()
     """)
+
+
+def test_indices_that_are_computed_through_floats_are_guessed(place):
+    def fn(x):
+        return nn.functional.embedding(torch.arange(1, 13, device=x.device).log2().long(), x) + 1
+
+    fast = devabs.compile(fn)
+    for _ in range(6):
+        same(fast(x := ints(4, 8, device=place)), fn(x))
+    assert fast.stats().right_guesses == 3
 
 
 def test_kernels_without_index_checks_are_never_guessed(place):

@@ -169,6 +169,72 @@ def test_saved_tensors_are_not_copied_and_outputs_are(place):
     assert fast.stats().captures == 2
 
 
+@pytest.mark.devabs(capability="capture")
+def test_saved_views_of_an_input_are_not_copied_again(place):
+    def fn(tables, ids):
+        return sum(torch.nn.functional.embedding(ids[:, n], table) * (n + 1) for n, table in enumerate(tables))
+
+    tables, fast, places = [ints(9, 8, device=place).requires_grad_() for _ in range(3)], devabs.compile(fn), []
+    for _ in range(5):
+        batches = [(ints(6, 3, device=place) + 4).long() for _ in range(2)]
+        outs = [fast(tables, ids) for ids in batches]
+        places.append({saved.data_ptr() for saved in outs[0].grad_fn.saved_tensors})
+        for out, ids in zip(outs, batches):
+            same(torch.autograd.grad(out.sum(), tables), torch.autograd.grad(fn(tables, ids).sum(), tables))
+    assert places[-1] == places[-2] and batches[0].data_ptr() not in places[-1]
+
+
+def test_gradients_in_any_layout_for_some_outputs(place):
+    def fn(w, x):
+        return (h := x @ w).view(2, 2, 16), h.argmax(), (h * x).relu(), x + 1
+
+    w, fast = ints(16, 16, device=place).requires_grad_(), devabs.compile(fn)
+    for call in range(6):
+        x, gradient = ints(4, 16, device=place), ints(16, 4, device=place).T
+        got, want = fast(w, x), fn(w, x)
+        assert [out.requires_grad for out in got] == [True, False, True, False]
+        same(
+            *(
+                torch.autograd.grad([out[2], out[0].sum()][: 1 + call % 2], w, [gradient, None][: 1 + call % 2])
+                for out in (got, want)
+            )
+        )
+
+
+def test_a_backward_that_would_be_wrong_is_refused(place):
+    w, fast = ints(16, 16, device=place).requires_grad_(), devabs.compile(lambda w, x: (x @ w @ w).relu())
+    for _ in range(4):
+        fast(w, x := ints(4, 16, device=place)).sum().backward()
+    (gradient,) = torch.autograd.grad(fast(w, x).sum(), w, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        (gradient.sum() + w.sum()).backward()
+    out = fast(w, x).sum()
+    out.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        out.backward()
+    squared = devabs.compile(lambda w: (w * w).sum())
+    for _ in range(4):
+        squared(w).backward()
+    out = squared(w)
+    with torch.no_grad():
+        w += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.backward()
+
+
+@pytest.mark.cpu
+def test_compiled_autograd():
+    def fn(w, x):
+        return ((x @ w).relu() @ w).sum()
+
+    w, fast = ints(16, 16).requires_grad_(), devabs.compile(fn)
+    for _ in range(3):
+        w.grad, loss = None, fast(w, x := ints(4, 16))
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        same(w.grad, torch.autograd.grad(fn(w, x), w)[0])
+
+
 class Tripled(torch.autograd.Function):
     @staticmethod
     def forward(context, x):

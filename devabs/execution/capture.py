@@ -89,7 +89,8 @@ class Capture:
 
     def _recipe(self, results: list[Any]) -> Outputs:
         results, kind = results[:-1] if self._job.flagged else results, self._ops.info.torch_device
-        outputs = Outputs(results, self._storages, kind, self.lendable, numbers=self._job.gradients)
+        unwritten = set(self.staged).difference(self._written)
+        outputs = Outputs(results, self._storages, kind, self.lendable, self._job.gradients, unwritten)
         lent_storages.update(tensor.untyped_storage() for tensor in outputs.lent)
         return outputs
 
@@ -161,7 +162,8 @@ class Capture:
         if not self._own_bytes:
             results = self._results.results if isinstance(self._results, Tasks) else self._results
             outputs = self._recipe(results)
-            total = sum(t.untyped_storage().nbytes() for t in self._targets + outputs.sources + outputs.lent)
+            storages = {tensor.untyped_storage() for tensor in self._targets + outputs.sources + outputs.lent}
+            total = sum(storage.nbytes() for storage in storages)
             if not results:  # queued work has none until its first replay
                 return total
             self._own_bytes = total

@@ -46,10 +46,11 @@ class Saved:
             return {buffer for name in names(ast.parse(result)) & tensors for buffer in whole.buffers_of(name)}
 
         visible = set().union(*map(buffers, whole.results[: -self.count]))
+        fixed = {*whole.allocations, *whole.inputs}
         return frozenset(
             position
             for position, found in enumerate(map(buffers, part.results))
-            if found and not found & visible and (not allocations_only or found <= whole.allocations.keys())
+            if found and not found & visible and (not allocations_only or found <= fixed)
         )
 
     def lending(self, run: Callable[[], Sequence[Any]]) -> Sequence[Any]:

@@ -28,11 +28,18 @@ def input_storages(inputs: Sequence[Any]) -> InputStorages:
 class Outputs:
     """Rebuilds results in new memory. Those that share a storage still do, and views of inputs view the caller's.
 
-    Results at ``lendable`` positions stay where they are, unless they share a storage with another kind.
+    Results at ``lendable`` positions stay where they are, unless they share a storage with another kind. That goes
+    for views of the graph's copies of the ``staged`` inputs too.
     """
 
     def __init__(
-        self, results: Sequence[Any], inputs: InputStorages, device_type: str, lendable: Container[int], numbers: bool
+        self,
+        results: Sequence[Any],
+        inputs: InputStorages,
+        device_type: str,
+        lendable: Container[int],
+        numbers: bool,
+        staged: Container[int],
     ) -> None:
         self._inputs, self._device_type = inputs, device_type
         self.sources: list[torch.Tensor] = []
@@ -41,7 +48,7 @@ class Outputs:
         self.lent: list[torch.Tensor] = []
         for position, result in enumerate(results):
             if position not in builders:
-                if self._is_own(result):
+                if self._is_own(result, staged):
                     self.lent.append(result)
                 else:
                     builders[position] = self._builder(result)
@@ -75,11 +82,14 @@ class Outputs:
         """Those of a call's results that are no views of its inputs."""
         return device_tensors([results[position] for position in self._own_at])
 
-    def _is_own(self, value: Any) -> bool:
+    def _is_own(self, value: Any, staged: Container[int]) -> bool:
         if type(value) is not torch.Tensor or value.layout != torch.strided or value.device.type != self._device_type:
             return False
         address = value.untyped_storage().data_ptr()
-        return bool(value.numel()) and address not in self._inputs and address not in self._copied
+        if sharing := self._inputs.get(address):  # the input itself stays the caller's, whose version autograd checks
+            (_, position, layout), *_ = sharing
+            return bool(value.numel()) and position in staged and layout != (value.shape, value.stride(), value.dtype)
+        return bool(value.numel()) and address not in self._copied
 
     def _builder(self, value: Any) -> "_Item | Build":
         if isinstance(value, list | tuple):

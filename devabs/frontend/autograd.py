@@ -1,7 +1,7 @@
-"""A cheaper forward for the autograd Function that AOTAutograd makes.
+"""A cheaper subclass of the autograd Function that AOTAutograd makes.
 
-Its own goes over every input and every saved tensor in Python, several times. Ours leaves the same state on the node,
-so the backward, hooks and compiled autograd are torch's.
+That one goes over every input and every saved tensor in Python, several times. Ours leaves the same state on the node,
+so hooks, compiled autograd and any unusual backward are still torch's.
 """
 
 import contextlib
@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
+from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd, RuntimeWrapper
 
-from devabs.frontend.tensors import plain_modes
+from devabs.frontend.tensors import plain_modes, unwrapped
 
 _KNOWN = "2.11" <= torch.__version__ < "2.15"  # what a forward must leave for the backward is private
 _RARE = (
@@ -23,14 +23,16 @@ _RARE = (
     "num_graphsafe_rng_states",
     "num_opaque_objects_saved_for_bw",
     "num_tensors_saved_with_no_vc_check",
+    "num_backward_tokens",
+    "is_rng_op_functionalized",
     "dynamic_saved_tensors_idxs",
 )
-_compiling: ContextVar[bool] = ContextVar("devabs_lean_forwards", default=False)
+_compiling: ContextVar[bool] = ContextVar("devabs_lean_functions", default=False)
 
 
 @contextlib.contextmanager
-def lean_forwards() -> Iterator[None]:
-    """Give that forward to what AOTAutograd compiles in here, or loads from its cache."""
+def lean_functions() -> Iterator[None]:
+    """Use the subclass for what AOTAutograd compiles in here, or loads from its cache."""
     _watch()
     token = _compiling.set(_KNOWN)
     try:
@@ -45,11 +47,36 @@ def _watch() -> None:
 
     @functools.wraps(original)
     def post_compile(self: RuntimeWrapper, compiled: Any, *args: Any, **kwargs: Any) -> Any:
-        if _compiling.get() and self.trace_joint and not any(getattr(compiled.__self__.metadata, n) for n in _RARE):
-            compiled = _lean(compiled.__self__, self.disable_amp)
+        if _compiling.get() and self.trace_joint:
+            if torch.__version__ < "2.13":
+                _refuse_second_derivatives(compiled.__self__)
+            if _is_usual(compiled.__self__):
+                compiled = _lean(compiled.__self__, self.disable_amp)
         return original(self, compiled, *args, **kwargs)
 
     RuntimeWrapper.post_compile = post_compile  # type: ignore[assignment, method-assign]
+
+
+def _refuse_second_derivatives(stock: Any) -> None:
+    """It does so only if a tensor that its backward takes requires grad. Otherwise they would silently be zero."""
+    original = stock.backward
+
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if torch.is_grad_enabled():
+            gradients = tuple(g if g is None or g.requires_grad else g.detach().requires_grad_() for g in gradients)
+        return original(ctx, *gradients)
+
+    stock.backward = staticmethod(backward)
+
+
+def _is_usual(stock: Any) -> bool:
+    return stock.maybe_subclass_metadata is None and not any(getattr(stock.metadata, name) for name in _RARE)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return type(value) in (torch.Tensor, torch.nn.Parameter) and unwrapped(value) is value
+    return isinstance(value, int | float)
 
 
 def _lean(stock: Any, disable_amp: bool) -> Callable[..., Any]:
@@ -57,11 +84,12 @@ def _lean(stock: Any, disable_amp: bool) -> Callable[..., Any]:
     count, views = metadata.num_forward_returns, metadata.unsafe_view_out_indices
     tensors, sizes = metadata.tensors_saved_for_backwards_slice, metadata.symints_saved_for_backwards_slice
     constant = [position for position, info in enumerate(metadata.output_info) if not info.requires_grad]
+    modes = plain_modes if disable_amp else contextlib.nullcontext
 
     class CompiledFunction(stock):
         @staticmethod
         def forward(ctx: Any, *args: Any) -> tuple[Any, ...]:
-            with plain_modes() if disable_amp else contextlib.nullcontext():
+            with modes():
                 results = stock.compiled_fw(list(args))
             saved, outputs = results[tensors], list(results[:count])
             if any(map(is_view, saved)):  # a view of an output would hold the node that holds it
@@ -76,16 +104,29 @@ def _lean(stock: Any, disable_amp: bool) -> Callable[..., Any]:
             ctx._materialize_non_diff_grads = False
             return tuple(outputs)
 
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        wanted = [gradient for gradient in gradients if gradient is not None]
+        is_usual = not (torch.is_grad_enabled() or torch._C._are_functorch_transforms_active())
+        is_usual &= metadata.deterministic is not False or not torch.are_deterministic_algorithms_enabled()
+        is_usual &= not metadata.bw_donated_idxs and all(gradients[position] is None for position in constant)
+        if not is_usual or stock.compiled_bw is None or len(wanted) != len(metadata.subclass_tangent_meta):
+            return stock.backward(ctx, *gradients)
+        laid_out = map(AOTDispatchAutograd.process_runtime_tangent, wanted, metadata.subclass_tangent_meta)
+        args = [*ctx.symints, *ctx.saved_tensors, *(gradient for gradient, _ in laid_out)]
+        ctx.maybe_clear_saved_tensors()
+        with modes():
+            return tuple(stock.compiled_bw(args))
+
+    # From torch 2.13 its own is as cheap.
+    if not hasattr(stock, "boxed_grads_call"):
+        CompiledFunction.backward = staticmethod(backward)
     native = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[misc]
     is_plain = None
 
     def apply(*args: Any) -> Any:
         nonlocal is_plain
         if is_plain is None:  # Dynamo guards the types
-            is_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter, int, float) for each in args)
-            is_plain = is_plain and not any(
-                map(torch._C._functorch.is_functorch_wrapped_tensor, filter(torch.is_tensor, args))
-            )
+            is_plain = all(map(_is_plain, args))
         return native(*args) if is_plain and not torch._C._are_functorch_transforms_active() else stock.apply(*args)
 
     return apply

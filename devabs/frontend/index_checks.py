@@ -48,10 +48,11 @@ class DeferChecks(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         if not all(_is_pure(node) for node in graph.nodes if node.op == "call_function"):
             return
-        from_data = set(graph.find_nodes(op="placeholder"))  # Inductor proves the other indices by itself
+        from_data = set(graph.find_nodes(op="placeholder"))
         faults: dict[str, Node] = {}  # by shape, so that indices of one shape share a reduction
         for node in list(graph.nodes):
-            if not from_data.isdisjoint(node.all_input_nodes):
+            # Inductor proves indices by itself only if they follow from sizes in whole numbers.
+            if not from_data.isdisjoint(node.all_input_nodes) or _has_floats(node):
                 from_data.add(node)
             if (indices := _indices(node)) is None or from_data.isdisjoint(indices):
                 continue
@@ -67,6 +68,10 @@ class DeferChecks(CustomGraphPass):
             with graph.inserting_before(graph.output_node()):
                 failed = _either(graph, [_call(graph, aten.any.default, fault) for fault in faults.values()])
                 _call(graph, torch.ops.devabs.check_indices.default, _call(graph, aten.logical_not.default, failed))
+
+
+def _has_floats(node: Node) -> bool:
+    return isinstance(value := node.meta.get("val"), torch.Tensor) and value.is_floating_point()
 
 
 def _is_pure(node: Node) -> bool:

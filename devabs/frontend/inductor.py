@@ -170,7 +170,7 @@ def compile_graph(
         with (
             torch._functorch.config.patch(uncached if len(set(storages)) < len(storages) else {}),
             prologue.writing(kernel_prologue),
-            autograd.lean_forwards(),
+            autograd.lean_functions(),
         ):
             compiled = stock.compile_fx(module, list(inputs), inner_compile=inner_compile, config_patches=settings)
     finally:

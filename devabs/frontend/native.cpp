@@ -1,45 +1,100 @@
 // Loops over a graph's weights. Each needs the GIL.
 #include <Python.h>
 
+#include <vector>
+
+namespace {
+
+// A dict on the way to the weights, as it was when they were last found. Python gives a dict a new tag on each change.
+struct Seen {
+  PyObject *owner, *dict;  // the owner is null unless the dict holds its attributes
+  uint64_t tag;
+};
+
+// It holds no references. While the dicts are unchanged, taken in order, each keeps the later ones and the weights alive.
+struct Memory {
+  std::vector<Seen> dicts;
+  std::vector<PyObject*> values;
+  bool is_whole = false;
+};
+
+#if PY_VERSION_HEX < 0x030D0000
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+constexpr bool has_tags = true;
+uint64_t tag_of(PyObject* dict) { return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
+#else  // where tags miss changes, or are gone, nothing is remembered
+constexpr bool has_tags = false;
+uint64_t tag_of(PyObject*) { return 0; }
+#endif
+
+PyObject* attributes_of(PyObject* owner) {
+  PyObject** place = _PyObject_GetDictPtr(owner);
+  return place ? *place : nullptr;
+}
+
+bool is_unchanged(const Memory& memory, PyObject* given, Py_ssize_t roots) {
+  if (!memory.is_whole) return false;
+  for (Py_ssize_t i = 0; i < roots; i++) {
+    if (memory.values[i] != PyTuple_GET_ITEM(given, i)) return false;
+  }
+  for (const Seen& seen : memory.dicts) {
+    if ((seen.owner && attributes_of(seen.owner) != seen.dict) || tag_of(seen.dict) != seen.tag) return false;
+  }
+  return true;
+}
+
+// Notes the given values and then each step's. It stops at a step that leads through no plain dict, and runs no Python.
+void walk(Memory& memory, PyObject* given, PyObject* keys, const int* parents) {
+  auto& [dicts, values, is_whole] = memory;
+  values.assign(PySequence_Fast_ITEMS(given), PySequence_Fast_ITEMS(given) + PyTuple_GET_SIZE(given));
+  dicts.clear();
+  is_whole = false;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keys); i++) {
+    PyObject *owner = parents[i] < 0 ? values[~parents[i]] : nullptr, *key = PyTuple_GET_ITEM(keys, i);
+    PyObject* dict = owner ? attributes_of(owner) : values[parents[i]];
+    if (!dict || !(PyDict_CheckExact(dict) || PyODict_CheckExact(dict))) return;
+    PyObject* value = PyDict_GetItemWithError(dict, key);
+    if (!value || (owner && _PyType_Lookup(Py_TYPE(owner), key))) return;
+    values.push_back(value);
+    if (dicts.empty() || dicts.back().dict != dict || owner) dicts.push_back({owner, dict, tag_of(dict)});
+  }
+  is_whole = true;
+}
+
+}  // namespace
+
+extern "C" PyObject* devabs_new_memory() {
+  return PyCapsule_New(new Memory, nullptr, [](PyObject* of) { delete static_cast<Memory*>(PyCapsule_GetPointer(of, nullptr)); });
+}
+
 // Follows paths such as module._modules["a"]._parameters["weight"], several times faster than bytecode does.
 // Appends to a copy of `given` one value for each step, and returns the values at `picks`, or None where a path does not
 // lead through plain attributes and dicts to one of `types`. A step takes keys[i] from the value at parents[i], as an
-// item if that is positive and as an attribute of the value at its complement if not.
+// item if that is positive and as an attribute of the value at its complement if not. Paths start at the first `roots`.
 extern "C" PyObject* devabs_follow(PyObject* given, PyObject* plan) {
-  PyObject *keys = PyTuple_GET_ITEM(plan, 0), *types = PyTuple_GET_ITEM(plan, 3);
-  PyObject* picked = PyTuple_GET_ITEM(plan, 2);
+  PyObject *keys = PyTuple_GET_ITEM(plan, 0), *picked = PyTuple_GET_ITEM(plan, 2), *types = PyTuple_GET_ITEM(plan, 3);
   auto parents = reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 1)));
   auto picks = reinterpret_cast<const int*>(PyBytes_AS_STRING(picked));
-  Py_ssize_t first = PyTuple_GET_SIZE(given), steps = PyTuple_GET_SIZE(keys);
-  Py_ssize_t count = PyBytes_GET_SIZE(picked) / sizeof(int), made = first;
+  Memory once;
+  Memory& memory = has_tags ? *static_cast<Memory*>(PyCapsule_GetPointer(PyTuple_GET_ITEM(plan, 5), nullptr)) : once;
+  Py_ssize_t first = PyTuple_GET_SIZE(given), count = PyBytes_GET_SIZE(picked) / sizeof(int);
 
-  PyObject** values = PyMem_New(PyObject*, first + steps);
-  if (!values) return PyErr_NoMemory();
-  for (Py_ssize_t i = 0; i < first; i++) values[i] = PyTuple_GET_ITEM(given, i);
-  for (Py_ssize_t i = 0; i < steps; i++) {
-    PyObject *key = PyTuple_GET_ITEM(keys, i), *value = nullptr;
-    if (parents[i] < 0) {
-      value = PyObject_GenericGetAttr(values[~parents[i]], key);
-    } else if (PyObject* dict = values[parents[i]]; PyDict_CheckExact(dict) || PyODict_CheckExact(dict)) {
-      value = Py_XNewRef(PyDict_GetItemWithError(dict, key));
-    }
-    if (!value) break;
-    values[made++] = value;
+  PyObject* result = PyList_New(count);
+  if (!result) return nullptr;
+  int collects = PyGC_Disable();  // making an object's dict could start a collection, and so run Python
+  if (!is_unchanged(memory, given, PyLong_AsSsize_t(PyTuple_GET_ITEM(plan, 4)))) walk(memory, given, keys, parents);
+  bool is_plain = static_cast<Py_ssize_t>(memory.values.size()) == first + PyTuple_GET_SIZE(keys);
+  for (Py_ssize_t i = 0; is_plain && i < count; i++) {
+    PyObject* value = picks[i] < first ? PyTuple_GET_ITEM(given, picks[i]) : memory.values[picks[i]];
+    auto type = reinterpret_cast<PyObject*>(Py_TYPE(value));
+    is_plain = picks[i] < first || type == PyTuple_GET_ITEM(types, 0) || type == PyTuple_GET_ITEM(types, 1);
+    PyList_SET_ITEM(result, i, Py_NewRef(value));
   }
-
-  PyObject* result = made == first + steps ? PyList_New(count) : nullptr;
-  for (Py_ssize_t i = 0; result && i < count; i++) {
-    PyObject *value = values[picks[i]], *type = reinterpret_cast<PyObject*>(Py_TYPE(value));
-    if (picks[i] < first || type == PyTuple_GET_ITEM(types, 0) || type == PyTuple_GET_ITEM(types, 1)) {
-      PyList_SET_ITEM(result, i, Py_NewRef(value));
-    } else {
-      Py_CLEAR(result);
-    }
-  }
-  if (!result) PyErr_Clear();  // the caller then follows the paths in Python, which raises what is to be raised
-  for (Py_ssize_t i = first; i < made; i++) Py_DECREF(values[i]);
-  PyMem_Free(values);
-  return result ? result : Py_NewRef(Py_None);
+  if (collects) PyGC_Enable();
+  if (is_plain) return result;
+  PyErr_Clear();  // the caller then follows the paths in Python, which raises what is to be raised
+  Py_DECREF(result);
+  return Py_NewRef(Py_None);
 }
 
 // Returns `length` bytes from `start` on in each tensor's TensorImpl, to which its object points at `pointer`.

@@ -7,13 +7,19 @@ import struct
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from devabs.building import shared_library
 
 _OBJECT, _INT = ctypes.py_object, ctypes.c_int
-_SIGNATURES = {"follow": [_OBJECT] * 2, "peek": [_OBJECT, _INT, _INT, _INT], "addresses": [_OBJECT] * 2}
+_SIGNATURES: dict[str, list[Any]] = {
+    "new_memory": [],
+    "follow": [_OBJECT] * 2,
+    "peek": [_OBJECT, _INT, _INT, _INT],
+    "addresses": [_OBJECT] * 2,
+}
 
 
 @functools.cache

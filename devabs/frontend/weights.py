@@ -42,7 +42,8 @@ class Paths:
             self.picks.append(at)
         self._steps, self._follow = list(steps), library and library.devabs_follow
         keys, parents = tuple(sys.intern(key) for _, key in steps), array.array("i", [parent for parent, _ in steps])
-        self._plan = keys, parents.tobytes(), array.array("i", self.picks).tobytes(), (torch.nn.Parameter, torch.Tensor)
+        route = keys, parents.tobytes(), array.array("i", self.picks).tobytes()
+        self._plan = *route, (torch.nn.Parameter, torch.Tensor), self.roots, library and library.devabs_new_memory()
 
     def plain_arguments(self, given: tuple[Any, ...]) -> list[Any] | None:
         """The graph's arguments, unless a path is broken or ends at no plain tensor. Runs none of the user's hooks."""

@@ -1,7 +1,7 @@
 """Which calls our Triton kernels take from torch's libraries, and in which tiles.
 
-The limits were fitted on an H200, to where ours stopped being faster. They are rules, not timings at run time, so that
-every process computes the same bits.
+The limits were fitted on an H200 (attention's on an H100), to where ours stopped being faster. They are rules, not
+timings at run time, so that every process computes the same bits.
 """
 
 import functools
@@ -130,10 +130,12 @@ def _for_attention(call: Tensors, units: int) -> Tiling | None:
     if any(tensor.stride(3) != 1 for tensor in (query, key, value, out)):
         return None
     depth, keys = 1 << (width - 1).bit_length(), max(16, 1 << (n - 1).bit_length())
-    if m == 1 and query.dtype in (*_HALF, torch.float32):
-        tiling = Tiling(1, min(keys, 8192 // depth), depth, 1, 8, 2)
-    elif query.dtype in _HALF:
-        tiling = Tiling(16, min(keys, 8192 // depth), depth, 1, 4, 2)
-    else:
+    if query.dtype == torch.float32 and m == 1:
+        tiling, blocks, turns = Tiling(1, min(keys, 16384 // depth), depth, 1, 16, 2), units, 4
+    elif query.dtype not in _HALF:
         return None
-    return tiling if batch * heads * -(-m // tiling.rows) <= units and n <= 4 * tiling.columns else None
+    elif batch * heads * -(-m // 16) <= units:
+        tiling, blocks, turns = Tiling(16, min(keys, 8192 // depth), depth, 1, 4, 2), units, 2
+    else:
+        tiling, blocks, turns = Tiling(64, min(keys, 4096 // depth), depth, 1, 4, 2), 3 * units, 1
+    return tiling if batch * heads * -(-m // tiling.rows) <= blocks and n <= turns * tiling.columns else None
