@@ -1,5 +1,8 @@
 """Sizes that change between calls, are zero, or depend on data."""
 
+import math
+from unittest import mock
+
 import pytest
 import torch
 from helpers import Branches, ints, late, same
@@ -97,3 +100,18 @@ def test_sizes_that_depend_on_data(fn, devabs_device, place):
         x = ints(4, 4, device=place) * (call != 4)  # once, nothing is selected
         same(fast(x), fn(x))
     assert fast.stats().graphs == 1 and (devabs_device.type == "cpu" or fast.stats().replays >= 5)
+
+
+def test_guards_on_floats_hold_to_the_last_bit_and_make_no_tensor():
+    settings, x = {}, torch.full((4,), -1.0, dtype=torch.float64)
+
+    def fn(x):
+        return torch.nn.functional.threshold(x, 0, settings["___as_tensor(key).item()"])
+
+    fast = devabs.compile(fn, dynamic=True, replay=False)
+    for floor in (0.1, math.nextafter(0.1, 1), 0.1):
+        settings["___as_tensor(key).item()"] = floor
+        same(fast(x), fn(x))
+    with mock.patch.object(torch, "as_tensor", wraps=torch.as_tensor) as made:
+        fast(x)
+    assert not made.called

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch._dynamo import config, symbolic_convert, utils, variables
 from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 
-from devabs.frontend import facts, layout_guard, traced_api, weights
+from devabs.frontend import facts, float_guards, layout_guard, traced_api, weights
 from devabs.frontend.variables import ContextVariable, ObjectVariable, Tracing, constant, guard
 from devabs.overrides import registry
 from devabs.runtime import device, streams
@@ -140,6 +141,11 @@ def _call_graph(entry: Callable[..., Any], original: Any, codegen: Any, name: st
         del vars(output)[weights.GIVEN]
 
 
+def _add_guards(original: Any, builder: Any, code_parts: list[str], *args: Any, **kwargs: Any) -> Any:
+    is_ours = _is_ours(builder.check_fn_manager.output_graph)
+    return original(builder, float_guards.without_tensors(code_parts) if is_ours else code_parts, *args, **kwargs)
+
+
 def _around(original: Any, patch: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
@@ -161,6 +167,8 @@ def install(entry: Callable[..., Any]) -> str | None:
         (translator, "setup_or_before_with", _enter_with),
         (utils, "run_node", _run_node),
     ]
+    if torch.__version__ < "2.13":
+        seams.append((GuardBuilder, "add_python_lambda_leaf_guard_to_root", _add_guards))
     if missing := [name for owner, name, _ in seams if not hasattr(owner, name)]:
         return f"Dynamo in torch {torch.__version__} has no {', '.join(missing)}"
     for owner, name, patch in seams:
