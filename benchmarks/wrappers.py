@@ -52,6 +52,7 @@ def measure(model: torch.nn.Module, make: Inputs, place: torch.device) -> dict[s
         "devabs": devabs.compile(model, dynamic=True, replay=False),
         "cpp_wrapper": torch.compile(model, dynamic=True, options={"cpp_wrapper": True}),
         'wrapper="cpp"': (ours := devabs.compile(model, dynamic=True, replay=False, wrapper="cpp")),
+        "no own kernels": devabs.compile(model, dynamic=True, replay=False, wrapper="cpp", own_kernels=False),
     }
     for run, given in itertools.product(runs.values(), inputs):
         torch.testing.assert_close(run(*given), model(*given), atol=1e-3, rtol=1e-3)
@@ -68,6 +69,5 @@ if __name__ == "__main__":
         torch._dynamo.reset()
         rows.append(times := measure(model, make, devabs.current_device().torch_device))
         print(name, {contender: round(taken) for contender, taken in times.items()}, flush=True)
-    for other in ("devabs", "cpp_wrapper"):
-        ratio = statistics.geometric_mean(row[other] / row['wrapper="cpp"'] for row in rows)
-        print(f'wrapper="cpp" over {other}: {ratio:.2f}x')
+    for ours, other in itertools.product(('wrapper="cpp"', "no own kernels"), ("devabs", "cpp_wrapper")):
+        print(f"{ours} over {other}: {statistics.geometric_mean(row[other] / row[ours] for row in rows):.2f}x")

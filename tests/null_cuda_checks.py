@@ -95,12 +95,32 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_cpp_wrapper_launches_what_the_python_one_does(case, dynamic):
     build, inputs, options = CASES[case]
-    fn, options = build(), {"replay": False, "streams": 3, "dynamic": dynamic, "options": options}
+    fn, options = build(), {"replay": False, "streams": 3, "dynamic": dynamic, "options": options, "own_kernels": False}
     python, cpp = devabs.compile(fn, **options), devabs.compile(fn, wrapper="cpp", **options)
     for rows in (16, 37, 5)[: 3 if dynamic else 1]:
         given = inputs(rows)
         assert flow(cpp, given) == flow(python, given)
     assert "python wrapper" not in str(cpp.stats().fallbacks)
+
+
+def products(found):
+    """The grids and arguments of our product kernels, but for the buffers that are the plan's own."""
+    words = (line.split()[2:] for line in found if " products#" in line)
+    return {tuple(word for word in each if not word.startswith("at")) for each in words}
+
+
+@pytest.mark.parametrize(("dtype", "taken"), [(torch.float32, [1, 1, 1, 1, 0]), (torch.bfloat16, [2, 2, 1, 1, 0])])
+def test_the_cpp_wrapper_launches_own_products_as_a_replay_of_those_sizes_does(dtype, taken):
+    model = mixed(dtype)
+    cpp, weights = devabs.compile(model, wrapper="cpp", replay=False, dynamic=True), list(model.parameters())
+    found = {rows: flow(cpp, mixed_inputs(rows, dtype), weights) for rows in (5, 2, 17, 64, 65)}
+    assert [len(products(each)) for each in found.values()] == taken
+    assert sum(" gemm " in line for line in found[65]) == 4
+    assert cpp.stats().graphs == 1 and "python wrapper" not in str(cpp.stats().fallbacks)
+    for rows in (2, 17):
+        torch._dynamo.reset()
+        replayed = devabs.compile(model, dynamic=False, speculate=False, streams=1)
+        assert products(found[rows]) <= products(flow(replayed, mixed_inputs(rows, dtype), weights))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -237,3 +237,39 @@ def test_batched_siblings_start_early_and_keep_their_bits(hopper):
         same(fast(x := sparse(20, 256, device="cuda", dtype=torch.bfloat16)), model(x))
     report = devabs.explain(model, x)
     assert "3 own products" in str(report) and "start_early" in report.source
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("streams", [1, 3])
+def test_the_cpp_wrapper_takes_products_whose_rows_vary(streams, dtype, hopper):
+    """Rows on both sides of each limit, and an input that is not aligned at every other call."""
+    model, options = Siblings(128).to("cuda", dtype), {"wrapper": "cpp", "replay": False, "dynamic": True}
+
+    def fn(x):
+        return model(x), model.layers[0](x), model.layers[1](x.repeat(2, 1))
+
+    fast = devabs.compile(fn, streams=streams, **options)
+    for turn, rows in enumerate([5, 2, 3, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 300]):
+        x = sparse(rows * 128 + 1, device="cuda", dtype=dtype)[turn % 2 :][: rows * 128].view(rows, 128)
+        same(fast(x), fn(x))
+    assert fast.stats().graphs == 1 and "python wrapper" not in str(fast.stats().fallbacks)
+    assert "own products" in str(devabs.explain(fn, x, **options))
+    assert "own product" not in str(devabs.explain(fn, x, own_kernels=False, **options))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_cpp_wrapper_trains_with_own_products(dynamic, hopper):
+    first, second = (nn.Parameter(sparse(*shape, device="cuda")) for shape in ((32, 64), (64, 16)))
+
+    def fn(x):
+        return (x @ first).relu() @ second
+
+    fast = devabs.compile(fn, **(options := {"wrapper": "cpp", "replay": False, "dynamic": dynamic}))
+    for rows in (6, 20, 70) if dynamic else (6, 6):
+        x = sparse(rows, 32, device="cuda").requires_grad_()
+        with torch.enable_grad():
+            same(*([out := run(x), *torch.autograd.grad(out.sum(), (x, first, second))] for run in (fast, fn)))
+    assert "python wrapper" not in str(fast.stats().fallbacks)
+    assert "own product" in str(devabs.explain(fn, x, **options))

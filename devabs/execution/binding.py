@@ -10,11 +10,13 @@ import torch
 
 from devabs.execution.job import enclosing
 from devabs.execution.loans import Saved
+from devabs.execution.options import Options
 from devabs.execution.plans import Plans
 from devabs.execution.program_job import ProgramJob
 from devabs.execution.replay import Replayer
 from devabs.execution.session import Session
 from devabs.frontend import own_kernels
+from devabs.frontend.binaries import LoadedKernel
 from devabs.frontend.library_calls import Layouts
 from devabs.frontend.tensors import check_indices
 from devabs.graph.dependences import has_branches
@@ -63,11 +65,15 @@ def _can_replay(session: Session, ops: DeviceOpOverrides, program: Program) -> b
     return True
 
 
-def _plans(graph: Graph, ops: DeviceOpOverrides, index: int, piece: Piece, number: int, rewrites: bool) -> Plans:
-    key = ops, ops.generation, piece.program is graph.program, number, rewrites
+def _plans(graph: Graph, ops: DeviceOpOverrides, index: int, piece: Piece, number: int, options: Options) -> Plans:
+    rewrites = options.own_kernels and piece.capturable
+    as_binaries = options.own_kernels and options.wrapper == "cpp" and not options.replay
+    key = ops, ops.generation, piece.program is graph.program, number, rewrites, index if as_binaries else None
     if key not in graph.plans:
         program, own = with_own_kernels(graph, piece, ops, index) if rewrites else (piece.program, {})
         functions = {name: kernel.function for name, kernel in own.items()}
+        if as_binaries:
+            program, functions = _with_own_binaries(graph, ops, index)
         graph.plans[key] = Plans(program, {**graph.namespace, **functions}, ops, graph.source)
         if graph.measurements:
             graph.plans[key].measurements.update(graph.measurements.get(fingerprint(program), {}))
@@ -85,18 +91,26 @@ def with_own_kernels(
     # Launched from Python one by one, a Triton kernel costs the host more than it saves the device.
     if graph.layouts is None or not piece.capturable or "own_kernels" not in ops.capabilities:
         return piece.program, {}
-    return own_kernels.rewrite(
-        piece.program,
-        graph.layouts,
-        graph.device.type,
-        lambda operator, calls, options: ops.own_kernel(operator, calls, options, index),
-        early=bool(ops.kernel_prologue(index)),
-    )
+    early = bool(ops.kernel_prologue(index))
+    return own_kernels.rewrite(piece.program, graph.layouts, graph.device.type, _offer(ops, index), early)
+
+
+def _with_own_binaries(graph: Graph, ops: DeviceOpOverrides, index: int) -> tuple[Program, dict[str, Any]]:
+    if graph.layouts is None or ops.streams_are_wrapped or not {"own_kernels", "binary_kernels"} <= ops.capabilities:
+        return graph.program, {}
+    from devabs.frontend import own_products  # it imports Inductor, which a loaded export does without
+
+    program, binaries = own_products.rewrite(graph.program, graph.layouts, graph.aligned, _offer(ops, index))
+    return program, {name: LoadedKernel(binary, ops, index) for name, binary in binaries.items()}
+
+
+def _offer(ops: DeviceOpOverrides, index: int) -> own_kernels.Offer:
+    return lambda operator, calls, options: ops.own_kernel(operator, calls, options, index)
 
 
 def _bind_piece(graph: Graph, session: Session, ops: DeviceOpOverrides, index: int, piece: Piece, number: int) -> Run:
     options, capabilities, is_whole = session.options, ops.capabilities, piece.program is graph.program
-    plans = _plans(graph, ops, index, piece, number, options.own_kernels and piece.capturable)
+    plans = _plans(graph, ops, index, piece, number, options)
     limits = [options.stream_limit(ops, False), options.stream_limit(ops, True)]
     if piece.capturable and "multi_stream_capture" not in capabilities:
         why, limits[1] = f"the {ops.name} backend captures one stream only", 1

@@ -90,7 +90,7 @@ class GraphRunner:
             delay_waits(weights.unchecked(reading.program, lowered.persistent))
         )
         namespace = {**(lowered.namespace or {}), **self._bodies(reading.calls)}
-        layouts = input_layouts(program, args)
+        layouts = input_layouts(reading.program, args)
         return Graph(
             *(lowered.source, program, namespace, lowered.device(args), aligned, layouts, returns_flag),
             *(self.saved, lowered.persistent, lowered.is_backward),

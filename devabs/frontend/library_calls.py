@@ -1,4 +1,4 @@
-"""Recognises the calls of torch's libraries that a backend may have kernels for, where all layouts are fixed."""
+"""Recognises the calls of torch's libraries that a backend may have kernels for, where no more than rows vary."""
 
 import ast
 import re
@@ -11,11 +11,14 @@ import torch
 from devabs.frontend.expressions import callee
 from devabs.graph.program import Launch, Program
 
+FEWEST_ROWS = 2  # Dynamo makes a size of 0 or 1 a constant
+
 
 class Layout(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype | None  # the wrapper does not say that of an operator's result
+    rows: str = ""  # the expression for a matrix's rows, where they vary. ``sizes`` then has the fewest
 
 
 Layouts = dict[str, Layout]
@@ -31,17 +34,37 @@ class Call:
     operator: str
     operands: tuple[str, ...]  # expressions, the output last
     tensors: tuple[torch.Tensor, ...]
+    rows: tuple[str, ...]  # as in ``Layout``, for each operand
     options: Mapping[str, Any]
+
+    def with_rows(self, count: int) -> tuple[torch.Tensor, ...]:
+        pairs = zip(self.tensors, self.rows)
+        return tuple(t.as_strided((count, t.shape[1]), t.stride()) if rows else t for t, rows in pairs)
 
 
 def input_layouts(program: Program, args: Sequence[object]) -> Layouts:
-    """The layouts of a program's inputs, if every call has the same."""
-    tensors = {} if program.scalars else dict(zip(program.inputs, args))
-    return {
+    """The layouts that a program's inputs have in every call. If it takes sizes, only its own checks tell them."""
+    layouts = {
         name: Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
-        for name, tensor in tensors.items()
+        for name, tensor in zip(program.inputs, args)
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
     }
+    if not program.scalars:
+        return layouts
+    checked = _checked(ast.parse("\n".join(program.prologue)).body)
+    return {name: found._replace(dtype=layouts[name].dtype) for name, found in checked.items() if name in layouts}
+
+
+def _checked(statements: list[ast.stmt]) -> Layouts:
+    layouts = Layouts()
+    for statement in statements:
+        match statement:
+            case ast.Expr(ast.Call(ast.Name(check), [ast.Name(name), sizes, strides, *_])) if check in _CHECKS:
+                _note(layouts, name, sizes, strides, None)
+            case ast.Expr(ast.Call(ast.Name("assert_size_stride_grouped"), [*columns])):
+                for tensor, sizes, strides in zip(*(getattr(column, "elts", ()) for column in columns[:3])):
+                    _note(layouts, ast.unparse(tensor), sizes, strides, None)
+    return layouts
 
 
 def find(program: Program, inputs: Layouts) -> dict[int, Call]:
@@ -53,10 +76,8 @@ def find(program: Program, inputs: Layouts) -> dict[int, Call]:
                 _note(layouts, name, sizes, strides, getattr(torch, dtype))
     for index, launch in enumerate(program.launches):
         statements = ast.parse("\n".join(launch.code)).body if launch.defines or launch.name in _PRODUCTS else []
-        for statement in statements:
-            match statement:
-                case ast.Expr(ast.Call(ast.Name(check), [ast.Name(name), sizes, strides, *_])) if check in _CHECKS:
-                    _note(layouts, name, sizes, strides, None)
+        for name, layout in _checked(statements).items():
+            layouts.setdefault(name, layout)
         if statements and not launch.barrier:
             is_attention = _ATTENTION.fullmatch(launch.name)
             if (
@@ -89,7 +110,10 @@ def _linear(launch: Launch, statements: list[ast.stmt], layouts: Layouts) -> Cal
     expected = {"stride", "padding"} if launch.name == "convolution" else set()
     if len(tensors) < len(operands) or options.keys() != expected or ... in options.values():
         return None
-    return Call("convolution" if expected else "product", tuple(map(ast.unparse, operands)), tensors, options)
+    *bias, left, right, out = rows = tuple(_rows(operand, layouts) for operand in operands)
+    if right or left != out or not {*bias} <= {"", out}:
+        return None
+    return Call("convolution" if expected else "product", tuple(map(ast.unparse, operands)), tensors, rows, options)
 
 
 def _attention(launch: Launch, statements: list[ast.stmt], layouts: Layouts) -> Call | None:
@@ -119,18 +143,19 @@ def _attention(launch: Launch, statements: list[ast.stmt], layouts: Layouts) -> 
     if causal and query.shape[2] != key.shape[2]:  # the libraries then differ in where the diagonal lies
         return None
     settings = {"scale": query.shape[3] ** -0.5 if scale is None else float(scale), "causal": causal}
-    return Call("attention", tuple(map(ast.unparse, operands)), tensors, settings)
+    rows = tuple(_rows(operand, layouts) for operand in operands)
+    return Call("attention", tuple(map(ast.unparse, operands)), tensors, rows, settings)
 
 
 def _dtype_among(operands: Sequence[ast.expr], layouts: Layouts) -> torch.dtype | None:
     """These operators take one dtype, so one operand tells it for those whose own is not known."""
-    found = {layouts[base.id].dtype for base in map(_base, operands) if getattr(base, "id", None) in layouts}
+    found = {layouts[base.id].dtype for base in map(base_of, operands) if getattr(base, "id", None) in layouts}
     found.discard(None)
     return found.pop() if len(found) == 1 else None
 
 
-def _base(node: Any) -> Any:
-    return _base(node.args[0]) if callee(node) == "reinterpret_tensor" else node
+def base_of(node: Any) -> Any:
+    return base_of(node.args[0]) if callee(node) == "reinterpret_tensor" else node
 
 
 def _layout(node: ast.expr, layouts: Layouts, dtype: torch.dtype | None) -> torch.Tensor | None:
@@ -138,14 +163,28 @@ def _layout(node: ast.expr, layouts: Layouts, dtype: torch.dtype | None) -> torc
         case ast.Name(name) if dtype and name in layouts:
             return _meta(layouts[name].sizes, layouts[name].strides, dtype)
         case ast.Call(ast.Name("reinterpret_tensor"), [ast.Name(), *layout]) if dtype and len(layout) == 3:
-            sizes, strides, offset = map(_literal, layout)
+            sizes, strides, offset = _sizes(layout[0])[0], *map(_literal, layout[1:])
             return None if ... in (sizes, strides, offset) else _meta(sizes, strides, dtype, offset)
     return None
 
 
+def _rows(node: Any, layouts: Layouts) -> str:
+    """For an operand whose layout is known."""
+    return layouts[node.id].rows if isinstance(node, ast.Name) else _sizes(node.args[1])[1]
+
+
 def _note(layouts: Layouts, name: str, sizes: ast.expr, strides: ast.expr, dtype: torch.dtype | None) -> None:
-    if ... not in (layout := (_literal(sizes), _literal(strides))):
-        layouts.setdefault(name, Layout(*layout, dtype))
+    (shape, rows), steps = _sizes(sizes), _literal(strides)
+    if ... not in (shape, steps):
+        layouts.setdefault(name, Layout(shape, steps, dtype, rows))
+
+
+def _sizes(node: ast.expr) -> tuple[Any, str]:
+    """The sizes and the rows of a ``Layout``."""
+    match node:
+        case ast.Tuple([rows, ast.Constant(int(columns))]) if _literal(rows) is ...:
+            return (FEWEST_ROWS, columns), ast.unparse(rows)
+    return _literal(node), ""
 
 
 def _literal(node: ast.expr) -> Any:

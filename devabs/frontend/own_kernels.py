@@ -24,21 +24,25 @@ def rewrite(
 ) -> tuple[Program, dict[str, OwnKernel]]:
     """Return the program with the launches that ``offer`` takes replaced, and the functions that it now calls."""
     found = library_calls.find(program, inputs).items()
-    calls = {index: call for index, call in found if offer(call.operator, [call.tensors], call.options)}
+    calls = {index: call for index, call in found if not any(call.rows)}
+    calls = {index: call for index, call in calls.items() if offer(call.operator, [call.tensors], call.options)}
     program = _allocating(program, calls, device_type)
     launches = program.launches
     merged, functions = {}, dict[str, OwnKernel]()
     for siblings in batching.by_depth(program, calls):
-        for group, function in _groups(siblings, calls, offer):
+        for group, function in groups_among(siblings, calls, offer):
             operator, count = calls[group[0]].operator, len(group)
             functions[name := f"own_{operator}{len(functions)}"] = OwnKernel(
                 function, [calls[m].tensors for m in group]
             )
             code = f"{name}({', '.join('(' + ', '.join(calls[member].operands) + ')' for member in group)})"
-            label = f"{count} own {operator}s" if count > 1 else f"own {operator}"
-            launch = batching.combined([launches[member] for member in group], label, code)
+            launch = batching.combined([launches[member] for member in group], label(operator, count), code)
             merged[tuple(group)] = replace(launch, early=early)
     return (batching.merge(program, merged) if merged else program), functions
+
+
+def label(operator: str, count: int) -> str:
+    return f"{count} own {operator}s" if count > 1 else f"own {operator}"
 
 
 def _allocating(program: Program, calls: Mapping[int, Call], device_type: str) -> Program:
@@ -56,13 +60,13 @@ def _allocating(program: Program, calls: Mapping[int, Call], device_type: str) -
     return replace(program, launches=tuple(launches), allocations=allocations, aliases=aliases)
 
 
-def _groups(siblings: list[int], calls: Mapping[int, Call], offer: Offer) -> list[tuple[list[int], Any]]:
+def groups_among(siblings: list[int], calls: Mapping[int, Call], offer: Offer) -> list[tuple[list[int], Any]]:
     groups: list[tuple[list[int], Any]] = []
     for index in siblings:
         call = calls[index]
         for position, (group, _) in reversed(list(enumerate(groups))[-8:]):
-            alike = (calls[group[0]].operator, calls[group[0]].options) == (call.operator, call.options)
-            members = [*group, index]
+            first, members = calls[group[0]], [*group, index]
+            alike = (first.operator, first.options, first.rows) == (call.operator, call.options, call.rows)
             if alike and (function := offer(call.operator, [calls[m].tensors for m in members], call.options)):
                 groups[position] = members, function
                 break

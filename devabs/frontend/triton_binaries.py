@@ -12,8 +12,8 @@ from typing import Any
 
 from torch._inductor.runtime import runtime_utils, triton_heuristics
 
-from devabs.frontend.binaries import Binary
-from devabs.frontend.expressions import Substitute, callee
+from devabs.frontend.binaries import Binary, LoadedKernel
+from devabs.frontend.expressions import Substitute, callee, names
 from devabs.frontend.own_kernels import OwnKernel
 from devabs.graph.program import RAW_STREAM, Program
 
@@ -32,11 +32,11 @@ def with_binaries(program: Program, namespace: Mapping[str, Any]) -> tuple[Progr
     for number, launch in enumerate(launches):
         if f"stream={RAW_STREAM}" not in launch.code[0]:
             continue
-        match ast.parse(launch.code[0]).body:
+        match (tree := ast.parse(launch.code[0])).body:
             case [ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "run"), arguments, [ast.keyword("stream")]))]:
                 binaries[f"{name}_binary"], passed = _tuned(name, namespace[name], arguments)
-                launches[number] = replace(launch, code=(_launch_text(f"{name}_binary", passed), *launch.code[1:]))
-            case statements:
+                launches[number] = replace(launch, code=(launch_text(f"{name}_binary", passed), *launch.code[1:]))
+            case statements if not any(isinstance(namespace.get(used), LoadedKernel) for used in names(tree)):
                 raise NoBinary(
                     f"{callee(getattr(statements[0], 'value', statements[0])) or launch.name} is no plain launch"
                 )
@@ -51,8 +51,8 @@ def with_own_binaries(program: Program, own: Mapping[str, OwnKernel], prefix: st
             written: Any = ast.parse(launch.code[0], mode="eval").body
             operands = zip(chain(*own[name].calls), chain(*(group.elts for group in written.args)), strict=True)
             texts = {id(tensor): ast.unparse(operand) for tensor, operand in operands}
-            binaries[target := f"{prefix}_{name}"], passed = _own(launch.name, own[name], texts)
-            launches[number] = replace(launch, code=(_launch_text(target, passed),))
+            binaries[target := f"{prefix}_{name}"], passed = own_launch(launch.name, own[name], texts)
+            launches[number] = replace(launch, code=(launch_text(target, passed),))
     return replace(program, launches=tuple(launches)), binaries
 
 
@@ -76,7 +76,7 @@ def _watch_launches() -> None:
     JITFunction.run = run
 
 
-def _own(name: str, kernel: OwnKernel, texts: Mapping[int, str]) -> tuple[Binary, list[str]]:
+def own_launch(name: str, kernel: OwnKernel, texts: Mapping[int, str]) -> tuple[Binary, list[str]]:
     """Call it on tensors without memory, with Triton's launches compiled and not run."""
     _watch_launches()
     token = _watched.set(watched := list[Any]())
@@ -102,7 +102,7 @@ def _own(name: str, kernel: OwnKernel, texts: Mapping[int, str]) -> tuple[Binary
     return binary, passed + ["None"] * (len(binary.parameters) - len(kept))
 
 
-def _launch_text(name: str, arguments: Sequence[str]) -> str:
+def launch_text(name: str, arguments: Sequence[str]) -> str:
     return f"{name}({', '.join(arguments)}, stream={RAW_STREAM})"
 
 
@@ -113,10 +113,10 @@ def _tuned(name: str, kernel: Any, arguments: list[ast.expr]) -> tuple[Binary, l
         raise NoBinary(f"{name} has not settled on one binary")
     launcher, meta = launchers[0], kernel.triton_meta
     compiled = launcher.__globals__.get("bin") or getattr(launcher.__globals__.get("runner"), "__self__", None)
-    names = list(inspect.signature(launcher).parameters)[:-1]
-    if compiled is None or len(names) != len(arguments) or kernel.device_props.type != "cuda":
+    taken = list(inspect.signature(launcher).parameters)[:-1]
+    if compiled is None or len(taken) != len(arguments) or kernel.device_props.type != "cuda":
         raise NoBinary(f"{name} is launched in a way that only Inductor knows")
-    values = dict(zip(names, arguments))
+    values = dict(zip(taken, arguments))
 
     def written(expression: object) -> ast.expr:
         return Substitute(values).visit(ast.parse(str(expression), mode="eval").body)

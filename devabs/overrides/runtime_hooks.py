@@ -265,6 +265,7 @@ def own_kernel(
     An ``"attention"`` is ``(query, key, value, out)`` or ``(bias, query, key, value, out)``, with ``scale`` and
     ``causal``, as in ``scaled_dot_product_attention`` with ``enable_gqa``.
     Return None for any other operator. If there is a ``kernel_prologue``, the function is one kernel that waits so too.
+    If there is a ``load_kernel``, it is also called on the meta tensors, for the binary of its Triton launch.
     """
     return None
 

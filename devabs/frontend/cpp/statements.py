@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -102,6 +103,9 @@ class _Translator:
             return node.id in self.slots or isinstance(self.namespace.get(node.id), torch.Tensor)
         return is_view(node)
 
+    def is_binary(self, statement: ast.Expr) -> bool:
+        return isinstance(self.namespace.get(callee(statement.value)), LoadedKernel)
+
     def example(self, node: ast.expr) -> object:
         if self.is_tensor(node):
             return torch.empty(0, device="meta")
@@ -164,11 +168,14 @@ class _Translator:
                 return [self.assignment(name, value)]
             case ast.If(test, [ast.Raise(ast.Call(_, [ast.Constant(str(why))]))], []):
                 return [f"if ({scalar(test, self.types).text}) fail({quoted(why)})"]
+            case ast.If(test, [ast.Expr() as launch], [_, *_] as others) if self.is_binary(launch):
+                first, second = ("; ".join(chain(*map(self.statement, part))) for part in ([launch], others))
+                return [f"if ({scalar(test, self.types).text}) {{ {first}; }} else {{ {second}; }}"]
             case ast.Expr(ast.Call(ast.Name(check), arguments, [])) if check.startswith("assert_"):
                 return self.checks(check, arguments)
             case ast.Expr(ast.Call(ast.Name(name), arguments, [])) if name in self.cpp:
                 return [self.cpp_kernel(name, arguments)]
-            case ast.Expr(ast.Call(ast.Name(name), arguments)) if isinstance(self.namespace.get(name), LoadedKernel):
+            case ast.Expr(ast.Call(ast.Name(name), arguments)) if self.is_binary(statement):
                 return [self.binary_kernel(self.namespace[name], arguments)]
             case ast.Expr(ast.Call() as call):
                 return [self.operator(call, "")]
