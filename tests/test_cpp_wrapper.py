@@ -28,7 +28,7 @@ def reasons(fast):
 @each_cpp_backend
 def test_branches_at_changing_sizes_have_the_python_wrappers_bits(place, inference):
     model = Branches().to(place)
-    fast = devabs.compile(model, streams=3, dynamic=True, **CPP)
+    fast = devabs.compile(model, streams=3, dynamic=True, own_kernels=False, **CPP)
     python = devabs.compile(model, streams=1, dynamic=True, replay=False)
     kept = [(fast(x := torch.randn(rows, 16, device=place)), python(x)) for rows in (3, 7, 2, 12, 7)]
     same(*zip(*kept))
@@ -38,7 +38,8 @@ def test_branches_at_changing_sizes_have_the_python_wrappers_bits(place, inferen
 @each_cpp_backend
 def test_the_report_shows_the_cpp_of_the_same_plan(place, inference):
     model, x = Branches().to(place), ints(4, 16, device=place)
-    cpp, python = (devabs.explain(model, x, streams=3, replay=False, wrapper=kind) for kind in ("cpp", "python"))
+    options = {"streams": 3, "replay": False, "own_kernels": False}
+    cpp, python = (devabs.explain(model, x, wrapper=kind, **options) for kind in ("cpp", "python"))
     assert cpp.source.startswith("// ") and "void call(" in cpp.source and "def call" in python.source
     assert (cpp.streams, cpp.launches) == (python.streams, python.launches) and cpp.streams == 3
 
