@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from devabs.frontend import host_numbers, kernels
+from devabs.frontend import host_numbers, kernels, subgraphs
 from devabs.frontend.calls import Arguments, describe_call
 from devabs.frontend.expressions import (
     Substitute,
@@ -50,10 +50,12 @@ def read(
     """Read one function, given one call's arguments and the device that the program is to be planned for."""
     module = ast.parse(source)
     defined = [node for node in module.body if isinstance(node, ast.FunctionDef)]
+    bodies = {node.name: node for node in defined if ast.unparse(node.args) == "args"}
     definition = function_named(function, module)
     if numbers := host_numbers.names_of_numbers(definition, args):
         host_numbers.TakeNumbers(numbers).visit(definition)
-    calls = names(definition) & {node.name for node in defined if ast.unparse(node.args) == "args"}
+    subgraphs.inline(definition, bodies)
+    calls = names(definition) & bodies.keys()
     reader = _Reader(namespace, kernels.cpp_kernels(module), args, device)
     for number, line in enumerate(source.split("\n"), 1):
         if comment := _ORIGINS.match(line):  # it heads the next launch
