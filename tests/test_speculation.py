@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import ints, late, run_python, same
+from helpers import ints, late, run_python, same, warm
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import devabs
 
@@ -183,6 +184,42 @@ def test_lookups_are_guessed_and_still_checked(name, place):
             with pytest.raises(RuntimeError, match="index out of bounds"):
                 fast(table, torch.tensor([0, bad, 1]))
         same(fast(table, ids), LOOKUPS[name](table, ids))
+
+
+def test_a_lookup_in_a_region_is_checked_before_what_follows_it(place):
+    if place.type != "cpu":
+        pytest.skip("a device's assert ends the process's use of it")
+
+    @torch.compiler.nested_compile_region
+    def lookup(table, ids):
+        return table[ids] + 1
+
+    seen = []
+
+    @torch.library.custom_op("devabs_tests::note", mutates_args=())
+    def note(x: torch.Tensor) -> torch.Tensor:
+        seen.append(x.clone())
+        return x.clone()
+
+    note.register_fake(torch.empty_like)
+    fast = devabs.compile(lambda table, ids: note(lookup(table, ids)) + lookup(table, ids % 8))
+    warm(fast, table := ints(8), torch.tensor([7, 1]))
+    seen.clear()
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        fast(table, torch.tensor([8, 1]))
+    assert not seen
+
+
+def test_a_lookup_in_flex_attention(place):
+    def fn(q, bias):
+        return flex_attention(q, q + 1, q * 2, lambda score, b, h, row, column: score + bias[row, column])
+
+    fast = devabs.compile(fn, fullgraph=True)
+    for _ in range(4):
+        q, bias = torch.randn(1, 2, 128, 16, device=place), torch.randn(128, 128, device=place)
+        want = nn.functional.scaled_dot_product_attention(q, q + 1, q * 2, bias)
+        torch.testing.assert_close(fast(q, bias), want, rtol=1e-3, atol=1e-3)
+    assert fast.stats().replays == 3
 
 
 @pytest.mark.cuda

@@ -18,6 +18,7 @@ from devabs.frontend.tensors import check_indices
 from devabs.graph.program import Program
 
 aten, prims = torch.ops.aten, torch.ops.prims
+_WHOLE = "devabs_whole_graph"
 
 
 # Declared to write its argument, so that no pass takes it for dead code.
@@ -41,12 +42,18 @@ def without_check(program: Program) -> tuple[Program, bool]:
     return program, False
 
 
+def mark_whole(module: GraphModule) -> None:
+    """Inductor runs a pass on subgraphs too, which must keep their checks. Some become part of a kernel."""
+    module.meta[_WHOLE] = True
+
+
 class DeferChecks(CustomGraphPass):
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__,))
 
     def __call__(self, graph: Graph) -> None:
-        if not all(_is_pure(node) for node in graph.nodes if node.op == "call_function"):
+        is_whole = graph.owning_module is not None and _WHOLE in graph.owning_module.meta
+        if not is_whole or not all(_is_pure(node) for node in graph.nodes if node.op == "call_function"):
             return
         from_data = set(graph.find_nodes(op="placeholder"))
         faults: dict[str, Node] = {}  # by shape, so that indices of one shape share a reduction

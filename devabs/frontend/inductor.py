@@ -139,7 +139,8 @@ def compile_graph(
                 written.update(graph.mutated_input_idxs if same else (p for p, buffers in enumerate(given) if buffers))
             graph.current_callable = runner(_lowered(graph, lines))
 
-    def inner_compile(*args: Any, **kwargs: Any) -> Any:
+    def inner_compile(whole: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        index_checks.mark_whole(whole)
         # A backward that may overwrite what was saved for it refuses retain_graph. Ours reuses no input's memory.
         if (metadata := getattr(TracingContext.try_get(), "fw_metadata", None)) and metadata.bw_donated_idxs:
             metadata.bw_donated_idxs = []
@@ -150,7 +151,7 @@ def compile_graph(
                 comments.on_one_line(),
                 prologue.writing(kernel_prologue),  # again, for a backward that is compiled later
             ):
-                graph = stock.compile_fx_inner(*args, **kwargs)
+                graph = stock.compile_fx_inner(whole, *args, **kwargs)
         finally:
             _adopting.reset(token)
         adopt(graph)
