@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import Branches, ints, late, run_python, same, warm
 from torch import nn
+from torch._higher_order_ops.scan import scan
 
 import devabs
 
@@ -107,10 +108,12 @@ def with_break(x):
 FUNCTIONS = {
     "control flow": control_flow,
     "scatter": scatter_add,
+    "scan": lambda x: scan(lambda total, row: (total + row, total * row), x[0] + 1, late(x)),
     "graph breaks": with_break,
     "data-dependent size": lambda x: (x[x > 0] * 2, torch.zeros((x > 0).sum().item(), device=x.device) + x[0, 0]),
     "tuples from operators": lambda x: (x.sort(stable=True), late(x).topk(2).values, x.cummax(0).values @ x),
     "dtype views": lambda x: ((x @ x).view(torch.int32) + 1, late(x).view(torch.float16).view(torch.float32) * 2),
+    "a dtype view beside a read": lambda x: (x @ x, x.view(torch.int16)[1:] + 1),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(late(x).view(4, 2, 2)) * 2) + 1,
     "no kernels": lambda x: (x.t(), x.shape[0], None),
     "empty": lambda x: (x[:0] @ x, x[:0].sum() + x),

@@ -259,6 +259,7 @@ class _Reader:
         is_host_code = self.device.type != "cpu" and (does.name in self.cpp or "'cpu'" in code)
         elsewhere = is_host_code or bool(needed & self.elsewhere)
         ordering = [GENERATOR] * (does.random or does.hidden_state) + [HIDDEN_STATE] * does.hidden_state
+        filled = [] if does.returns_views and not does.collective else defined  # to make a view is not to write it
         self.add(
             Launch(
                 name=does.name,
@@ -274,7 +275,7 @@ class _Reader:
                 early=does.early,
                 collective=does.collective,
                 uncapturable=f"{does.name} touches memory off {self.device}" if elsewhere else does.uncapturable,
-                touched=(tuple(text for text, _ in read), (*(text for text, _ in written), *defined)),
+                touched=(tuple(text for text, _ in read), (*(text for text, _ in written), *filled)),
             ),
             views_of=self.regions(read + written) if does.returns_views else [],
         )

@@ -96,21 +96,23 @@ def _placeholder(statement: ast.AST) -> str | None:
 
 class _Uses:
     def __init__(self, function: ast.FunctionDef) -> None:
-        self._others = Counter[str]()  # than reading one item, and a placeholder
+        self._stores, self._whole_reads = Counter[str](), Counter[str]()
         for node in ast.walk(function):
             match node:
-                case ast.Name(name, ast.Load() | ast.Store()):
-                    self._others[name] += 1
+                case ast.Name(name, ast.Store()):
+                    self._stores[name] += 1
+                case ast.Name(name, ast.Load()):
+                    self._whole_reads[name] += 1
                 case ast.Subscript(ast.Name(name), ast.Constant(int()), ast.Load()):
-                    self._others[name] -= 1
+                    self._whole_reads[name] -= 1
                 case _ if whole := _placeholder(node):
-                    self._others[whole] -= 1
+                    self._stores[whole] -= 1
 
     def only_takes_apart(self, target: ast.expr) -> bool:
-        """Whether a call's results are only ever used one by one. A loop assigns those of its condition again."""
+        """Whether a call's results are assigned once and used one by one. A loop assigns its condition's again."""
         if isinstance(target, ast.Tuple):
-            return all(isinstance(item, ast.Name) for item in target.elts)
-        return isinstance(target, ast.Name) and self._others[target.id] == 1
+            return all(self._stores[ast.unparse(item)] == 1 for item in target.elts)
+        return self._stores[whole := ast.unparse(target)] == 1 and not self._whole_reads[whole]
 
 
 class _TakeItems(ast.NodeTransformer):
