@@ -9,6 +9,7 @@ from helpers import run_python, warm
 from native_code import example
 from null_cuda import launches
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from triton_kernels_for_tests import scale, scale_tuned
 
 import devabs
@@ -63,6 +64,10 @@ def with_workspaces(x):
     return x.cumsum(0), (x * 2).sum(), torch.rand_like(x) * x
 
 
+def with_long_products(x, w):
+    return (x @ w).softmax(1), x.relu() @ w
+
+
 def with_host_numbers(x, factor, count):
     return (x * factor).softmax(0) + count
 
@@ -77,10 +82,12 @@ def flow(fn, inputs, weights=()):
     return found
 
 
+TEMPLATES = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+SPLITS = {"max_autotune": True, "test_configs.autotune_choice_name_regex": "decompose_k_mm_4|bmm_dtype"}
 CASES = {
     "model": (mixed, mixed_inputs, {}),
     "dynamic launcher": (mixed, mixed_inputs, {"use_static_cuda_launcher": False}),
-    "max_autotune": (mixed, mixed_inputs, {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}),
+    "max_autotune": (mixed, mixed_inputs, TEMPLATES),
     "users' kernels": (lambda: with_users_kernels, lambda rows=40: (zeros(rows),), {}),
     "host numbers": (
         lambda: with_host_numbers,
@@ -101,6 +108,40 @@ def test_the_cpp_wrapper_launches_what_the_python_one_does(case, dynamic):
         given = inputs(rows)
         assert flow(cpp, given) == flow(python, given)
     assert "python wrapper" not in str(cpp.stats().fallbacks)
+
+
+def test_templates_that_share_an_input_run_side_by_side_and_ahead_of_the_guards():
+    model, inputs = mixed(), mixed_inputs()
+    fast = devabs.compile(model, streams=3, options=TEMPLATES)
+    templates = [line.split()[0] for line in flow(fast, inputs) if " triton_tem_" in line]
+    assert len(templates) == 4 and len(set(templates)) == 3 and fast.stats().right_guesses
+
+
+def test_flex_attention_may_write_all_that_it_is_given():
+    def fn(q, bias):
+        def attend(k):
+            return flex_attention(q, k, k, lambda score, b, h, row, column: score + bias[row, column])
+
+        return attend(q + 1), attend(q * 2)
+
+    fast = devabs.compile(fn, streams=3)
+    found = flow(fast, (zeros(1, 2, 128, 16), zeros(128, 128)))
+    first, second = (number for number, line in enumerate(found) if " triton_tem_" in line)
+    before, after = found[first].split()[0], found[second].split()[0]
+    assert before == after or f"{after} wait {before}" in found[first:second]
+    assert not fast.stats().right_guesses
+
+
+def test_split_products_are_planned_with_the_rest(tmp_path):
+    inputs, options = (zeros(16, 1024), zeros(1024, 8)), {"streams": 2, "options": SPLITS}
+    found = flow(fast := devabs.compile(with_long_products, **options), inputs)
+    stats = fast.stats()
+    assert len({line.split()[0] for line in found if line.endswith(" gemms")}) == 2
+    assert (stats.graphs, stats.captures, stats.fallbacks) == (1, 1, ()) and stats.right_guesses
+    devabs.export(with_long_products, inputs, tmp_path / "f", **options)
+    assert flow(devabs.load(tmp_path / "f"), inputs) == found
+    python, cpp = (devabs.compile(with_long_products, replay=False, wrapper=w, **options) for w in ("python", "cpp"))
+    assert flow(cpp, inputs) == flow(python, inputs) and not cpp.stats().fallbacks
 
 
 def products(found):

@@ -37,7 +37,7 @@ def locate(name: str, value: Any) -> str | None:
     if isinstance(value, types.ModuleType):
         return value.__name__ if value.__name__ in _HOMES else None
     for home in _HOMES:
-        for attribute in (last := name.rpartition(".")[2], f"_{last}"):
+        for attribute in (last := name.rpartition(".")[2], f"_{last}", getattr(value, "__name__", last)):
             if vars(pkgutil.resolve_name(home)).get(attribute) is value:
                 return f"{home}{'.' if ':' in home else ':'}{attribute}"
     if (

@@ -3,6 +3,7 @@
 import ast
 import ctypes
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,11 +59,19 @@ def triton_kernel(kernel: Any, count: int) -> Kernel:
     """Describe one that takes ``count`` arguments. Of a user's kernel, or a choice of several, nothing is known."""
     function = getattr(kernel, "fn", None)
     names, source = getattr(function, "arg_names", ()), getattr(function, "src", None)
-    if source is None or getattr(kernel, "custom_kernel", True) or len(names) < count:
+    if source is None or getattr(kernel, "custom_kernel", True):
         return Kernel()
+    grid = len(kernel.inductor_meta.get("extra_launcher_args", ()))  # a template is given its own, last
     stored = set(kernel.mutated_arg_names) | set(re.findall(r"tl\.(?:store|atomic_\w+)\(\s*(\w+)", source))
-    const = [(name.startswith("in_ptr") or name in _TEMPLATE_INPUTS) and name not in stored for name in names[:count]]
-    # Other templates, such as flex attention's, follow tables of indices unchecked.
-    known = all(name in _TEMPLATE_INPUTS for name in names if name.startswith("arg_"))
-    total = config.assert_indirect_indexing and known and "device_assert" not in source
+    if len(names) + grid < count or (grid and not _is_plain_template(names, stored)):
+        return Kernel()
+    inputs = {name for name in names if name.startswith("in_ptr") or name in _TEMPLATE_INPUTS} - stored
+    const = [name in inputs for name in names[: count - grid]] + [True] * grid
+    total = config.assert_indirect_indexing and "device_assert" not in source
     return Kernel(tuple(const), total, early=prologue.MARK in source)
+
+
+def _is_plain_template(names: Sequence[str], stored: set[str]) -> bool:
+    """A product or a convolution. Flex attention follows indices unchecked, and writes from functions of its own."""
+    known = all(name in _TEMPLATE_INPUTS for name in names if name.startswith("arg_"))
+    return known and all("out_ptr" in name for name in stored)

@@ -56,8 +56,8 @@ def _operator(call: ast.Call, namespace: Mapping[str, Any]) -> tuple[Any, list[a
     op, last = look_up(name, namespace), name.rpartition(".")[2]
     if name == "extern_kernels.bias_addmm":
         op, positional[0] = torch.ops.aten.addmm, _bias(positional[0])
-    elif op is getattr(torch._C._VariableFunctions, last, ...):
-        op = getattr(torch.ops.aten, last)
+    elif op is getattr(torch._C._VariableFunctions, own := getattr(op, "__name__", last), ...):  # bmm_dtype is bmm
+        op = getattr(torch.ops.aten, own)
     elif op is None and isinstance(call.func, ast.Attribute) and last.endswith("_"):  # a tensor's method
         op, positional = getattr(torch.ops.aten, last, None), [call.func.value, *positional]
     if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
