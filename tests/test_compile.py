@@ -115,6 +115,7 @@ FUNCTIONS = {
     "dtype views": lambda x: ((x @ x).view(torch.int32) + 1, late(x).view(torch.float16).view(torch.float32) * 2),
     "a dtype view beside a read": lambda x: (x @ x, x.view(torch.int16)[1:] + 1),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(late(x).view(4, 2, 2)) * 2) + 1,
+    "a lazy conjugate": lambda x: torch.complex(x, late(x)).conj(),
     "no kernels": lambda x: (x.t(), x.shape[0], None),
     "empty": lambda x: (x[:0] @ x, x[:0].sum() + x),
     "constants": lambda x: x @ torch.tensor([[float(i)] * 4 for i in range(4)], device=x.device) + torch.eye(4).to(x),

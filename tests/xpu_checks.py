@@ -38,7 +38,7 @@ def kernel(fn, *names):
         double.queues[stream].submit(lambda: fn(*args))
 
     source = types.SimpleNamespace(arg_names=names, src="")
-    return types.SimpleNamespace(run=run, fn=source, custom_kernel=False, mutated_arg_names=[])
+    return types.SimpleNamespace(run=run, fn=source, custom_kernel=False, mutated_arg_names=[], inductor_meta={})
 
 
 used = []

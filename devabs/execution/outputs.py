@@ -10,10 +10,23 @@ from devabs.frontend.tensors import cloner, device_tensors, is_dense, reinterpre
 # For each storage among a graph's inputs, the arguments in it: first byte, position and layout.
 InputStorages = dict[int, list[tuple[int, int, object]]]
 Build = Callable[[Sequence[Any], list[torch.Tensor]], Any]  # a result, from a call's arguments and copies
+_CONSTANT = int | float | torch.dtype | torch.device | None
 
 
 class NotReplayable(Exception):
     """The work was recorded, but replaying it would not give its result."""
+
+
+def why_not_rebuilt(value: Any) -> str | None:
+    """Return why a replay could not hand out a result like this, or None."""
+    if isinstance(value, list | tuple):
+        return next(filter(None, map(why_not_rebuilt, value)), None)
+    if isinstance(value, _CONSTANT):
+        return None
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return f"it returns a {type(value).__name__}, which is no plain tensor"
+    is_lazy = value.numel() and (value.is_conj() or value.is_neg())
+    return "it returns a lazily conjugated or negated view" if is_lazy else None
 
 
 def input_storages(inputs: Sequence[Any]) -> InputStorages:
@@ -95,15 +108,13 @@ class Outputs:
         if isinstance(value, list | tuple):
             kind, parts = list if isinstance(value, list) else tuple, [self._builder(item) for item in value]
             return lambda args, copies: kind(_build(part, args, copies) for part in parts)
-        if isinstance(value, int | float | torch.dtype | torch.device | None):
+        if isinstance(value, _CONSTANT):
             return lambda args, copies: value
-        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
-            raise NotReplayable(f"it returns a {type(value).__name__}, which is no plain tensor")
+        if reason := why_not_rebuilt(value):
+            raise NotReplayable(reason)
         shape, strides, dtype, device = tuple(value.shape), value.stride(), value.dtype, value.device
         if not value.numel():
             return lambda args, copies: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        if value.is_conj() or value.is_neg():
-            raise NotReplayable("it returns a lazily conjugated or negated view")
         storage, start = value.untyped_storage(), value.storage_offset() * value.element_size()
         if storage.data_ptr() in self._inputs:
             sharing = self._inputs[storage.data_ptr()]

@@ -11,7 +11,7 @@ from devabs.execution.budget import budget
 from devabs.execution.capture import Capture
 from devabs.execution.job import Job, Plain
 from devabs.execution.loans import MAX_LENDERS, current_loan
-from devabs.execution.outputs import NotReplayable
+from devabs.execution.outputs import NotReplayable, why_not_rebuilt
 from devabs.execution.placement import MAX_CAPTURES, Placement, overlaps_a_written
 from devabs.execution.report import Kind
 from devabs.execution.session import Session
@@ -87,6 +87,8 @@ class Replayer:
         kept = list(args) if session.probing else None
         # Tuning runs the job, so it must see the inputs as they are before the call writes them.
         results = None if kept is not None and job.measure(args) else plain.warm(args)
+        if self._ops.queues_on_host and (reason := why_not_rebuilt(results)):  # its captures have no results to check
+            shape.refusals, shape.refusal = _MAX_REFUSALS, reason
         shape.warmed.add(threading.get_ident())
         if kept is not None:
             with session.lock:
