@@ -142,6 +142,35 @@ def test_what_torch_compile_accepts(name, dynamic, place, devabs_device):
     assert not [note for note in fast.stats().fallbacks if "own wrapper" in note or "capture failed" in note]
 
 
+def aside(x):
+    main, side = devabs.current_stream(), devabs.Stream()
+    side.wait_stream(main)
+    with side:
+        h = x * 2
+    main.wait_stream(side)
+    return h + x
+
+
+@pytest.mark.parametrize(
+    ("fn", "view"),
+    [
+        (lambda z: z.imag + 1, torch.conj),
+        (lambda z: z.mul_(1j) + 1, torch.conj),
+        (lambda x: x + 1, lambda z: z.conj().imag),
+        (lambda x: x.add_(1) * 2, lambda z: z.conj().imag),
+        (aside, lambda z: z.conj().imag),
+    ],
+    ids=["conjugated", "conjugated and written", "negated", "negated and written", "negated, with streams"],
+)
+def test_a_lazy_view_keeps_its_sign(fn, view, place):
+    fast = devabs.compile(fn, fullgraph=True)
+    for _ in range(5):
+        ours = torch.complex(ints(4, 4, device=place), ints(4, 4, device=place))
+        theirs = ours.clone()
+        same((fast(view(ours)), ours), (fn(view(theirs)), theirs))
+    assert view is torch.conj or "lazily negated" in str(fast.stats().fallbacks)
+
+
 def test_gradients_and_buffers_match_eager(place):
     model = nn.Sequential(Branches(), nn.BatchNorm1d(48), nn.Linear(48, 4)).to(place)
     reference, fast = copy.deepcopy(model), devabs.compile(model, streams=3)

@@ -86,6 +86,8 @@ def _is_lent(tensor: torch.Tensor) -> bool:
 def _check(value: Any, device_type: str) -> None:
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
         raise NotReplayable(f"it takes a {type(value).__name__}, which is no plain tensor")
+    if value.is_conj() or value.is_neg():
+        raise NotReplayable("it takes a lazily conjugated or negated view")
     if value.device.type != device_type:
         raise NotReplayable(f"it takes a tensor on {value.device}")
     if value.numel() and not value.untyped_storage().nbytes():

@@ -17,6 +17,7 @@ from devabs.frontend.tensors import compiled_nodes, saved_count
 from devabs.runtime.device import backend_running, chosen_backend
 
 _MAX_VARIANTS = 8
+_NEGATED = "an input is a lazily negated view, whose sign Inductor's kernels would lose"
 
 
 class Segment:
@@ -43,6 +44,7 @@ class Segment:
         self._records_grad, self._has_run = records_grad(inputs), False
         self._variants: dict[object, Callable[..., Any] | str] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
+        self._takes_negated = any(isinstance(value, torch.Tensor) and value.is_neg() for value in inputs)
         self._overlap = Overlap(self.written, self._symbolic)
 
     def _runner(self, lowered: Lowered) -> GraphRunner:
@@ -52,7 +54,7 @@ class Segment:
     @property
     def entry(self) -> Callable[..., Any]:
         """What to call: the compiled graph itself where there is nothing to check or note."""
-        return self if self.written or self._records_grad else self.compiled
+        return self if self.written or self._records_grad or self._takes_negated else self.compiled
 
     def __call__(self, *args: Any) -> Any:
         if not self._records_grad:
@@ -69,16 +71,19 @@ class Segment:
         return results
 
     def _run(self, args: Sequence[Any]) -> Any:
+        if self._takes_negated:
+            return self._in_eager(_NEGATED, args)
         if not self.written:
             return self.compiled(*args)
         overlap = self._overlap(args)
         if not self._variants:
             self._variants[overlap] = self.compiled
         variant = self._variants.get(overlap) or self._compile(overlap, args)
-        if isinstance(variant, str):
-            self._home.for_forward()[0].fall_back("eager", variant)
-            return self._module(*args)
-        return variant(*args)
+        return self._in_eager(variant, args) if isinstance(variant, str) else variant(*args)
+
+    def _in_eager(self, reason: str, args: Sequence[Any]) -> Any:
+        self._home.for_forward()[0].fall_back("eager", reason)
+        return self._module(*args)
 
     def _compile(self, overlap: tuple[Any, ...], args: Sequence[Any]) -> Callable[..., Any] | str:
         problem = "an input that is written in place overlaps others in a new way"
