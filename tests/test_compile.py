@@ -142,13 +142,34 @@ def test_what_torch_compile_accepts(name, dynamic, place, devabs_device):
     assert not [note for note in fast.stats().fallbacks if "own wrapper" in note or "capture failed" in note]
 
 
-def aside(x):
+def aside(x, fn=lambda x: x * 2):
     main, side = devabs.current_stream(), devabs.Stream()
     side.wait_stream(main)
     with side:
-        h = x * 2
+        h = fn(x)
     main.wait_stream(side)
-    return h + x
+    return h + x.sum()
+
+
+STRIDED = {
+    "past the end": lambda x: x.as_strided((12,), (1,)) * 2,
+    "from a place": lambda x: torch.as_strided(x, (4,), (1,), storage_offset=2) * 2,
+    "of a slice": lambda x: x[2:4].as_strided((9,), (1,)) * 2,
+    "as a copy": lambda x: torch.as_strided_copy(x, (12,), (1,)) * 2,
+    "on a stream": lambda x: aside(x, lambda x: x.as_strided((12,), (1,))),
+    "after a cut": lambda x: aside((x + 1)[:2], lambda h: h.as_strided((6,), (1,)) * 2),
+    "within": lambda x: x.as_strided((3, 3), (2, 1)) * 2 + (x + 1).as_strided((3,), (1,), 4),
+}
+
+
+@pytest.mark.parametrize("name", STRIDED)
+def test_as_strided_sees_the_memory_around_an_input(name, place, devabs_device, inference):
+    fast = devabs.compile(STRIDED[name], fullgraph=True)
+    for start in (1, 1, 1, 4, 0, 1):
+        x = ints(20, device=place)[start : start + 8]
+        same(fast(x), STRIDED[name](x))
+    assert bool(fast.stats().replays) == (devabs_device.type != "cpu")
+    assert ("memory around a tensor" in str(fast.stats().fallbacks)) == (name != "within")
 
 
 @pytest.mark.parametrize(

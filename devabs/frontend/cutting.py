@@ -15,6 +15,7 @@ from devabs.frontend.facts import (
     RESHAPED,
     WRITTEN,
     Facts,
+    addressed_buffer,
     buffer_of,
     facts_of,
     is_inside_transform,
@@ -65,13 +66,14 @@ def has_native_streams(module: GraphModule) -> bool:
 
 
 def needs_cutting(module: GraphModule, inputs: list[object]) -> bool:
-    """A graph with no streams is cut if it spans accelerators, since a captured graph does not, or if it writes part
-    of an input, of which Inductor would store all."""
+    """A graph with no streams is cut if it spans accelerators, since a captured graph does not, if it writes part
+    of an input, of which Inductor would store all, or if it reaches around an input, which a replay may copy."""
     if has_markers(module):
         return True
     cutter = _Cutter(module, inputs)
     writers = [(node, facts_of(node)) for node in module.graph.nodes if WRITTEN in node.meta]
     partial = any(cutter.writes_part(node, facts, cutter.given) for node, facts in writers)
+    partial |= any(addressed_buffer(node, cutter.persistent) in cutter.given for node in module.graph.nodes)
     return (partial or cutter.spans) and not any(RESHAPED in node.meta for node in module.graph.nodes)
 
 
@@ -197,6 +199,9 @@ class _Cutter:
         if holds_markers(node):
             reason = f"{source_line(node)} has stream operations inside, so the host runs it over compiled bodies"
             return self.alone(Part("eager", [node], [facts], reason, needs_caller=True, holds_streams=True))
+        if (buffer := addressed_buffer(node, self.persistent)) and buffer not in self.created:
+            reason = f"{source_line(node)} addresses the memory around a tensor"
+            return self.alone(Part("eager", [node], [facts], reason, needs_caller=True))
         if self.slices_an_input(node, facts):
             self.parts.insert(len(self.parts) - (self.open is not None), Part("eager", [node], [facts]))
             return None

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from devabs.frontend.declarations import declaration_of
-from devabs.frontend.tensors import unwrapped
+from devabs.frontend.tensors import span, unwrapped
 from devabs.graph.region import Region
 from devabs.graph.stream_program import Access
 
@@ -160,6 +160,23 @@ def facts_of(node: Node) -> Facts:
         is_plain=not (hidden or is_opaque or _RANDOM.search(name)),
         devices=devices,
     )
+
+
+def addressed_buffer(node: Node, stays: set[str]) -> str | None:
+    """The buffer of which a node needs more than a copy of its argument would hold, or needs the argument's place in.
+
+    Tensors in the buffers of ``stays`` keep their places from call to call.
+    """
+    if not name_of(node).startswith("as_strided") or not node.all_input_nodes:
+        return None
+    source, result = tensors_of(node.all_input_nodes[0])[0], tensors_of(node)[0]
+    buffer = buffer_of(source)
+    numbers = [n for t in (source, result) for n in (t.storage_offset(), *t.shape, *t.stride())]
+    if buffer != buffer_of(result) or not all(isinstance(number, int) for number in numbers):
+        return buffer
+    is_absolute = node.kwargs.get("storage_offset", node.args[3] if len(node.args) > 3 else None) is not None
+    start = result.storage_offset() - source.storage_offset()
+    return buffer if (is_absolute and buffer not in stays) or not 0 <= start <= span(source) - span(result) else None
 
 
 def _types(devices: frozenset[torch.device]) -> set[str]:
