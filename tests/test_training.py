@@ -343,3 +343,19 @@ def test_a_compiled_optimizer_follows_eagers_losses(devabs_device, place):
     if devabs_device.type != "cpu":
         assert step.stats().replays > 190 and run.stats().replays > 390
         assert step.stats().captures + run.stats().captures < 10
+
+
+@pytest.mark.parametrize("kind", ["zeros with no memory", "a negated view"])
+def test_a_gradient_that_autograd_holds_lazily(kind, place):
+    def fn(x):
+        return (x @ x).relu() * x
+
+    def gradient(run):
+        if kind == "a negated view":
+            return torch.autograd.grad(run(x), x, torch._neg_view(x.detach() + 1))
+        return torch.autograd.grad(run(x).sgn().sum(), x)
+
+    fast = devabs.compile(fn)
+    for _ in range(4):
+        x = ints(4, 4, device=place).requires_grad_()
+        same(gradient(fast), gradient(fn))

@@ -18,7 +18,7 @@ from devabs.frontend import declarations, host_numbers, index_checks, weights
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.inductor import Lowered
 from devabs.frontend.library_calls import input_layouts
-from devabs.frontend.tensors import ALIGNMENT
+from devabs.frontend.tensors import ALIGNMENT, in_memory
 from devabs.graph.overlap import delay_waits
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.device import backend_running
@@ -41,6 +41,8 @@ class GraphRunner:
         if self.lowered.is_backward:
             _loan = loan_among(args)  # held to the end, though its tensor may go sooner
             with as_forward(self._home.for_backward()) as (session, chosen):
+                for position in self.lowered.gradients:
+                    args[position] = in_memory(args[position])
                 return self._run(args, session, chosen)
         session, chosen = self._home.for_forward()
         if self.saved.count:

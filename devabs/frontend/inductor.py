@@ -48,6 +48,7 @@ class Lowered:
     is_backward: bool = False
     persistent: frozenset[int] = frozenset()  # parameters and buffers
     realigned: frozenset[int] = frozenset()
+    gradients: tuple[int, ...] = ()  # what autograd passes to a backward, which no guard has seen
     checks_indices: bool = True
     function: str = "call"
     lines: Mapping[str, str] = field(default_factory=dict, repr=False)  # the source line of each of Dynamo's nodes
@@ -64,7 +65,8 @@ class Lowered:
     def body(self, name: str) -> "Lowered":
         """A function that this one calls for a branch, a loop or a shared region."""
         assert self.namespace
-        return replace(self, function=name, stock=self.namespace[name], persistent=frozenset(), realigned=frozenset())
+        plain = replace(self, persistent=frozenset(), realigned=frozenset(), gradients=())
+        return replace(plain, function=name, stock=self.namespace[name])
 
     def read(self, args: Sequence[object]) -> Reading:
         if self.namespace is None:
@@ -196,6 +198,7 @@ def _lowered(graph: CompiledFxGraph, lines: Mapping[str, str]) -> Lowered:
         # A backward calls the forward's results static too, which only holds for Inductor's own graphs.
         persistent=frozenset(() if is_backward else graph.fx_kwargs.get("static_input_idxs") or ()),
         realigned=frozenset(graph.inputs_to_check),
+        gradients=tuple(p for p, name in enumerate(_inputs(graph)) if is_backward and name.startswith("tangents_")),
         checks_indices=config.assert_indirect_indexing,
         lines=lines,
     )

@@ -98,6 +98,11 @@ def unfilled_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
 
 
+def in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy if its values are not what a kernel would read: a negated view, or autograd's zeros."""
+    return torch.empty_like(tensor).copy_(tensor) if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor inside those of ``torch.func`` transforms."""
     while _functorch.is_functorch_wrapped_tensor(tensor):
