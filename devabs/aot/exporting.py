@@ -19,6 +19,7 @@ from devabs.errors import DeviceError
 from devabs.execution.binding import fingerprint
 from devabs.execution.compiled import CompiledFunction
 from devabs.execution.options import Options
+from devabs.frontend.tensors import is_plain
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime import device as devices
 
@@ -54,7 +55,7 @@ def export_call(compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict[
 
 def _plain(tensor: torch.Tensor, what: str) -> torch.Tensor:
     is_lazy = tensor.is_conj() or tensor.is_neg() or tensor.is_meta or tensor.is_quantized
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or is_lazy:
+    if not is_plain(tensor) or is_lazy:
         raise refusal(f"{what} is no plain, dense tensor with values", "Convert it to one")
     return tensor
 

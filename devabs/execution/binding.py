@@ -70,10 +70,11 @@ def _plans(graph: Graph, ops: DeviceOpOverrides, index: int, piece: Piece, numbe
     as_binaries = options.own_kernels and options.wrapper == "cpp" and not options.replay
     key = ops, ops.generation, piece.program is graph.program, number, rewrites, index if as_binaries else None
     if key not in graph.plans:
-        program, own = with_own_kernels(graph, piece, ops, index) if rewrites else (piece.program, {})
-        functions = {name: kernel.function for name, kernel in own.items()}
         if as_binaries:
             program, functions = _with_own_binaries(graph, ops, index)
+        else:
+            program, own = with_own_kernels(graph, piece, ops, index) if rewrites else (piece.program, {})
+            functions = {name: kernel.function for name, kernel in own.items()}
         graph.plans[key] = Plans(program, {**graph.namespace, **functions}, ops, graph.source)
         if graph.measurements:
             graph.plans[key].measurements.update(graph.measurements.get(fingerprint(program), {}))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devabs.frontend.tensors import cloner, device_tensors, is_dense, reinterpret, span
+from devabs.frontend.tensors import cloner, device_tensors, is_dense, is_plain, reinterpret, span
 
 # For each storage among a graph's inputs, the arguments in it: first byte, position and layout.
 InputStorages = dict[int, list[tuple[int, int, object]]]
@@ -23,7 +23,7 @@ def why_not_rebuilt(value: Any) -> str | None:
         return next(filter(None, map(why_not_rebuilt, value)), None)
     if isinstance(value, _CONSTANT):
         return None
-    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+    if not is_plain(value):
         return f"it returns a {type(value).__name__}, which is no plain tensor"
     is_lazy = value.numel() and (value.is_conj() or value.is_neg())
     return "it returns a lazily conjugated or negated view" if is_lazy else None

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy
-import torch
 
 from devabs.frontend import addresses
-from devabs.frontend.tensors import span
+from devabs.frontend.tensors import is_plain, span
 
 
 class Overlap:
@@ -21,7 +20,7 @@ class Overlap:
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """Empty if no written input overlaps another. Otherwise, all that code compiled for the overlap depends on."""
         if self._tensors is None or self._symbolic:
-            positions = [position for position, value in enumerate(args) if _is_plain(value) and value.numel()]
+            positions = [position for position, value in enumerate(args) if is_plain(value) and value.numel()]
             spans = numpy.array([span(args[position]) * args[position].itemsize for position in positions])
             self._tensors = tensors = addresses.reader(positions), positions, spans
         else:
@@ -46,8 +45,4 @@ class Overlap:
         if not pairs:
             return ()
         offsets = tuple(args[position].storage_offset() for pair in pairs for position in pair[:2])
-        return tuple(pairs), offsets, tuple((a.shape, a.stride()) if _is_plain(a) else repr(a) for a in args)
-
-
-def _is_plain(value: object) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided  # type: ignore[attr-defined]
+        return tuple(pairs), offsets, tuple((a.shape, a.stride()) if is_plain(a) else repr(a) for a in args)

@@ -11,7 +11,7 @@ from devabs.execution.capture import Capture
 from devabs.execution.job import Job
 from devabs.execution.loans import lent_storages
 from devabs.execution.outputs import NotReplayable
-from devabs.frontend.tensors import is_persistent, span, storage_of
+from devabs.frontend.tensors import is_persistent, is_plain, span, storage_of
 
 LARGE = 16 << 20  # bytes; below this a copy costs less than the risk of capturing again
 MAX_CAPTURES = 64  # of one shape: one for each layer that shares the code
@@ -84,7 +84,7 @@ def _is_lent(tensor: torch.Tensor) -> bool:
 
 
 def _check(value: Any, device_type: str) -> None:
-    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+    if not is_plain(value):
         raise NotReplayable(f"it takes a {type(value).__name__}, which is no plain tensor")
     if value.is_conj() or value.is_neg():
         raise NotReplayable("it takes a lazily conjugated or negated view")

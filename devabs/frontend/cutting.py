@@ -73,8 +73,8 @@ def needs_cutting(module: GraphModule, inputs: list[object]) -> bool:
     cutter = _Cutter(module, inputs)
     writers = [(node, facts_of(node)) for node in module.graph.nodes if WRITTEN in node.meta]
     partial = any(cutter.writes_part(node, facts, cutter.given) for node, facts in writers)
-    partial |= any(addressed_buffer(node, cutter.persistent) in cutter.given for node in module.graph.nodes)
-    return (partial or cutter.spans) and not any(RESHAPED in node.meta for node in module.graph.nodes)
+    reaches = any(addressed_buffer(node, cutter.persistent) in cutter.given for node in module.graph.nodes)
+    return (partial or reaches or cutter.spans) and not any(RESHAPED in node.meta for node in module.graph.nodes)
 
 
 def accelerators(devices: Iterable[torch.device]) -> set[torch.device]:

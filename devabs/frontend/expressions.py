@@ -2,9 +2,13 @@
 
 import ast
 import math
+import re
 from collections.abc import Container, Iterator, Mapping
 
 from devabs.graph.region import Region
+
+# How Inductor names the sizes that a function is given, and the numbers that it reads from data.
+SIZE, FROM_DATA = re.compile(r"s\d+"), re.compile(r"(u|z|zf|zu|zuf)\d+")
 
 
 class Unreadable(Exception):
@@ -47,6 +51,10 @@ class Substitute(ast.NodeTransformer):
 
     def visit_Delete(self, node: ast.Delete) -> ast.stmt:
         return ast.Pass()
+
+
+def is_symbol(name: str) -> bool:
+    return bool(SIZE.fullmatch(name) or FROM_DATA.fullmatch(name))
 
 
 def is_view(node: ast.AST) -> bool:

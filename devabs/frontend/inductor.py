@@ -65,8 +65,9 @@ class Lowered:
     def body(self, name: str) -> "Lowered":
         """A function that this one calls for a branch, a loop or a shared region."""
         assert self.namespace
-        plain = replace(self, persistent=frozenset(), realigned=frozenset(), gradients=())
-        return replace(plain, function=name, stock=self.namespace[name])
+        return replace(
+            self, function=name, stock=self.namespace[name], persistent=frozenset(), realigned=frozenset(), gradients=()
+        )
 
     def read(self, args: Sequence[object]) -> Reading:
         if self.namespace is None:
@@ -198,7 +199,9 @@ def _lowered(graph: CompiledFxGraph, lines: Mapping[str, str]) -> Lowered:
         # A backward calls the forward's results static too, which only holds for Inductor's own graphs.
         persistent=frozenset(() if is_backward else graph.fx_kwargs.get("static_input_idxs") or ()),
         realigned=frozenset(graph.inputs_to_check),
-        gradients=tuple(p for p, name in enumerate(_inputs(graph)) if is_backward and name.startswith("tangents_")),
+        gradients=tuple(
+            p for p, name in enumerate(_inputs(graph) if is_backward else ()) if name.startswith("tangents_")
+        ),
         checks_indices=config.assert_indirect_indexing,
         lines=lines,
     )

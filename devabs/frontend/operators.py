@@ -17,7 +17,8 @@ _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_", "aten::lift", "aten:
 _RESHAPE_STORAGE = ("aten::set_", "aten::resize_", "inductor::resize_storage_bytes_", "aten::set_data")
 _CHECK_ON_HOST = ("aten::_linalg_check_errors", "aten::_assert_scalar", "aten::_print")
 _TOTAL = re.compile(
-    r"(aten::)?(mm|bmm(_dtype)?|addmm|bias_addmm|baddbmm|convolution|cat|cumsum|_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?"
+    r"(aten::)?(mm|bmm(_dtype)?|addmm|bias_addmm|baddbmm|convolution|cat|cumsum"
+    r"|_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?"
     r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?)"
 )
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")

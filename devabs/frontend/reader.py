@@ -19,6 +19,7 @@ from devabs.frontend.expressions import (
     constant,
     function_named,
     is_pure,
+    is_symbol,
     names,
     operands,
 )
@@ -26,7 +27,6 @@ from devabs.frontend.operators import GENERATOR, HIDDEN_STATE, Behaviour
 from devabs.graph.program import RAW_STREAM, Allocation, Launch, Program
 from devabs.graph.region import Region
 
-_SYMBOL = re.compile(r"(s|u|z|zf|zu|zuf)\d+")
 _ORIGINS = re.compile(r" +# [\w ]*Source Nodes: \[(.*?)\]")
 _SMALL = 1 << 18  # elements
 _METADATA = ("size", "stride", "storage_offset")
@@ -164,7 +164,7 @@ class _Reader:
     def assign(self, name: str, value: ast.expr) -> None:
         used = self.variables(value)
         is_list = any(isinstance(node, ast.List) for node in ast.walk(value))  # it may be filled in later
-        if is_pure(value, self.tensors) and not is_list and not (_SYMBOL.fullmatch(name) and name not in self.scalars):
+        if is_pure(value, self.tensors) and not is_list and not (is_symbol(name) and name not in self.scalars):
             self.values[name] = value
             return
         if (target := self.fresh(name)) != name:
@@ -318,7 +318,7 @@ class _Reader:
     def add(self, launch: Launch, views_of: list[Region]) -> None:
         for name in launch.defines:
             self.definer[name] = len(self.launches)
-            if _SYMBOL.fullmatch(name):
+            if is_symbol(name):
                 self.scalars.add(name)
                 reason = launch.uncapturable or f"{launch.name} returns a size that depends on its data"
                 launch = replace(launch, barrier=True, uncapturable=reason)

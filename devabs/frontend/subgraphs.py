@@ -7,13 +7,9 @@ a call, it would be host code, which cuts the captured graph in two and joins ev
 import ast
 import copy
 import itertools
-import re
 from collections import Counter
 
-from devabs.frontend.expressions import Substitute, callee, names
-
-_SIZE = re.compile(r"s\d+")
-_FROM_DATA = re.compile(r"(u|z|zf|zu|zuf)\d+")
+from devabs.frontend.expressions import FROM_DATA, SIZE, Substitute, callee, names
 
 
 def inline(function: ast.FunctionDef, subgraphs: dict[str, ast.FunctionDef]) -> None:
@@ -71,7 +67,7 @@ def _is_straight(subgraph: ast.FunctionDef) -> bool:
     """Whether it has no loop and no branch, and is given every size that it uses. The reader knows sizes by name."""
     for node in ast.walk(subgraph):
         match node:
-            case ast.Assign([ast.Name(name)], value) if _SIZE.fullmatch(name) and not isinstance(value, ast.Name):
+            case ast.Assign([ast.Name(name)], value) if SIZE.fullmatch(name) and not isinstance(value, ast.Name):
                 return False
             case ast.If(_, [ast.Raise()], []):
                 continue
@@ -79,7 +75,7 @@ def _is_straight(subgraph: ast.FunctionDef) -> bool:
                 return False
         if callee(node) == "copy_if_misaligned" or callee(node).endswith(".item"):
             return False
-    return not any(map(_FROM_DATA.fullmatch, names(subgraph, ast.Store)))
+    return not any(map(FROM_DATA.fullmatch, names(subgraph, ast.Store)))
 
 
 def _assigning(targets: list[ast.expr], values: list[ast.expr], place: ast.stmt) -> list[ast.stmt]:

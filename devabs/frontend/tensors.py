@@ -63,6 +63,11 @@ def plain_modes() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else _NOTHING
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it is a strided tensor or parameter, of no other subclass."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+
+
 def is_persistent(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a parameter, a module's buffer, or marked with ``mark_static_address``."""
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
