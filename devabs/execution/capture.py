@@ -4,11 +4,11 @@ import contextlib
 import gc
 import itertools
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from devabs.execution.job import Job
 from devabs.execution.lanes import Lane
@@ -16,7 +16,7 @@ from devabs.execution.loans import lent_storages
 from devabs.execution.outputs import Outputs, input_storages
 from devabs.execution.side_streams import side_streams
 from devabs.frontend import addresses
-from devabs.frontend.tensors import check_indices, copier, device_tensors, flat, is_dense, unfilled_like
+from devabs.frontend.tensors import check_indices, copier, device_tensors, flat, is_dense, storage_of, unfilled_like
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
@@ -41,6 +41,14 @@ def recorded(ops: DeviceOpOverrides, fn: Callable[[], object], streams: Sequence
         return ops.capture(fn, streams, index, pool)
 
 
+class Pin(NamedTuple):
+    """What a pinned argument was when the graph was captured."""
+
+    tensor: int  # its id
+    address: int
+    storage: StorageWeakRef
+
+
 class Capture:
     """Reads the ``pinned`` arguments where they are, and copies of the ``staged`` ones."""
 
@@ -57,8 +65,8 @@ class Capture:
     ) -> None:
         self.lane, self.pinned, self.replays = lane, pinned, 0
         self.serial, self.lendable = next(_serials), lendable
-        self.tensors = {position: weakref.ref(args[position]) for position in pinned}
-        self.addresses = {position: args[position].data_ptr() for position in pinned}
+        # No weak references to the tensors themselves, which swap_tensors refuses.
+        self.pins = {p: Pin(id(args[p]), args[p].data_ptr(), storage_of(args[p])) for p in pinned}
         self._places = addresses.reader(pinned)
         self._captured_at = self._places(args)
         self._ops, self._index, self.staged, self._observed = ops, index, staged, "observe" in ops.capabilities

@@ -66,11 +66,12 @@ class Placement:
         for position in latest.pinned:
             if _is_lent(args[position]):
                 continue
-            address, old = latest.addresses[position], latest.tensors[position]()
-            another_layer = position in self._persistent and old is not None and old.data_ptr() == address
+            old = latest.pins[position]
+            is_another = id(args[position]) != old.tensor and not old.storage.expired()
+            another_layer = position in self._persistent and is_another
             if latest.replays > (2 if position in self._written else 32):
                 self._moves[position] = 0
-            elif args[position].data_ptr() != address and (crowded or not another_layer):
+            elif args[position].data_ptr() != old.address and (crowded or not another_layer):
                 self._moves[position] += 1
 
 

@@ -73,7 +73,8 @@ class _Gate:
         unfinished, breaks = _unfinished_frames(), dict(counters["graph_break"])
         refusals = dict(counters["unimplemented"])
         try:
-            with torch._dynamo.config.patch(record_runtime_overhead=False):  # its profiler marks cost every call
+            # Its profiler marks cost every call, and its weak references make swap_tensors refuse the weights.
+            with torch._dynamo.config.patch(record_runtime_overhead=False, invalidate_compile_context_weakrefs=True):
                 result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         except Exception as error:
             if (ours := _ours(error)) is error:

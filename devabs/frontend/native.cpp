@@ -61,11 +61,51 @@ void walk(Memory& memory, PyObject* given, PyObject* keys, const int* parents) {
   is_whole = true;
 }
 
+// A dict, or an object and the dict of its attributes. No two classes, or states of one, have the same version.
+struct Object {
+  PyObject *object, *dict;
+  uint64_t tag;
+  unsigned version;
+
+  static Object of(PyObject* value) {
+    PyObject* dict = PyDict_CheckExact(value) ? value : attributes_of(value);
+    return {value, dict, dict ? tag_of(dict) : 0, Py_TYPE(value)->tp_version_tag};
+  }
+};
+
+struct Layout {
+  PyObject* tensor;
+  bool requires_grad;
+  uint64_t words[15];  // of its TensorImpl
+};
+
+// It holds no references either. Each object comes after those that keep it alive, and the tensors are among them.
+struct Snapshot {
+  int pointer, start;  // where a tensor's object points to its TensorImpl, and where the words start in that
+  PyObject* getter;    // of requires_grad
+  std::vector<Object> objects;
+  std::vector<Layout> tensors;
+
+  const char* words(PyObject* tensor) const {
+    return *reinterpret_cast<const char**>(reinterpret_cast<char*>(tensor) + pointer) + start;
+  }
+
+  // Runs no Python, since Dynamo switches __torch_function__ off for its guards.
+  bool requires_grad(PyObject* tensor) const {
+    PyObject* answer = Py_TYPE(getter)->tp_descr_get(getter, tensor, nullptr);
+    Py_XDECREF(answer);
+    return answer == Py_True;
+  }
+};
+
+template <class T>
+void destroy(PyObject* capsule) {
+  delete static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
 }  // namespace
 
-extern "C" PyObject* devabs_new_memory() {
-  return PyCapsule_New(new Memory, nullptr, [](PyObject* of) { delete static_cast<Memory*>(PyCapsule_GetPointer(of, nullptr)); });
-}
+extern "C" PyObject* devabs_new_memory() { return PyCapsule_New(new Memory, nullptr, destroy<Memory>); }
 
 // Follows paths such as module._modules["a"]._parameters["weight"], several times faster than bytecode does.
 // Appends to a copy of `given` one value for each step, and returns the values at `picks`, or None where a path does not
@@ -97,14 +137,48 @@ extern "C" PyObject* devabs_follow(PyObject* given, PyObject* plan) {
   return Py_NewRef(Py_None);
 }
 
-// Returns `length` bytes from `start` on in each tensor's TensorImpl, to which its object points at `pointer`.
-extern "C" PyObject* devabs_peek(PyObject* tensors, int pointer, int start, int length) {
-  PyObject* result = PyBytes_FromStringAndSize(nullptr, PyList_GET_SIZE(tensors) * length);
-  for (Py_ssize_t i = 0; result && i < PyList_GET_SIZE(tensors); i++) {
-    auto impl = *reinterpret_cast<const char**>(reinterpret_cast<char*>(PyList_GET_ITEM(tensors, i)) + pointer);
-    memcpy(PyBytes_AS_STRING(result) + i * length, impl + start, length);
+// Follows a plan's steps from a module, and notes what it finds. Returns None where that would not show each change.
+extern "C" PyObject* devabs_snapshot(PyObject* module, PyObject* plan) {
+  PyObject *given = PyTuple_Pack(1, module), *keys = PyTuple_GET_ITEM(plan, 0);
+  if (!given) return nullptr;
+  static PyObject* name = PyUnicode_InternFromString("__init__");
+  auto fields = reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 2)));
+  auto tensor_type = reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(plan, 3));
+  auto snapshot = new Snapshot{fields[0], fields[1], PyTuple_GET_ITEM(plan, 4), {}, {}};
+  Memory memory;
+  int collects = PyGC_Disable();
+  walk(memory, given, keys, reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 1))));
+  bool is_whole = has_tags && memory.is_whole;
+  for (PyObject* value : memory.values) {
+    if (!PyDict_Check(value) && !PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE)) continue;  // it cannot change
+    _PyType_Lookup(Py_TYPE(value), name);  // gives the class a version, which is zero until then
+    snapshot->objects.push_back(Object::of(value));
+    is_whole &= snapshot->objects.back().version && PyDict_Check(value) == PyDict_CheckExact(value);
+    if (PyObject_TypeCheck(value, tensor_type)) {
+      Layout& layout = snapshot->tensors.emplace_back(Layout{value, snapshot->requires_grad(value), {}});
+      memcpy(layout.words, snapshot->words(value), sizeof layout.words);
+    }
   }
-  return result;
+  if (collects) PyGC_Enable();
+  Py_DECREF(given);
+  PyErr_Clear();
+  if (is_whole) return PyCapsule_New(snapshot, nullptr, destroy<Snapshot>);
+  delete snapshot;
+  return Py_NewRef(Py_None);
+}
+
+extern "C" PyObject* devabs_is_as(PyObject* taken, PyObject* module) {
+  auto& snapshot = *static_cast<const Snapshot*>(PyCapsule_GetPointer(taken, nullptr));
+  if (snapshot.objects[0].object != module) Py_RETURN_FALSE;
+  for (const Object& then : snapshot.objects) {
+    Object now = Object::of(then.object);
+    if (now.version != then.version || now.dict != then.dict || now.tag != then.tag) Py_RETURN_FALSE;
+  }
+  for (const Layout& then : snapshot.tensors) {
+    if (memcmp(then.words, snapshot.words(then.tensor), sizeof then.words)) Py_RETURN_FALSE;
+    if (then.requires_grad != snapshot.requires_grad(then.tensor)) Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
 }
 
 // Returns what data_ptr() gives for some items of a sequence, as 64-bit words. Where a tensor has one of the

@@ -13,11 +13,12 @@ import torch
 
 from devabs.building import shared_library
 
-_OBJECT, _INT = ctypes.py_object, ctypes.c_int
+_OBJECT = ctypes.py_object
 _SIGNATURES: dict[str, list[Any]] = {
     "new_memory": [],
     "follow": [_OBJECT] * 2,
-    "peek": [_OBJECT, _INT, _INT, _INT],
+    "snapshot": [_OBJECT] * 2,
+    "is_as": [_OBJECT] * 2,
     "addresses": [_OBJECT] * 2,
 }
 

@@ -1,5 +1,6 @@
 """Hooks our tracing into Dynamo. Each patch passes straight through unless devabs is the compiling backend."""
 
+import contextlib
 import dis
 import functools
 import operator
@@ -10,12 +11,12 @@ from typing import Any
 import torch
 from torch._dynamo import config, symbolic_convert, utils, variables
 from torch._dynamo.codegen import PyCodegen
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 
-from devabs.frontend import facts, float_guards, layout_guard, traced_api, weights
+from devabs.frontend import facts, float_guards, module_guards, order_guards, traced_api, weights
 from devabs.frontend.variables import ContextVariable, ObjectVariable, Tracing, constant, guard
 from devabs.overrides import registry
 from devabs.runtime import device, streams
@@ -131,7 +132,6 @@ def _call_graph(entry: Callable[..., Any], original: Any, codegen: Any, name: st
     output = codegen.tx.output
     if not _is_ours(output) or getattr(config, "generate_pycode", False):
         return original(codegen, name)
-    layout_guard.install(output.graphargs)
     paths = weights.Paths(output.graphargs)
     output.global_scope[name] = entry(output.global_scope[name], paths)
     vars(output)[weights.GIVEN], paths.given = paths.given, []  # they hold the example inputs
@@ -144,6 +144,24 @@ def _call_graph(entry: Callable[..., Any], original: Any, codegen: Any, name: st
 def _add_guards(original: Any, builder: Any, code_parts: list[str], *args: Any, **kwargs: Any) -> Any:
     is_ours = _is_ours(builder.check_fn_manager.output_graph)
     return original(builder, float_guards.without_tensors(code_parts) if is_ours else code_parts, *args, **kwargs)
+
+
+def _make_guards(original: Any, manager: Any, f_code: Any, output_graph: Any, *args: Any, **kwargs: Any) -> None:
+    with module_guards.exact() if _is_ours(output_graph) else contextlib.nullcontext():
+        original(manager, f_code, output_graph, *args, **kwargs)
+
+
+def _build_guards(original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_ours(manager.output_graph):
+        return original(manager, *args, **kwargs)
+    guards, known, code, output, to_be_saved = args
+
+    def build(some: list[Any]) -> Any:
+        return original(manager, some, known, code, output, to_be_saved, **kwargs)
+
+    builder, tree = build(guards) if to_be_saved else module_guards.build(guards, output, build)
+    order_guards.add(builder, output.guard_on_key_order)
+    return builder, tree
 
 
 def _around(original: Any, patch: Callable[..., Any]) -> Callable[..., Any]:
@@ -166,6 +184,8 @@ def install(entry: Callable[..., Any]) -> str | None:
         (variables.TensorVariable, "call_method", _call_tensor_method),
         (translator, "setup_or_before_with", _enter_with),
         (utils, "run_node", _run_node),
+        (CheckFunctionManager, "__init__", _make_guards),
+        (CheckFunctionManager, "build_guards", _build_guards),
     ]
     if torch.__version__ < "2.13":
         seams.append((GuardBuilder, "add_python_lambda_leaf_guard_to_root", _add_guards))

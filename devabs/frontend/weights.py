@@ -45,14 +45,10 @@ class Paths:
         route = keys, parents.tobytes(), array.array("i", self.picks).tobytes()
         self._plan = *route, (torch.nn.Parameter, torch.Tensor), self.roots, library and library.devabs_new_memory()
 
-    def plain_arguments(self, given: tuple[Any, ...]) -> list[Any] | None:
-        """The graph's arguments, unless a path is broken or ends at no plain tensor. Runs none of the user's hooks."""
-        return self._follow(given, self._plan) if self._follow and len(given) == self._first else None
-
     def arguments(self, given: tuple[Any, ...]) -> list[Any]:
         if not self.roots:
             return list(given)
-        if (found := self.plain_arguments(given)) is not None:
+        if self._follow and len(given) == self._first and (found := self._follow(given, self._plan)) is not None:
             return found
         values = list(given)
         for parent, key in self._steps:

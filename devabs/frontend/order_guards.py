@@ -1,0 +1,24 @@
+"""Guards the order of each ``OrderedDict`` that a frame goes through.
+
+Dynamo guards the order in which the keys were put in, which ``move_to_end`` leaves as it was.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+from torch._dynamo.guards import _get_closure_vars
+
+
+def add(builder: Any, sources: Iterable[Any]) -> None:
+    scope = {**_get_closure_vars(), "___devabs_order": _order}
+    for source in sources:
+        if issubclass(type(table := builder.get(source)), OrderedDict) and len(table) > 1:
+            condition = f"___devabs_order({source.name}) == {_order(table)}"
+            builder.add_python_lambda_leaf_guard_to_root([condition], [condition], closure_vars=scope)
+
+
+def _order(table: OrderedDict[Any, Any]) -> list[int]:
+    """For each key in turn, when it was put in."""
+    places = {id(key): place for place, key in enumerate(dict.keys(table))}
+    return [places[id(key)] for key in OrderedDict.keys(table)]

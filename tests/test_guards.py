@@ -1,0 +1,165 @@
+"""A module's guards are skipped while it is unchanged, so each kind of change must bring them back."""
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections import OrderedDict
+
+import pytest
+import torch
+from helpers import ints, same, warm
+from torch import nn
+
+import devabs
+
+pytestmark = pytest.mark.devabs(capability="capture")
+
+MODEL = None
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+class Twice(nn.Module):
+    def forward(self, weight):
+        return weight * 2
+
+
+def build(place):
+    class Model(nn.Module):  # new each time, since some cases change the class
+        def __init__(self):
+            super().__init__()
+            self.chain = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
+            self.ordered = nn.Sequential(OrderedDict(first=nn.Linear(4, 4), second=nn.ReLU()))
+            self.ordered._modules = OrderedDict(self.ordered._modules)
+            self.wide = nn.Parameter(torch.empty(2, 2, 1, 1, 4, 4))
+            self.register_buffer("offset", ints(4))
+            self.dims, self.listed, self.table, self.mode = (0, 1), [2], {"scale": 2}, "add"
+            for parameter in self.parameters():
+                parameter.data = ints(*parameter.shape)
+            self.wide.data = self.wide.data.transpose(0, 1)  # or its flag for contiguity would show a change
+
+        def forward(self, x):
+            x = self.ordered(self.chain(x)) @ self.wide.sum((0, 1, 2, 3)) * self.listed[0] * self.table["scale"]
+            x = x + self.offset if self.mode == "add" else x - self.offset
+            x = x + self.extra if hasattr(self, "extra") else x
+            return (x + 1 if self.training or "shift" in self.table else x).permute(self.dims)
+
+    return Model().to(place).eval()
+
+
+CHANGES = [
+    "model.train()",
+    "model.mode = 'subtract'",
+    "model.dims = (1, 0)",
+    "model.listed[0] = 3",
+    "model.table['scale'] = 3",
+    "model.table['shift'] = None",
+    "model.extra = 5",
+    "type(model).extra = 5",
+    "model.register_buffer('extra', model.offset + 9)",
+    "model.extra = nn.Parameter(model.offset + 9)",
+    "model.chain[0].__class__ = Doubling",
+    "model.chain[1].forward = torch.neg",
+    "model.chain.append(nn.ReLU())",
+    "model.chain._modules['0'] = model.chain._modules.pop('0')",
+    "model.ordered._modules.move_to_end('first')",
+    "nn.utils.parametrize.register_parametrization(model.chain[2], 'weight', Twice())",
+    "model.chain[0].weight.t_()",
+    "model.chain[0].bias.data = model.chain[0].bias.data[:1]",
+    "torch.utils.swap_tensors(model.chain[0].weight, nn.Parameter(model.chain[0].weight.T))",
+    "model.offset.data = model.offset.double()",
+    "model.offset.unsqueeze_(1)",
+    "model.wide.transpose_(4, 5)",
+]
+
+
+@contextlib.contextmanager
+def skipping_guards(skipped=True):
+    """Checks whether the guards on a module run. Dynamo calls its own tree of them natively."""
+    tree, runs = torch._C._dynamo.guards.RootGuardManager, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tree, "check", lambda *args, check=tree.check: runs.append(args) or check(*args))
+        yield
+    assert bool(runs) != skipped or sys.version_info >= (3, 13)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_module_is_seen(change, place, inference):
+    fast = warm(devabs.compile(model := build(place)), x := ints(4, 4, device=place), calls=5)
+    with skipping_guards():
+        same(before := fast(x), model(x))
+    exec(change, globals(), {"model": model})
+    after = model(x)
+    assert after.dtype != before.dtype or not torch.equal(after, before)
+    for _ in range(4):
+        same(fast(x), after)
+
+
+@pytest.mark.parametrize("found_in", ["local", "global"])
+def test_a_weight_that_starts_or_stops_requiring_grad(found_in, place, monkeypatch):
+    monkeypatch.setitem(globals(), "MODEL", model := build(place))
+    fast = devabs.compile(model if found_in == "local" else lambda x: MODEL(x))
+    weight, x = model.chain[2].weight, ints(4, 4, device=place)
+    for requires_grad in (False, True, False, True):
+        weight.requires_grad_(requires_grad)
+        for _ in range(3):
+            gradients = []
+            for run in (fast, model):
+                model.zero_grad()
+                run(x).sum().backward()
+                gradients.append([parameter.grad for parameter in model.parameters()])
+            same(*gradients)
+    with skipping_guards():
+        fast(x)
+    model.unused = None
+    with skipping_guards(False):
+        fast(x)
+
+
+def test_modules_that_share_their_code_are_told_apart(place, inference):
+    first = build(place)
+    second = type(first)().to(place).eval()
+    fast, x = devabs.compile(lambda model, x: model(x)), ints(4, 4, device=place)
+    for call in range(12):
+        if call == 6:
+            assert fast.stats().graphs == 1
+            second.mode = "subtract"
+        with skipping_guards() if call == 5 else contextlib.nullcontext():
+            for model in (first, second):
+                same(fast(model, x), model(x))
+    gone = weakref.ref(second), weakref.ref(second.wide)
+    del second, model
+    gc.collect()
+    assert [reference() for reference in gone] == [None, None]
+
+
+def test_a_module_that_changes_on_every_call_and_then_stops(place, inference):
+    fast, x = devabs.compile(model := build(place)), ints(4, 4, device=place)
+    for call in range(200):
+        if call < 100:
+            model.unused = call
+        if call in (50, 51, 190):
+            model.mode = "add" if model.mode != "add" else "subtract"
+        with skipping_guards() if call == 180 else contextlib.nullcontext():
+            same(fast(x), model(x))
+    assert fast.stats().graphs == 2
+
+
+def test_dispatch_modes_are_guarded_where_only_weights_can_show_them(place, inference):
+    model = nn.Linear(4, 4).to(place)
+    fast = devabs.compile(lambda: model.weight * 2)
+    for mode in (contextlib.nullcontext, torch.inference_mode):
+        with mode():
+            warm(fast, calls=4)
+    assert fast.stats().graphs == 2
+
+
+def test_a_recompile_names_what_changed(place, inference):
+    fast = warm(devabs.compile(model := build(place)), x := ints(4, 4, device=place))
+    model.mode = "subtract"
+    with torch._dynamo.config.patch(error_on_recompile=True), pytest.raises(Exception, match="mode == 'add'"):
+        fast(x)
