@@ -28,6 +28,11 @@ class Twice(nn.Module):
         return weight * 2
 
 
+def seeded(*shape):
+    """The same values whichever tests ran before, since some would leave the ReLUs with nothing to pass."""
+    return torch.randint(-4, 5, shape).float()
+
+
 def build(place):
     class Model(nn.Module):  # new each time, since some cases change the class
         def __init__(self):
@@ -36,10 +41,10 @@ def build(place):
             self.ordered = nn.Sequential(OrderedDict(first=nn.Linear(4, 4), second=nn.ReLU()))
             self.ordered._modules = OrderedDict(self.ordered._modules)
             self.wide = nn.Parameter(torch.empty(2, 2, 1, 1, 4, 4))
-            self.register_buffer("offset", ints(4))
+            self.register_buffer("offset", seeded(4))
             self.dims, self.listed, self.table, self.mode = (0, 1), [2], {"scale": 2}, "add"
             for parameter in self.parameters():
-                parameter.data = ints(*parameter.shape)
+                parameter.data = seeded(*parameter.shape)
             self.wide.data = self.wide.data.transpose(0, 1)  # or its flag for contiguity would show a change
 
         def forward(self, x):
@@ -89,7 +94,7 @@ def skipping_guards(skipped=True):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_to_a_module_is_seen(change, place, inference):
-    fast = warm(devabs.compile(model := build(place)), x := ints(4, 4, device=place), calls=5)
+    fast = warm(devabs.compile(model := build(place)), x := seeded(4, 4).to(place), calls=5)
     with skipping_guards():
         same(before := fast(x), model(x))
     exec(change, globals(), {"model": model})

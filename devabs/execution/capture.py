@@ -16,7 +16,16 @@ from devabs.execution.loans import lent_storages
 from devabs.execution.outputs import Outputs, input_storages
 from devabs.execution.side_streams import side_streams
 from devabs.frontend import addresses
-from devabs.frontend.tensors import check_indices, copier, device_tensors, flat, is_dense, storage_of, unfilled_like
+from devabs.frontend.tensors import (
+    check_indices,
+    copier,
+    device_tensors,
+    flat,
+    holders,
+    is_dense,
+    storage_of,
+    unfilled_like,
+)
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
@@ -47,6 +56,10 @@ class Pin(NamedTuple):
     tensor: int  # its id
     address: int
     storage: StorageWeakRef
+    aliases: int  # that the graph holds
+
+    def is_in_use(self) -> bool:
+        return holders(self.storage) > self.aliases
 
 
 class Capture:
@@ -65,8 +78,6 @@ class Capture:
     ) -> None:
         self.lane, self.pinned, self.replays = lane, pinned, 0
         self.serial, self.lendable = next(_serials), lendable
-        # No weak references to the tensors themselves, which swap_tensors refuses.
-        self.pins = {p: Pin(id(args[p]), args[p].data_ptr(), storage_of(args[p])) for p in pinned}
         self._places = addresses.reader(pinned)
         self._captured_at = self._places(args)
         self._ops, self._index, self.staged, self._observed = ops, index, staged, "observe" in ops.capabilities
@@ -90,7 +101,13 @@ class Capture:
             self._results = job.record(inputs, streams)
 
         streams = side_streams(ops, index, "capture", job.streams)
+        storages = {p: storage_of(args[p]) for p in pinned}  # swap_tensors refuses weak references to tensors
+        before = {p: holders(storage) for p, storage in storages.items()}
         self._graph = recorded(ops, record, streams, index, lane.pool)
+        self.pins = {
+            p: Pin(id(args[p]), args[p].data_ptr(), storage, max(holders(storage) - before[p], 0))
+            for p, storage in storages.items()
+        }
         self._targets, self._changed = list(self._buffers.values()), [self._buffers[p] for p in self._written]
         self._copy_in, self._copy_back = copier(self._targets), copier(self._changed)
         self._outputs = None if isinstance(self._results, Tasks) else self._recipe(self._results)

@@ -67,8 +67,7 @@ class Placement:
             if _is_lent(args[position]):
                 continue
             old = latest.pins[position]
-            is_another = id(args[position]) != old.tensor and not old.storage.expired()
-            another_layer = position in self._persistent and is_another
+            another_layer = position in self._persistent and id(args[position]) != old.tensor and old.is_in_use()
             if latest.replays > (2 if position in self._written else 32):
                 self._moves[position] = 0
             elif args[position].data_ptr() != old.address and (crowded or not another_layer):

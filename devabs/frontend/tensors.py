@@ -78,6 +78,11 @@ def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+def holders(storage: StorageWeakRef) -> int:
+    """How many tensors keep a storage alive. Its Python object holds one more reference."""
+    return max(torch._C._storage_Use_Count(storage.cdata) - 1, 0)
+
+
 def span(tensor: torch.Tensor) -> int:
     """The number of elements from a tensor's first to its last."""
     return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
