@@ -6,12 +6,20 @@ import pytest
 import torch
 from helpers import ints, late, registered, same, warm
 from torch import nn
+from torch._inductor import config
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import devabs
 
 pytestmark = pytest.mark.usefixtures("inference")
+
+
+@pytest.fixture(autouse=True)
+def unpadded():
+    """Inductor pads a product if it times that as faster, which would change the launches from run to run."""
+    with config.patch(shape_padding=False):
+        yield
 
 
 class Siblings(nn.Module):

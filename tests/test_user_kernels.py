@@ -77,8 +77,8 @@ def test_triton_kernels_with_symbolic_grids_views_and_offsets(tuned, dynamic):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("choice", ["triton_mm", "decompose_k|bmm_dtype"])
-def test_autotuned_products_that_share_their_inputs_side_by_side(choice):
+@pytest.mark.parametrize(("choice", "depth"), [("triton_mm", 128), ("decompose_k|bmm_dtype", 1024)])
+def test_autotuned_products_that_share_their_inputs_side_by_side(choice, depth):
     def fn(x, w):
         h = late(x)
         return (h @ w).relu() + 1, (h + 1) @ w - (x * 2) @ w, h @ (w + 1)
@@ -86,7 +86,7 @@ def test_autotuned_products_that_share_their_inputs_side_by_side(choice):
     options = {"max_autotune": True, "test_configs.autotune_choice_name_regex": choice}
     fast = devabs.compile(fn, fullgraph=True, streams=3, options=options)
     for _ in range(10):
-        inputs = ints(8, 1024, device="cuda"), ints(1024, 8, device="cuda")
+        inputs = ints(8, depth, device="cuda"), ints(depth, 8, device="cuda")
         same(fast(*inputs), fn(*inputs))
     assert (fast.stats().captures, fast.stats().replays) == (1, 9)
     assert devabs.explain(fn, *inputs, streams=3, options=options).streams > 1
