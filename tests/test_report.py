@@ -4,11 +4,13 @@ import html
 import json
 import re
 import shutil
+import statistics
 import subprocess
+import time
 
 import pytest
 import torch
-from helpers import Branches, ints, late, same
+from helpers import Branches, ints, late, registered, same
 
 import devabs
 from devabs.execution.report import Report
@@ -96,6 +98,25 @@ def test_timing_has_no_effect_of_its_own(place):
     fn(*copies)
     same(list(inputs), copies)
     assert report.critical_path > 0
+
+
+@pytest.mark.cuda
+def test_a_slow_host_is_not_charged_to_the_kernels(tmp_path):
+    class Slow:
+        @devabs.hookimpl(wrapper=True)
+        def record_event(self):
+            time.sleep(0.0004)
+            return (yield)
+
+    def chain(x):
+        for _ in range(70):
+            x = x @ x
+        return x
+
+    with registered(Slow, wraps="cuda"):
+        devabs.explain(chain, torch.eye(8, device="cuda")).save(path := tmp_path / "plan.json")
+    lengths = [event["dur"] for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == "X"]
+    assert len(lengths) == 70 and statistics.median(lengths) < 100
 
 
 def test_random_draws_are_not_timed_and_bad_paths_are_named(tmp_path):

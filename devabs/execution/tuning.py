@@ -15,6 +15,7 @@ from devabs.overrides import DeviceOpOverrides
 
 _MAX_COPIED = 256 << 20  # bytes of written inputs
 _QUEUED = 24  # launches that are queued behind one delay
+_SHORTEST_DELAY, _LONGEST_DELAY = 0.004, 0.05  # seconds; a first run may take far longer, to compile
 _MARGIN = 0.98  # a later candidate must beat an earlier one by more than the noise
 
 Call = Callable[[Callable[..., Any], list[Any], Sequence[Any]], Any]  # a wrapper's function, arguments and streams
@@ -60,16 +61,26 @@ class Trials:
         return self._ops.elapsed_time(start, end) * 1e3
 
     def costs(self) -> list[float]:
-        """Microseconds for each launch alone: the least of three runs, less what timing nothing takes."""
+        """Microseconds for each launch alone: the least of three runs, less what timing nothing takes.
+
+        A launch that finds the device idle would be charged the host's time. So launches are queued behind delays,
+        each twice as long as the host took for the same launches in the run before.
+        """
         spans: list[tuple[Any, Any]] = []
+        delays: dict[int, float] = {}
+        began = 0.0
 
         @contextlib.contextmanager
         def timer() -> Iterator[None]:
-            if not len(spans) % _QUEUED:
-                self._ops.occupy(self._stream, _QUEUED * 150e-6)
+            nonlocal began
+            group, place = divmod(len(spans), _QUEUED)
+            if not place:
+                self._ops.occupy(self._stream, min(max(delays.get(group, 0), _SHORTEST_DELAY), _LONGEST_DELAY))
+                began = time.perf_counter()
             start = self._now()
             yield
             spans.append((start, self._now()))
+            delays[group] = 2 * (time.perf_counter() - began)
 
         wrapper, runs = self._plans.timed(timer), []
         for _ in range(3):
