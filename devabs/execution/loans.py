@@ -6,6 +6,7 @@ captured before it. Steps that repeat never notice, and any other call gets a ne
 """
 
 import ast
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -41,10 +42,7 @@ class Saved:
         if not self.count:
             return frozenset()
         tensors = whole.result_uses.union(part.result_uses) - whole.scalars
-
-        def buffers(result: str) -> set[str]:
-            return {buffer for name in names(ast.parse(result)) & tensors for buffer in whole.buffers_of(name)}
-
+        buffers = functools.partial(buffers_in, tensors=tensors, program=whole)
         visible = set().union(*map(buffers, whole.results[: -self.count]))
         fixed = {*whole.allocations, *whole.inputs}
         return frozenset(
@@ -69,6 +67,11 @@ class Saved:
                     results[position]._devabs_loan = loan
                     break
         return results
+
+
+def buffers_in(result: str, tensors: frozenset[str], program: Program) -> set[str]:
+    """The buffers that a result may point into, through these variables."""
+    return {buffer for name in names(ast.parse(result)) & tensors for buffer in program.buffers_of(name)}
 
 
 def current_loan() -> Loan | None:

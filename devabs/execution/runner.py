@@ -14,6 +14,7 @@ from devabs.execution.loans import Saved, loan_among
 from devabs.execution.report import Shown
 from devabs.execution.session import Home, Session
 from devabs.execution.speculation import current_call
+from devabs.execution.versions import with_shared_versions
 from devabs.frontend import declarations, host_numbers, index_checks, weights
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.inductor import Lowered
@@ -59,7 +60,10 @@ class GraphRunner:
         bound = session.bound.get(self)
         run = bound and bound.get(key)
         if not run:
-            run = session.bound.setdefault(self, {}).setdefault(key, self._bind(session, chosen, args))
+            run = self._bind(session, chosen, args)
+            if self.lowered.saves:
+                run = with_shared_versions(run, self._graph.program if self._graph else None)
+            run = session.bound.setdefault(self, {}).setdefault(key, run)
         return run(args, session)
 
     @property

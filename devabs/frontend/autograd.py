@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd, RuntimeWrapper
 
-from devabs.frontend.tensors import plain_modes, unwrapped
+from devabs.frontend.tensors import plain_modes, sharing_versions, unwrapped
 
 _KNOWN = "2.11" <= torch.__version__ < "2.15"  # what a forward must leave for the backward is private
 _RARE = (
@@ -50,6 +50,8 @@ def _watch() -> None:
         if _compiling.get() and self.trace_joint:
             if torch.__version__ < "2.13":
                 _refuse_second_derivatives(compiled.__self__)
+            if compiled.__self__.metadata.unsafe_view_out_indices:
+                _keep_versions(compiled.__self__)
             if _is_usual(compiled.__self__):
                 compiled = _lean(compiled.__self__, self.disable_amp)
         return original(self, compiled, *args, **kwargs)
@@ -67,6 +69,18 @@ def _refuse_second_derivatives(stock: Any) -> None:
         return original(ctx, *gradients)
 
     stock.backward = staticmethod(backward)
+
+
+def _keep_versions(stock: Any) -> None:
+    """It gives an output that is a view a new version counter, which would hide a write from the backward."""
+    original = stock.forward
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        outputs = original(ctx, *args)
+        ctx.save_for_backward(*sharing_versions(ctx.to_save, outputs))
+        return outputs
+
+    stock.forward = staticmethod(forward)
 
 
 def _is_usual(stock: Any) -> bool:
@@ -97,8 +111,8 @@ def _lean(stock: Any, disable_amp: bool) -> Callable[..., Any]:
                 saved = [each.detach() if is_view(each) and id(each) not in given else each for each in saved]
             ctx.save_for_backward(*saved)
             ctx.symints, ctx._tensors_no_vc_check, ctx.opaque_objects = list(results[sizes]), [], []
-            for position in views:
-                outputs[position] = torch.ops.aten._unsafe_view.default(outputs[position], outputs[position].shape)
+            for position in views:  # no longer a view to autograd, so that it can be written, and with its version
+                outputs[position] = outputs[position].detach()
             if constant:
                 ctx.mark_non_differentiable(*(outputs[p] for p in constant if isinstance(outputs[p], torch.Tensor)))
             ctx._materialize_non_diff_grads = False

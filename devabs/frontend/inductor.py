@@ -46,6 +46,7 @@ class Lowered:
     device_types: frozenset[str]
     device_indices: frozenset[int]
     is_backward: bool = False
+    saves: bool = False  # it is a forward, some of whose results go to its backward
     persistent: frozenset[int] = frozenset()  # parameters and buffers
     realigned: frozenset[int] = frozenset()
     gradients: tuple[int, ...] = ()  # what autograd passes to a backward, which no guard has seen
@@ -196,6 +197,7 @@ def _lowered(graph: CompiledFxGraph, lines: Mapping[str, str]) -> Lowered:
         device_types=frozenset(graph.device_types),
         device_indices=frozenset(graph.device_idxs),
         is_backward=is_backward,
+        saves=not is_backward and not graph.fx_kwargs.get("is_inference"),
         # A backward calls the forward's results static too, which only holds for Inductor's own graphs.
         persistent=frozenset(() if is_backward else graph.fx_kwargs.get("static_input_idxs") or ()),
         realigned=frozenset(graph.inputs_to_check),

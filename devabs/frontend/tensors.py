@@ -138,6 +138,20 @@ def saved_count(node: Any) -> int:
     return len(node._raw_saved_tensors) + sum(map(len, others))
 
 
+def sharing_versions(values: Sequence[Any], owners: Sequence[Any]) -> list[Any]:
+    """Return the values, each tensor with the version counter of the first owner or value that has its storage."""
+    first: dict[int, torch.Tensor] = {}
+    found = []
+    for number, value in enumerate([*owners, *values]):
+        if isinstance(value, torch.Tensor) and torch._C._has_storage(value) and not value.is_inference():
+            owner = first.setdefault(value.untyped_storage()._cdata, value)
+            if owner is not value and number >= len(owners):
+                twin = owner.detach()
+                twin.data, value = value, twin  # which replaces all but the counter
+        found.append(value)
+    return found[len(owners) :]
+
+
 def saving_is_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
