@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from devabs.execution.by_value import ByValue
 from devabs.execution.loans import Saved, loan_among
 from devabs.execution.report import Shown
 from devabs.execution.session import Home, Session
+from devabs.execution.sharing import separator, with_shared_versions
 from devabs.execution.speculation import current_call
-from devabs.execution.versions import with_shared_versions
 from devabs.frontend import declarations, host_numbers, index_checks, weights
 from devabs.frontend.expressions import Unreadable
 from devabs.frontend.inductor import Lowered
@@ -44,7 +44,8 @@ class GraphRunner:
             with as_forward(self._home.for_backward()) as (session, chosen):
                 for position in self.lowered.gradients:
                     args[position] = in_memory(args[position])
-                return self._run(args, session, chosen)
+                results = self._run(args, session, chosen)
+            return self._separate(results) if self.lowered.function == "call" else results
         session, chosen = self._home.for_forward()
         if self.saved.count:
             return self.saved.lending(lambda: self._run(args, session, chosen))
@@ -65,6 +66,10 @@ class GraphRunner:
                 run = with_shared_versions(run, self._graph.program if self._graph else None)
             run = session.bound.setdefault(self, {}).setdefault(key, run)
         return run(args, session)
+
+    @functools.cached_property
+    def _separate(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        return separator(self._graph.program if self._graph else None)
 
     @property
     def is_capturable(self) -> bool:

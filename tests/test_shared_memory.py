@@ -1,4 +1,4 @@
-"""A write between a forward and its backward raises, or leaves the gradient right."""
+"""Gradients where tensors share memory. A write between a forward and its backward raises, or does no harm."""
 
 import pytest
 import torch
@@ -94,3 +94,29 @@ def test_a_result_that_the_backward_does_not_read_can_be_written(fn, place):
     for _ in range(5):
         x = ints(2, 3, 4, device=place)
         same(*(torch.autograd.grad(run(w, x)[0].mul_(2).unsqueeze_(0).sum(), w) for run in (fast, fn)))
+
+
+# Each gives both weights their gradients in one buffer.
+ONE_BUFFER = {
+    "a sum": ((4, 4), lambda a, b, x: x @ (a + b)),
+    "a sum of views": ((4, 4), lambda a, b, x: x @ (a.view(16) + b.view(16)).view(4, 4)),
+    "another shape": ((16,), lambda a, b, x: x @ (a + b.view(4, 4))),
+    "a part": ((2, 4), lambda a, b, x: x @ (a + torch.cat([x[:2], b]))),
+    "side by side": ((2, 4), lambda a, b, x: torch.cat([a, b]) @ x),
+    "the incoming one": ((16,), lambda a, b, x: x + a + b.view(4, 4)),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ONE_BUFFER)
+def test_gradients_from_one_buffer_accumulate_apart(name, dynamic, place):
+    shape, fn = ONE_BUFFER[name]
+    weights = [ints(*size, device=place).requires_grad_() for size in ((4, 4), shape)]
+    fast = devabs.compile(fn, dynamic=dynamic)
+    for _ in range(4):
+        batches = [ints(4, 4, device=place) for _ in range(2)]
+        weights[0].grad = weights[1].grad = None
+        for x in batches:
+            (fast(*weights, x) * 2).sum().backward()
+        want = torch.autograd.grad(sum(fn(*weights, x).sum() * 2 for x in batches), weights)
+        same([w.grad for w in weights], want)
