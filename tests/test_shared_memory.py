@@ -120,3 +120,31 @@ def test_gradients_from_one_buffer_accumulate_apart(name, dynamic, place):
             (fast(*weights, x) * 2).sum().backward()
         want = torch.autograd.grad(sum(fn(*weights, x).sum() * 2 for x in batches), weights)
         same([w.grad for w in weights], want)
+
+
+class Precomputed(torch.autograd.Function):
+    """As in a fused loss, the forward finds the gradient, and the backward hands it on."""
+
+    @staticmethod
+    def forward(context, w, x):
+        context.save_for_backward(x @ x)
+        context.shape = w.shape
+        return (w.view(4, 4) * (x @ x)).sum()
+
+    @staticmethod
+    def backward(context, _):
+        return context.saved_tensors[0].view(context.shape), None
+
+
+@pytest.mark.parametrize("learns", [False, True], ids=["an empty backward", "beside a kernel"])
+@pytest.mark.parametrize("shape", [(4, 4), (16,)], ids=str)
+def test_a_gradient_that_the_forward_saved_outlives_later_steps(shape, learns, place):
+    w, other = ints(*shape, device=place).requires_grad_(), ints(4, 4, device=place).requires_grad_(learns)
+    fast, kept = devabs.compile(lambda x: Precomputed.apply(w, x) + (other * x).sum()), []
+    for _ in range(5):
+        kept.append((torch.autograd.grad(fast(x := ints(4, 4, device=place)), w)[0], x @ x))
+        w.grad = None
+        fast(x := ints(4, 4, device=place)).backward()
+        kept.append((w.grad, x @ x))
+    for got, want in kept:
+        same(got, want.view(shape))

@@ -45,7 +45,7 @@ class GraphRunner:
                 for position in self.lowered.gradients:
                     args[position] = in_memory(args[position])
                 results = self._run(args, session, chosen)
-            return self._separate(results) if self.lowered.function == "call" else results
+                return self._separate(results) if self.lowered.function == "call" else results
         session, chosen = self._home.for_forward()
         if self.saved.count:
             return self.saved.lending(lambda: self._run(args, session, chosen))

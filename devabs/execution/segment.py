@@ -11,6 +11,7 @@ from devabs.execution.backward import note_origin, records_grad
 from devabs.execution.overlap import Overlap
 from devabs.execution.runner import GraphRunner
 from devabs.execution.session import Home
+from devabs.execution.sharing import separator
 from devabs.frontend.inductor import Lowered, compile_graph
 from devabs.frontend.prologue import Prologue
 from devabs.frontend.tensors import compiled_nodes, saved_count
@@ -40,12 +41,17 @@ class Segment:
         self.runners: list[GraphRunner] = []
         self._module = _copied(module)
         prologue = _prologue_for(inputs)
-        self.compiled, self.written = compile_graph(module, inputs, options, self._runner, defer_checks, prologue)
+        self.compiled, self.written = self._compiled(module, inputs, defer_checks, prologue)
         self._records_grad, self._has_run = records_grad(inputs), False
         self._variants: dict[object, Callable[..., Any] | str] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         self._takes_negated = any(isinstance(value, torch.Tensor) and value.is_neg() for value in inputs)
         self._overlap = Overlap(self.written, self._symbolic)
+
+    def _compiled(
+        self, module: torch.fx.GraphModule, inputs: Sequence[Any], defer: bool = False, prologue: Prologue | None = None
+    ) -> tuple[Callable[..., Any], frozenset[int]]:
+        return compile_graph(module, inputs, self._options, self._runner, separator(None), defer, prologue)
 
     def _runner(self, lowered: Lowered) -> GraphRunner:
         self.runners.append(self._new_runner(lowered))
@@ -92,7 +98,7 @@ class Segment:
         if not overlap and self._symbolic:  # it would be compiled for these sizes, and used for all
             return problem
         try:
-            self._variants[overlap] = compile_graph(_copied(self._module), args, self._options, self._runner)[0]
+            self._variants[overlap] = self._compiled(_copied(self._module), args)[0]
         except (RuntimeError, AssertionError) as error:
             self._variants[overlap] = f"{problem}, which AOTAutograd refused: {str(error).partition(chr(10))[0]}"
         return self._variants[overlap]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from devabs.execution.binding import Run
-from devabs.execution.loans import buffers_in
+from devabs.execution.loans import buffers_in, lent_storages
 from devabs.execution.session import Session
 from devabs.frontend.tensors import is_dense, is_plain, sharing_versions
 from devabs.graph.program import Program
@@ -34,29 +34,37 @@ def with_shared_versions(run: Run, program: Program | None) -> Run:
 
 
 def separator(program: Program | None) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Return what keeps a backward's results from becoming two ``.grad`` in the same memory.
+    """Return what makes a backward's results fit to keep: none in a forward's graph, and no two in the same memory.
 
     Autograd keeps a dense gradient that nothing else refers to. So equal views become one tensor, which it then copies
     where it must, and other overlaps are copied here.
     """
-    shared = program and sorted({p for found in _holders(program).values() if len(found) > 1 for p in found})
+    shared = _shared(_holders(program), program) if program else None
 
     def separate(results: Sequence[Any]) -> Sequence[Any]:
         if shared == []:
             return results
         apart, end = list(results), 0
-        dense = [p for p in shared or range(len(apart)) if is_plain(t := apart[p]) and t.numel() and is_dense(t)]
+        tensors = [p for p in shared or range(len(apart)) if is_plain(apart[p]) and apart[p].numel()]
         distinct: dict[object, torch.Tensor] = {}
-        for position in sorted(dense, key=lambda p: results[p].data_ptr()):
+        for position in sorted(tensors, key=lambda p: results[p].data_ptr()):
             tensor = results[position]
             view = (start := tensor.data_ptr()), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
             if view not in distinct:
-                distinct[view] = tensor.clone() if start < end else tensor
-                end = max(end, start + tensor.nbytes)
+                dense = is_dense(tensor)
+                must_move = (dense and start < end) or tensor.untyped_storage() in lent_storages
+                distinct[view] = tensor.clone() if must_move else tensor
+                end = max(end, start + tensor.nbytes * dense)
             apart[position] = distinct[view]
         return apart
 
     return separate
+
+
+def _shared(holders: dict[str, list[int]], program: Program) -> list[int]:
+    """The results that may lie in an input or in another result."""
+    inputs = set(program.inputs)
+    return sorted({p for buffer, found in holders.items() if buffer in inputs or len(found) > 1 for p in found})
 
 
 def _holders(program: Program) -> dict[str, list[int]]:
@@ -73,5 +81,4 @@ def _needing_versions(program: Program) -> tuple[list[int], list[int]]:
     """The positions of the inputs and of the results to compare. An input that is returned as it is needs nothing."""
     inputs = set(program.inputs)
     made = {b: [p for p in found if program.results[p] not in inputs] for b, found in _holders(program).items()}
-    shared = {p for buffer, found in made.items() if buffer in inputs or len(found) > 1 for p in found}
-    return [position for position, name in enumerate(program.inputs) if made.get(name)], sorted(shared)
+    return [position for position, name in enumerate(program.inputs) if made.get(name)], _shared(made, program)

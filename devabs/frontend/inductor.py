@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 from torch._inductor import compile_fx as stock
 from torch._inductor import config
@@ -119,13 +120,15 @@ def compile_graph(
     inputs: Sequence[Any],
     options: Mapping[str, Any],
     runner: Callable[[Lowered], Boxed],
+    separate: Callable[[Sequence[Any]], Sequence[Any]],
     defer_checks: bool = False,
     kernel_prologue: prologue.Prologue | None = None,
 ) -> tuple[Callable[..., Any], frozenset[int]]:
     """Compile a graph, and return it with the positions of the inputs that it may write.
 
-    ``runner`` supplies what runs in place of each wrapper, the backward's included. ``defer_checks`` is for graphs
-    that may be launched on a guess.
+    ``runner`` supplies what runs in place of each wrapper, the backward's included. A backward that only hands
+    on its inputs has no wrapper, and its results go through ``separate``. ``defer_checks`` is for graphs that may be
+    launched on a guess.
     """
     _watch_cache_hits()
     nodes = module.graph.find_nodes(op="placeholder")
@@ -159,6 +162,8 @@ def compile_graph(
         finally:
             _adopting.reset(token)
         adopt(graph)
+        if kwargs.get("is_backward") and inspect.isfunction(graph):
+            return make_boxed_func(lambda *given: separate(graph(list(given))))
         return graph
 
     known = config.get_config_copy()
