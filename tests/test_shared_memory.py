@@ -140,7 +140,7 @@ class Precomputed(torch.autograd.Function):
 @pytest.mark.parametrize("shape", [(4, 4), (16,)], ids=str)
 def test_a_gradient_that_the_forward_saved_outlives_later_steps(shape, learns, place):
     w, other = ints(*shape, device=place).requires_grad_(), ints(4, 4, device=place).requires_grad_(learns)
-    fast, kept = devabs.compile(lambda x: Precomputed.apply(w, x) + (other * x).sum()), []
+    fast, kept = devabs.compile(lambda x: Precomputed.apply(w, x) + other.square().sum()), []
     for _ in range(5):
         kept.append((torch.autograd.grad(fast(x := ints(4, 4, device=place)), w)[0], x @ x))
         w.grad = None
