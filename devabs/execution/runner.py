@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from devabs.execution.by_value import ByValue
 from devabs.execution.loans import Saved, loan_among
 from devabs.execution.report import Shown
 from devabs.execution.session import Home, Session
-from devabs.execution.sharing import separator, with_shared_versions
+from devabs.execution.sharing import with_separate_gradients, with_shared_versions
 from devabs.execution.speculation import current_call
 from devabs.frontend import declarations, host_numbers, index_checks, weights
 from devabs.frontend.expressions import Unreadable
@@ -44,8 +44,7 @@ class GraphRunner:
             with as_forward(self._home.for_backward()) as (session, chosen):
                 for position in self.lowered.gradients:
                     args[position] = in_memory(args[position])
-                results = self._run(args, session, chosen)
-                return self._separate(results) if self.lowered.function == "call" else results
+                return self._run(args, session, chosen)
         session, chosen = self._home.for_forward()
         if self.saved.count:
             return self.saved.lending(lambda: self._run(args, session, chosen))
@@ -61,15 +60,15 @@ class GraphRunner:
         bound = session.bound.get(self)
         run = bound and bound.get(key)
         if not run:
-            run = self._bind(session, chosen, args)
-            if self.lowered.saves:
-                run = with_shared_versions(run, self._graph.program if self._graph else None)
+            run = self._for_autograd(self._bind(session, chosen, args))
             run = session.bound.setdefault(self, {}).setdefault(key, run)
         return run(args, session)
 
-    @functools.cached_property
-    def _separate(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        return separator(self._graph.program if self._graph else None)
+    def _for_autograd(self, run: Run) -> Run:
+        program = self._graph.program if self._graph else None
+        if self.lowered.is_backward and self.lowered.function == "call":
+            return with_separate_gradients(run, program)
+        return with_shared_versions(run, program) if self.lowered.saves else run
 
     @property
     def is_capturable(self) -> bool:

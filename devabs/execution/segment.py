@@ -11,7 +11,7 @@ from devabs.execution.backward import note_origin, records_grad
 from devabs.execution.overlap import Overlap
 from devabs.execution.runner import GraphRunner
 from devabs.execution.session import Home
-from devabs.execution.sharing import separator
+from devabs.execution.sharing import separated
 from devabs.frontend.inductor import Lowered, compile_graph
 from devabs.frontend.prologue import Prologue
 from devabs.frontend.tensors import compiled_nodes, saved_count
@@ -51,7 +51,7 @@ class Segment:
     def _compiled(
         self, module: torch.fx.GraphModule, inputs: Sequence[Any], defer: bool = False, prologue: Prologue | None = None
     ) -> tuple[Callable[..., Any], frozenset[int]]:
-        return compile_graph(module, inputs, self._options, self._runner, separator(None), defer, prologue)
+        return compile_graph(module, inputs, self._options, self._runner, separated, defer, prologue)
 
     def _runner(self, lowered: Lowered) -> GraphRunner:
         self.runners.append(self._new_runner(lowered))

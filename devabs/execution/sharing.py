@@ -4,7 +4,7 @@ A view that a wrapper makes has its own of both, and so does each result of a re
 read, says which results to look at.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,32 +33,30 @@ def with_shared_versions(run: Run, program: Program | None) -> Run:
     return tied
 
 
-def separator(program: Program | None) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Return what makes a backward's results fit to keep: none in a forward's graph, and no two in the same memory.
+def with_separate_gradients(run: Run, program: Program | None) -> Run:
+    shared = _shared(_holders(program), program) if program else None
+    return run if shared == [] else lambda args, session: separated(run(args, session), shared)
+
+
+def separated(results: Sequence[Any], shared: Sequence[int] | None = None) -> Sequence[Any]:
+    """Make a backward's results fit to keep: none in a forward's graph, and no two in the same memory.
 
     Autograd keeps a dense gradient that nothing else refers to. So equal views become one tensor, which it then copies
-    where it must, and other overlaps are copied here.
+    where it must, and other overlaps are copied here. ``shared`` has the positions to look at, where they are known.
     """
-    shared = _shared(_holders(program), program) if program else None
-
-    def separate(results: Sequence[Any]) -> Sequence[Any]:
-        if shared == []:
-            return results
-        apart, end = list(results), 0
-        tensors = [p for p in shared or range(len(apart)) if is_plain(apart[p]) and apart[p].numel()]
-        distinct: dict[object, torch.Tensor] = {}
-        for position in sorted(tensors, key=lambda p: results[p].data_ptr()):
-            tensor = results[position]
-            view = (start := tensor.data_ptr()), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
-            if view not in distinct:
-                dense = is_dense(tensor)
-                must_move = (dense and start < end) or tensor.untyped_storage() in lent_storages
-                distinct[view] = tensor.clone() if must_move else tensor
-                end = max(end, start + tensor.nbytes * dense)
-            apart[position] = distinct[view]
-        return apart
-
-    return separate
+    apart, end = list(results), 0
+    tensors = [p for p in shared or range(len(apart)) if is_plain(apart[p]) and apart[p].numel()]
+    distinct: dict[object, torch.Tensor] = {}
+    for position in sorted(tensors, key=lambda p: results[p].data_ptr()):
+        tensor = results[position]
+        view = (start := tensor.data_ptr()), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
+        if view not in distinct:
+            dense = is_dense(tensor)
+            must_move = (dense and start < end) or tensor.untyped_storage() in lent_storages
+            distinct[view] = tensor.clone() if must_move else tensor
+            end = max(end, start + tensor.nbytes * dense)
+        apart[position] = distinct[view]
+    return apart
 
 
 def _shared(holders: dict[str, list[int]], program: Program) -> list[int]:
