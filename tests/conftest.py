@@ -31,6 +31,19 @@ def place(devabs_device):
 
 
 @pytest.fixture
+def unpadded():
+    """Inductor pads a product if it times that as faster, which would change the launches from run to run."""
+    with torch._inductor.config.patch(shape_padding=False):
+        yield
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("devabs's own kernels are for Hopper GPUs")
+
+
+@pytest.fixture
 def distilgpt2():
     from transformers import AutoModelForCausalLM
 

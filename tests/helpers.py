@@ -22,6 +22,11 @@ def ints(*shape, device="cpu"):
     return torch.randint(-4, 5, shape, generator=generator).float().to(device)
 
 
+def sparse(*shape, **where):
+    """Sums of these are exact in half precision."""
+    return (ints(*shape).sign() * (ints(*shape) > 2)).to(**where)
+
+
 def same(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 

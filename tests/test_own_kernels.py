@@ -4,22 +4,14 @@ import itertools
 
 import pytest
 import torch
-from helpers import ints, late, registered, same, warm
+from helpers import ints, late, registered, same, sparse, warm
 from torch import nn
-from torch._inductor import config
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import devabs
 
-pytestmark = pytest.mark.usefixtures("inference")
-
-
-@pytest.fixture(autouse=True)
-def unpadded():
-    """Inductor pads a product if it times that as faster, which would change the launches from run to run."""
-    with config.patch(shape_padding=False):
-        yield
+pytestmark = pytest.mark.usefixtures("inference", "unpadded")
 
 
 class Siblings(nn.Module):
@@ -35,11 +27,6 @@ class Siblings(nn.Module):
     def forward(self, x):
         inputs = [late(x), x.abs(), -x]
         return self.last(torch.cat([layer(each) for layer, each in zip(self.layers, inputs)], 1).sign())
-
-
-def sparse(*shape, **where):
-    """Sums of these are exact in half precision."""
-    return (ints(*shape).sign() * (ints(*shape) > 2)).to(**where)
 
 
 def attend(*calls, scale, causal):
@@ -130,12 +117,6 @@ def test_attention_is_offered_unless_more_than_its_output_is_used(streams, group
         kept.append((fast(*inputs), fn(*inputs)))
     torch.testing.assert_close(*zip(*kept))
     assert groups == [("attention", 1)] * 8
-
-
-@pytest.fixture
-def hopper():
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("devabs's own kernels are for Hopper GPUs")
 
 
 def agrees(fn, make, taken):

@@ -37,9 +37,10 @@ def pack(graph: Graph, ops: DeviceOpOverrides, index: int, own_kernels: bool) ->
     if graph.program.has_triton() and "binary_kernels" not in ops.capabilities:
         raise refusal(f"the {ops.name} backend has no load_kernel hook to launch its kernels with", "Use compile")
     try:
-        packed = Packed(*triton_binaries.with_binaries(graph.program, graph.namespace))
         if own_kernels and {"capture", "binary_kernels"} <= ops.capabilities:
-            _add_own_kernels(packed, graph, ops, index)
+            packed = _with_own_kernels(graph, ops, index)
+        else:
+            packed = Packed(*triton_binaries.with_binaries(graph.program, graph.namespace))
     except triton_binaries.NoBinary as reason:
         raise refusal(str(reason), "Leave out the option or the kernel that causes it") from reason
     packed.program = _on_any_index(packed.program, graph.device)
@@ -47,16 +48,17 @@ def pack(graph: Graph, ops: DeviceOpOverrides, index: int, own_kernels: bool) ->
     return packed
 
 
-def _add_own_kernels(packed: Packed, graph: Graph, ops: DeviceOpOverrides, index: int) -> None:
+def _with_own_kernels(graph: Graph, ops: DeviceOpOverrides, index: int) -> Packed:
     """Piece by piece, as ``compile`` does, since which calls share a launch decides their bits."""
-    launches, allocations = list[Launch](), dict(packed.program.allocations)
-    for piece in split(packed.program):
+    launches, allocations, binaries = list[Launch](), dict(graph.program.allocations), dict[str, Binary]()
+    for piece in split(graph.program):
         program, own = with_own_kernels(graph, piece, ops, index)
-        program, binaries = triton_binaries.with_own_binaries(program, own, f"own{len(launches)}")
+        program, inductors = triton_binaries.with_binaries(program, graph.namespace)
+        program, ours = triton_binaries.with_own_binaries(program, own, f"own{len(launches)}")
         launches += program.launches
         allocations |= program.allocations
-        packed.binaries |= binaries
-    packed.program = replace(packed.program, launches=tuple(launches), allocations=allocations)
+        binaries |= inductors | ours
+    return Packed(replace(graph.program, launches=tuple(launches), allocations=allocations), binaries)
 
 
 def _code(program: Program) -> ast.Module:

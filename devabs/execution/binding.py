@@ -92,8 +92,8 @@ def with_own_kernels(
     # Launched from Python one by one, a Triton kernel costs the host more than it saves the device.
     if graph.layouts is None or not piece.capturable or "own_kernels" not in ops.capabilities:
         return piece.program, {}
-    early = bool(ops.kernel_prologue(index))
-    return own_kernels.rewrite(piece.program, graph.layouts, graph.device.type, _offer(ops, index), early)
+    early, kind = bool(ops.kernel_prologue(index)), graph.device.type
+    return own_kernels.rewrite(piece.program, graph.layouts, graph.namespace, kind, _offer(ops, index), early)
 
 
 def _with_own_binaries(graph: Graph, ops: DeviceOpOverrides, index: int) -> tuple[Program, dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devabs.frontend import library_calls
+from devabs.frontend import library_calls, tails
 from devabs.frontend.library_calls import Call, Layouts
 from devabs.graph import batching
 from devabs.graph.program import Allocation, Program
@@ -16,29 +16,49 @@ Offer = Callable[[str, Sequence[Sequence[torch.Tensor]], Mapping[str, Any]], Cal
 
 class OwnKernel(NamedTuple):
     function: Callable[..., object]
-    calls: list[tuple[torch.Tensor, ...]]  # its arguments' layouts
+    calls: Sequence[tuple[Any, ...]]  # its arguments' layouts
+
+
+class _Taken(NamedTuple):
+    members: tuple[int, ...]
+    title: str
+    kernel: OwnKernel
+    operands: Sequence[tuple[str, ...]]
 
 
 def rewrite(
-    program: Program, inputs: Layouts, device_type: str, offer: Offer, early: bool
+    program: Program, inputs: Layouts, namespace: Mapping[str, Any], device_type: str, offer: Offer, early: bool
 ) -> tuple[Program, dict[str, OwnKernel]]:
     """Return the program with the launches that ``offer`` takes replaced, and the functions that it now calls."""
-    found = library_calls.find(program, inputs).items()
-    calls = {index: call for index, call in found if not any(call.rows)}
-    calls = {index: call for index, call in calls.items() if offer(call.operator, [call.tensors], call.options)}
-    program = _allocating(program, calls, device_type)
-    launches = program.launches
+    calls = {index: call for index, call in library_calls.find(program, inputs).items() if not any(call.rows)}
+    taken = _taken(program, calls, namespace, offer)
+    program = _allocating(program, {m: calls[m] for each in taken for m in each.members if m in calls}, device_type)
     merged, functions = {}, dict[str, OwnKernel]()
-    for siblings in batching.by_depth(program, calls):
-        for group, function in groups_among(siblings, calls, offer):
-            operator, count = calls[group[0]].operator, len(group)
-            functions[name := f"own_{operator}{len(functions)}"] = OwnKernel(
-                function, [calls[m].tensors for m in group]
-            )
-            code = f"{name}({', '.join('(' + ', '.join(calls[member].operands) + ')' for member in group)})"
-            launch = batching.combined([launches[member] for member in group], label(operator, count), code)
-            merged[tuple(group)] = replace(launch, early=early)
+    for members, title, kernel, operands in taken:
+        functions[name := f"own_{calls[members[0]].operator}{len(functions)}"] = kernel
+        code = f"{name}({', '.join('(' + ', '.join(group) + ',' * (len(group) == 1) + ')' for group in operands)})"
+        launch = batching.combined([program.launches[member] for member in members], title, code)
+        merged[members] = replace(launch, early=early)
     return (batching.merge(program, merged) if merged else program), functions
+
+
+def _taken(program: Program, calls: Mapping[int, Call], namespace: Mapping[str, Any], offer: Offer) -> list[_Taken]:
+    """Siblings share a launch. A call that has none is offered with its tail, even if it was refused alone."""
+    wanted = [index for index, call in calls.items() if offer(call.operator, [call.tensors], call.options)]
+    taken = {}
+    for siblings in batching.by_depth(program, wanted):
+        for group, function in groups_among(siblings, calls, offer):
+            members = [calls[member] for member in group]
+            kernel, title = OwnKernel(function, [m.tensors for m in members]), label(members[0].operator, len(group))
+            taken[group[0]] = _Taken(tuple(group), title, kernel, [m.operands for m in members])
+    batched = {member for each in taken.values() if len(each.members) > 1 for member in each.members}
+    for index, tail in tails.find(program, {i: calls[i] for i in calls.keys() - batched}, namespace).items():
+        call = calls[index]
+        if function := offer(f"{call.operator} with tail", [call.tensors], {**call.options, "tail": tail.functions}):
+            title = f"{label(call.operator, 1)} with {program.launches[tail.launch].name}"
+            kernel = OwnKernel(function, [call.tensors, tail.layouts])
+            taken[index] = _Taken((index, tail.launch), title, kernel, [call.operands, tail.operands])
+    return list(taken.values())
 
 
 def label(operator: str, count: int) -> str:

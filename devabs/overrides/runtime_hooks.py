@@ -264,6 +264,13 @@ def own_kernel(
     and ``addmm``. A ``"convolution"`` is ``(image, weight, out)``, with ``stride`` and ``padding`` in ``options``.
     An ``"attention"`` is ``(query, key, value, out)`` or ``(bias, query, key, value, out)``, with ``scale`` and
     ``causal``, as in ``scaled_dot_product_attention`` with ``enable_gqa``.
+
+    A ``"product with tail"`` or ``"convolution with tail"`` is one call, and a pointwise kernel that takes its result.
+    ``options["tail"]`` holds that as two Triton functions, and your function gets a second tuple, ``more``, for them.
+    Take ``out`` as ``m`` dense rows of ``n`` columns or channels, and a tile's ``row`` and ``column`` as indices of the
+    shapes ``(R, 1)`` and ``(1, C)``. Call ``fetched = fetch(row, column, m, n, more)`` before a tile's sum, and
+    ``finish(total, fetched, row, column, m, n, out, more)`` in place of its store.
+
     Return None for any other operator. If there is a ``kernel_prologue``, the function is one kernel that waits so too.
     If there is a ``load_kernel``, it is also called on the meta tensors, for the binary of its Triton launch.
     """

@@ -1,7 +1,7 @@
 """Launches our Triton kernels on tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ Tensor = torch.Tensor
 
 MOST = 32  # products in one launch
 _PREFETCHED = 8 << 20  # bytes of weights; more are bound by bandwidth, and asking twice slows them
+_NO_TAIL = None, None, None
 
 
 class Tiling(NamedTuple):
@@ -27,7 +28,11 @@ class Tiling(NamedTuple):
         return {**tile, "num_warps": self.warps, "num_stages": self.stages}
 
 
-def products(tiling: Tiling, *calls: Sequence[Tensor]) -> None:
+def with_tail(launch: Callable[..., None], functions: Sequence[Any], call: Sequence[Tensor], more: Any) -> None:
+    launch(call, tail=(more, *functions))
+
+
+def products(tiling: Tiling, *calls: Sequence[Tensor], tail: Sequence[Any] = _NO_TAIL) -> None:
     """Each call is ``left, right, out`` or ``bias, left, right, out``. They differ in width alone."""
     padded = next(size for size in (1, 4, MOST) if size >= len(calls))  # each length is a build of its own
     *biases, lefts, rights, outs = zip(*calls, *[calls[0]] * (padded - len(calls)))
@@ -46,6 +51,7 @@ def products(tiling: Tiling, *calls: Sequence[Tensor]) -> None:
         *(m, k, batches),
         *(strides[0], left.stride(1), strides[1], right.stride(1), right.stride(2), strides[2]),
         k if right.stride(1) == 1 and sum(call[-2].nbytes for call in calls) <= _PREFETCHED else 0,
+        *tail,
         **tiling.options(),
     )
 
@@ -56,7 +62,13 @@ def _vector(image: Tensor, weight: Tensor, stride: Sequence[int], padding: Seque
     return math.gcd(8, channels * math.gcd(image.shape[3], weight.shape[3], stride[1], padding[1]))
 
 
-def convolution(tiling: Tiling, stride: Sequence[int], padding: Sequence[int], call: Sequence[Tensor]) -> None:
+def convolution(
+    tiling: Tiling,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    call: Sequence[Tensor],
+    tail: Sequence[Any] = _NO_TAIL,
+) -> None:
     image, weight, out = call
     (_, channels, height, width), (batch, n, out_height, out_width) = image.shape, out.shape
     m, wide, out_wide = batch * out_height * out_width, _vector(image, weight, stride, padding), math.gcd(8, n)
@@ -65,6 +77,7 @@ def convolution(tiling: Tiling, stride: Sequence[int], padding: Sequence[int], c
         *call,
         *(m, n // out_wide, height, out_height, out_width, stride[0], padding[0]),
         *(count * channels // wide for count in along),
+        *tail,
         VECTOR=wide,
         OUT_VECTOR=out_wide,
         **tiling.options(),

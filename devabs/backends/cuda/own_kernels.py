@@ -20,18 +20,28 @@ _DEEP, _TALL, _SQUARE = Tiling(64, 32, 128, 1, 4, 4), Tiling(64, 32, 64, 1, 4, 5
 _ONE_ROW, _SINGLE = Tiling(1, 4, 1024, 1, 4, 1), Tiling(16, 16, 64, 1, 4, 1)
 _HALF = (torch.bfloat16, torch.float16)
 _MB = 1e6
+_SAVED_BY_A_TAIL = 12  # MB of traffic that take as long as the launch which a tail saves
 
 
 def choose(
     operator: str, calls: Sequence[Tensors], options: Mapping[str, Any], units: int
 ) -> Callable[..., None] | None:
     """Return what launches these calls together on a device with this many multiprocessors, if that pays."""
+    if operator not in ("product with tail", "convolution with tail"):
+        return _choose(operator, calls, options, units, 0)
+    launch = _choose(operator.split()[0], calls, options, units, _SAVED_BY_A_TAIL)
+    return launch and functools.partial(launches.with_tail, launch, options["tail"])
+
+
+def _choose(
+    operator: str, calls: Sequence[Tensors], options: Mapping[str, Any], units: int, saved: float
+) -> Callable[..., None] | None:
     tensors = [tensor for call in calls for tensor in call]
     if any(not t.numel() or t.dtype != tensors[0].dtype or _extent(t) >= 2**30 for t in tensors):
         return None
-    if operator == "product" and (tiling := _for_products(calls, units)):
+    if operator == "product" and (tiling := _for_products(calls, units, saved)):
         return functools.partial(launches.products, tiling)
-    if operator == "convolution" and len(calls) == 1 and (tiling := _for_convolution(calls[0], options, units)):
+    if operator == "convolution" and len(calls) == 1 and (tiling := _for_convolution(calls[0], options, units, saved)):
         return functools.partial(launches.convolution, tiling, options["stride"], options["padding"])
     if operator == "attention" and len(calls) == 1 and (tiling := _for_attention(calls[0], units)):
         return functools.partial(launches.attention, tiling, options["scale"], options["causal"])
@@ -51,7 +61,7 @@ def _traffic(tiling: Tiling, m: int, widths: Sequence[int], k: int) -> int:
     return 2 * _tiles(tiling, m, widths) * ((tiling.rows + tiling.columns) * k + tiling.rows * tiling.columns)
 
 
-def _for_products(calls: Sequence[Tensors], units: int) -> Tiling | None:
+def _for_products(calls: Sequence[Tensors], units: int, saved: float) -> Tiling | None:
     if len(calls) > launches.MOST or len(set(map(_family, calls))) > 1 or not all(map(_has_rows, calls)):
         return None
     left, right, _ = calls[0][-3:]
@@ -71,7 +81,7 @@ def _for_products(calls: Sequence[Tensors], units: int) -> Tiling | None:
         tiling = _THIN
     else:
         tiling = _DEEP
-    return tiling if _traffic(tiling, m, widths, k) <= (20 if len(calls) == 1 else 36) * _MB else None
+    return tiling if _traffic(tiling, m, widths, k) <= (20 + saved if len(calls) == 1 else 36) * _MB else None
 
 
 def _family(call: Tensors) -> object:
@@ -102,7 +112,7 @@ def _is_aligned(call: Tensors) -> bool:
     return 1 in right.stride()[-2:] and not any(count % 16 for count in (*steps, *offsets, left.shape[-1], run))
 
 
-def _for_convolution(call: Tensors, options: Mapping[str, Any], units: int) -> Tiling | None:
+def _for_convolution(call: Tensors, options: Mapping[str, Any], units: int, saved: float) -> Tiling | None:
     image, weight, out = call
     if image.dtype not in _HALF or image.dim() != 4 or len(options["stride"]) != 2 or len(options["padding"]) != 2:
         return None
@@ -119,7 +129,7 @@ def _for_convolution(call: Tensors, options: Mapping[str, Any], units: int) -> T
         limit = 64
     else:
         limit = 6 if k == image.shape[1] and tuple(options["stride"]) == (1, 1) else 22
-    return tiling if _traffic(tiling, m, widths, k) <= limit * _MB else None
+    return tiling if _traffic(tiling, m, widths, k) <= (limit + saved) * _MB else None
 
 
 def _for_attention(call: Tensors, units: int) -> Tiling | None:

@@ -59,6 +59,9 @@ def products(
     right_column,
     out_batch,
     ahead,
+    more,
+    FETCH: tl.constexpr,
+    FINISH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -76,6 +79,8 @@ def products(
     _take_turn(right + tl.minimum(columns, n - 1) * right_column, tl.where(tl.program_id(1) == 0, ahead, 0), line)
     if biases is not None:
         bias = tl.load(_pick(biases, member) + columns, columns < n).to(tl.float32)
+    if more is not None:
+        fetched = FETCH(rows[:, None], columns[None, :], m, n, more)
     if ROWS == 1:
         total = tl.zeros((COLUMNS, DEPTH), tl.float32)
         for start in range(0, k, DEPTH):
@@ -96,8 +101,11 @@ def products(
             total = tl.sum(total, 0)
     if biases is not None:
         total += bias[None, :]
-    out = _pick(outs, member) + batch * out_batch + rows[:, None] * _pick(out_rows, member) + columns[None, :]
-    tl.store(out, total, (rows[:, None] < m) & (columns[None, :] < n))
+    if more is not None:
+        FINISH(total, fetched, rows[:, None], columns[None, :], m, n, outs[0], more)
+    else:
+        out = _pick(outs, member) + batch * out_batch + rows[:, None] * _pick(out_rows, member) + columns[None, :]
+        tl.store(out, total, (rows[:, None] < m) & (columns[None, :] < n))
 
 
 _SIZES = ["m", "n", "height", "out_height", "out_width", "stride", "padding"]
@@ -120,6 +128,9 @@ def convolution(
     span,
     step,
     margin,
+    more,
+    FETCH: tl.constexpr,
+    FINISH: tl.constexpr,
     VECTOR: tl.constexpr,
     OUT_VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
@@ -140,6 +151,8 @@ def convolution(
     first = (row % out_width * step - margin) * VECTOR
     corner = image + (row // (out_width * out_height) * height + top) * line + first
     _take_turn(weight + tl.minimum(columns, n - 1) * k, tl.where(tl.program_id(1) == 0, k, 0), 64)
+    if more is not None:
+        fetched = FETCH(rows[:, None], columns[None, :], m, n, more)
     for start in range(0, k, SPLIT * DEPTH):
         inner = start + across
         y, x = inner // span, inner % span
@@ -149,7 +162,10 @@ def convolution(
         total = tl.dot(a, b, total)
     if SPLIT > 1:
         total = tl.sum(total, 0)
-    tl.store(out + rows[:, None] * n + columns[None, :], total, (rows[:, None] < m) & (columns[None, :] < n))
+    if more is not None:
+        FINISH(total, fetched, rows[:, None], columns[None, :], m, n, out, more)
+    else:
+        tl.store(out + rows[:, None] * n + columns[None, :], total, (rows[:, None] < m) & (columns[None, :] < n))
 
 
 @triton.jit

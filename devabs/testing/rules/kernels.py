@@ -51,6 +51,22 @@ def own_kernels_agree_with_torch(p: Probe) -> None:
         expect(not _taken(p, "unheard of", [(image, weight, out)]), "it took an operator that it cannot know")
 
 
+@rule("own_kernel", needs="compile capture own_kernels")
+def own_kernels_do_their_tails(p: Probe) -> None:
+    """A replayed product or convolution gives eager's result with the pointwise work behind it, on ragged tiles too."""
+
+    def fn(left: torch.Tensor, right: torch.Tensor, image: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        first, second = (left @ right.T).relu() + left[:, :1], torch.conv2d(image, weight).relu() - weight[:, :1, :1, 0]
+        return first.sum(0) + second.sum((0, 2, 3))
+
+    fast = devabs.compile(fn, device=p.ops.name, replay="require", dynamic=False)
+    for call in range(1, 4):
+        matrices = [_small(p, torch.float16, rows, 64) for rows in (20, 24)]
+        images = [_small(p, torch.float16, *shape) for shape in ((1, 8, 7, 6), (24, 8, 3, 3))]
+        inputs = *matrices, *(image.contiguous(memory_format=torch.channels_last) for image in images)
+        expect(torch.equal(fast(*inputs).cpu().float(), fn(*(t.cpu().float() for t in inputs))), f"call {call} differs")
+
+
 @rule("kernel_prologue start_early", needs="compile capture early_start")
 def early_kernels_wait_for_their_inputs(p: Probe) -> None:
     """A replayed chain of long generated kernels, each of which reads all that the last wrote, gives eager's result."""
