@@ -8,6 +8,8 @@ import torch
 from helpers import run_python, warm
 from native_code import example
 from null_cuda import launches
+from tail_cases import CASES as TAILS
+from tail_cases import operands, tails_in
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from triton_kernels_for_tests import scale, scale_tuned
@@ -115,6 +117,13 @@ def test_templates_that_share_an_input_run_side_by_side_and_ahead_of_the_guards(
     fast = devabs.compile(model, streams=3, options=TEMPLATES)
     templates = [line.split()[0] for line in flow(fast, inputs) if " triton_tem_" in line]
     assert len(templates) == 4 and len(set(templates)) == 3 and fast.stats().right_guesses
+
+
+@pytest.mark.usefixtures("unpadded")
+@pytest.mark.parametrize("case", [case for case in TAILS if case != "a_late_operand"])
+def test_tails_are_built_where_they_are_safe(case):
+    fn, tails = TAILS[case]
+    assert tails_in(devabs.explain(fn, *operands(37, 80, 128))) == tails
 
 
 def test_flex_attention_may_write_all_that_it_is_given():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import same, sparse, warm
-from tail_cases import CASES, library_functions, operands, tails_in
+from tail_cases import CASES, every_axis, library_functions, operands, tails_in, the_product_is_used_again
 from torch.nn import functional
 
 import devabs
@@ -72,6 +72,15 @@ def test_an_export_has_the_same_bits(case, tmp_path):
     fast = warm(devabs.compile(fn := CASES[case][0], dynamic=False), *make())
     devabs.export(fn, tuple(make()), tmp_path / case)
     same(devabs.load(tmp_path / case)(*(inputs := make())), fast(*inputs))
+
+
+def test_kernels_that_are_built_side_by_side():
+    def fn(*inputs):
+        first = every_axis(*inputs)
+        return the_product_is_used_again(first.sign(), inputs[1][:, :80], *inputs[2:])
+
+    with torch._inductor.config.patch(compile_threads=2):
+        agrees(fn, lambda: operands(37, 80, 128), 2)
 
 
 def test_a_product_that_the_backward_needs_is_still_stored():

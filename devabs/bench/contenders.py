@@ -82,9 +82,10 @@ def contenders(
         yield ours("no guess", speculate=False)
         yield ours("no own kernels", own_kernels=False)
         yield ours("no timing", streams=get_backend(config.device.type).auto_streams(True))
-        plugin = devabs.register(_NoEarlyStart, wraps=config.device.type)
-        yield ours("no early start")  # it is warmed and captured before the next is asked for
-        devabs.unregister(plugin)
+        for name, wrapper in (("no early start", _NoEarlyStart), ("no tails", _NoTails)):
+            plugin = devabs.register(wrapper, wraps=config.device.type)
+            yield ours(name)  # it is warmed and captured before the next is asked for
+            devabs.unregister(plugin)
     # Last, because building reduce-overhead frees the workspaces of earlier hand-made graphs. Not in training, where
     # the others have tied the parameters' gradients to the default stream, which cannot be captured.
     if has_graphs and not train:
@@ -96,6 +97,13 @@ class _NoEarlyStart:
     def start_early(self) -> Generator[None, object, object]:
         yield
         return contextlib.nullcontext()
+
+
+class _NoTails:
+    @devabs.hookimpl(wrapper=True)
+    def own_kernel(self, operator: str) -> Generator[None, object, object]:
+        kernel = yield
+        return None if operator.endswith("with tail") else kernel
 
 
 def _aot_inductor(model: torch.nn.Module, inputs: Inputs, options: dict[str, bool], beside: Path) -> Any:

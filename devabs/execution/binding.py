@@ -15,7 +15,7 @@ from devabs.execution.plans import Plans
 from devabs.execution.program_job import ProgramJob
 from devabs.execution.replay import Replayer
 from devabs.execution.session import Session
-from devabs.frontend import own_kernels
+from devabs.frontend import own_builds, own_kernels
 from devabs.frontend.binaries import LoadedKernel
 from devabs.frontend.library_calls import Layouts
 from devabs.frontend.tensors import check_indices
@@ -93,7 +93,11 @@ def with_own_kernels(
     if graph.layouts is None or not piece.capturable or "own_kernels" not in ops.capabilities:
         return piece.program, {}
     early, kind = bool(ops.kernel_prologue(index)), graph.device.type
-    return own_kernels.rewrite(piece.program, graph.layouts, graph.namespace, kind, _offer(ops, index), early)
+    program, own = own_kernels.rewrite(piece.program, graph.layouts, graph.namespace, kind, _offer(ops, index), early)
+    if "binary_kernels" in ops.capabilities:
+        with ops.device_guard(index):
+            own_builds.build_together(own.values())
+    return program, own
 
 
 def _with_own_binaries(graph: Graph, ops: DeviceOpOverrides, index: int) -> tuple[Program, dict[str, Any]]:

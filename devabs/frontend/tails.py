@@ -30,10 +30,10 @@ def find(program: Program, calls: Mapping[int, Call], namespace: Mapping[str, An
     """The tails, by the index of their call."""
     users = Counter(name for launch in program.launches for name in launch.uses.union(launch.defines))
     users.update([*program.inputs, *program.result_uses])
-    found = {}
+    found, viewed = {}, set[str]().union(*program.aliases.values())
     for index, followers in batching.held_up_by(program, calls).items():
         call, out = calls[index], ast.parse(calls[index].operands[-1], mode="eval").body
-        if (shape := _as_matrix(call)) and (buffer := _start_of(out)):
+        if (shape := _as_matrix(call)) and (buffer := _start_of(out)) and buffer not in viewed:
             candidates = (n for n in followers if _can_join(program.launches[index], program.launches[n]))
             tails = (_tail(n, program.launches[n], buffer, shape, users[buffer] > 2, namespace) for n in candidates)
             if tail := next(filter(None, tails), None):

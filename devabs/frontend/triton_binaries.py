@@ -1,10 +1,8 @@
 """Takes the binaries out of Triton kernels that have run, and writes their launches for ``LoadedKernel``."""
 
 import ast
-import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any
 
 from torch._inductor.runtime import runtime_utils, triton_heuristics
 
+from devabs.frontend import own_builds
 from devabs.frontend.binaries import Binary, LoadedKernel
 from devabs.frontend.expressions import Substitute, callee, names
 from devabs.frontend.own_kernels import OwnKernel
@@ -56,35 +55,9 @@ def with_own_binaries(program: Program, own: Mapping[str, OwnKernel], prefix: st
     return replace(program, launches=tuple(launches)), binaries
 
 
-_watched: ContextVar[list[Any] | None] = ContextVar("devabs_triton_launches", default=None)
-
-
-@functools.cache
-def _watch_launches() -> None:
-    from triton.runtime.jit import JITFunction
-
-    original = JITFunction.run
-
-    @functools.wraps(original)
-    def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        watched = _watched.get()
-        compiled = original(self, *args, grid=grid, warmup=warmup or watched is not None, **kwargs)
-        if watched is not None:
-            watched.append((compiled, grid, dict(zip(self.arg_names, args)) | kwargs))
-        return compiled
-
-    JITFunction.run = run
-
-
 def own_launch(name: str, kernel: OwnKernel, texts: Mapping[int, str]) -> tuple[Binary, list[str]]:
-    """Call it on tensors without memory, with Triton's launches compiled and not run."""
-    _watch_launches()
-    token = _watched.set(watched := list[Any]())
-    try:
-        kernel.function(*kernel.calls)
-    finally:
-        _watched.reset(token)
-    if len(watched) != 1 or callable(watched[0][1]):
+    watched = own_builds.build(kernel)
+    if len(watched) != 1 or callable(watched[0].grid):
         raise NoBinary(f"{name} is not one Triton launch on a fixed grid; own_kernels=False does without it")
     compiled, grid, values = watched[0]
 

@@ -1,7 +1,7 @@
 """Which calls our Triton kernels take from torch's libraries, and in which tiles.
 
-The limits were fitted on an H200 (attention's on an H100), to where ours stopped being faster. They are rules, not
-timings at run time, so that every process computes the same bits.
+The limits were fitted on an H200 (attention's and tails' on an H100), to where ours stopped being faster. They are
+rules, not timings at run time, so that every process computes the same bits.
 """
 
 import functools
@@ -16,11 +16,11 @@ from devabs.backends.cuda.launches import Tiling
 Tensors = Sequence[torch.Tensor]
 
 _SPLIT, _THIN = Tiling(16, 16, 64, 4, 4, 4), Tiling(16, 32, 128, 1, 4, 5)
-_DEEP, _TALL, _SQUARE = Tiling(64, 32, 128, 1, 4, 4), Tiling(64, 32, 64, 1, 4, 5), Tiling(64, 64, 64, 1, 4, 5)
+_DEEP, _TALL, _SQUARE = Tiling(64, 32, 128, 1, 4, 4), Tiling(64, 32, 64, 1, 4, 4), Tiling(64, 64, 64, 1, 4, 3)
 _ONE_ROW, _SINGLE = Tiling(1, 4, 1024, 1, 4, 1), Tiling(16, 16, 64, 1, 4, 1)
 _HALF = (torch.bfloat16, torch.float16)
 _MB = 1e6
-_SAVED_BY_A_TAIL = 12  # MB of traffic that take as long as the launch which a tail saves
+_SAVED_BY_A_TAIL = 24  # MB on top of each limit, for the launch that it saves
 
 
 def choose(
