@@ -55,16 +55,16 @@ def own_kernels_agree_with_torch(p: Probe) -> None:
 def own_kernels_do_their_tails(p: Probe) -> None:
     """A replayed product or convolution gives eager's result with the pointwise work behind it, on ragged tiles too."""
 
-    def fn(left: torch.Tensor, right: torch.Tensor, image: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        first, second = (left @ right.T).relu() + left[:, :1], torch.conv2d(image, weight).relu() - weight[:, :1, :1, 0]
-        return first.sum(0) + second.sum((0, 2, 3))
+    def fn(left: torch.Tensor, right: torch.Tensor, image: torch.Tensor, weight: torch.Tensor) -> list[torch.Tensor]:
+        return [(left @ right.T).relu() + left[:, :1], torch.conv2d(image, weight).relu() - weight[:, :1, :1, 0]]
 
     fast = devabs.compile(fn, device=p.ops.name, replay="require", dynamic=False)
     for call in range(1, 4):
         matrices = [_small(p, torch.float16, rows, 64) for rows in (20, 24)]
         images = [_small(p, torch.float16, *shape) for shape in ((1, 8, 7, 6), (24, 8, 3, 3))]
         inputs = *matrices, *(image.contiguous(memory_format=torch.channels_last) for image in images)
-        expect(torch.equal(fast(*inputs).cpu().float(), fn(*(t.cpu().float() for t in inputs))), f"call {call} differs")
+        for got, want in zip(fast(*inputs), fn(*(tensor.cpu().float() for tensor in inputs))):
+            expect(torch.equal(got.cpu().float(), want), f"call {call} differs from eager")
 
 
 @rule("kernel_prologue start_early", needs="compile capture early_start")
