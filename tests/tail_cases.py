@@ -38,7 +38,11 @@ def a_late_operand(x, w, like, row, column, picks):
 
 
 def library_functions(x, w, like, row, column, picks):
-    return functional.gelu(functional.batch_norm(x @ w.T, row, row.abs() + 1)).tanh().sigmoid()
+    return (functional.batch_norm(x @ w.T, row, row.abs() + 1) * row.tanh()).sigmoid()
+
+
+def a_slow_function_of_each_element(x, w, like, row, column, picks):
+    return (x @ w.T).erf().sign()
 
 
 def reads_other_tiles(x, w, like, row, column, picks):
@@ -69,6 +73,7 @@ CASES = {
         (masked_and_unaligned_loads, 1),
         (a_late_operand, 1),
         (library_functions, 1),
+        (a_slow_function_of_each_element, 0),
         (reads_other_tiles, 0),
         (reads_a_part, 0),
         (writes_a_factor, 1),

@@ -160,6 +160,9 @@ class _Rewriter(ast.NodeTransformer):
             return _parsed(f"tl.broadcast({self._text(node.args[0])}, xmask)[0]")
         if not (_ELEMENTWISE.fullmatch(callee(node)) or getattr(node.func, "attr", None) == "to"):
             raise _NoTail
+        # A tile has too few threads to hide these: an error function on each element took longer than its own launch.
+        if callee(node).startswith("libdevice.") and self._axes_of(node) == {_ROWS, _COLUMNS}:
+            raise _NoTail
         return self.generic_visit(node)
 
     def _load(self, node: ast.Call) -> ast.expr:
