@@ -13,6 +13,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.exc import InvalidCxxCompiler
 
 from devabs.errors import CompileError, DevabsError, ExportError
+from devabs.frontend import native
 
 
 class Watcher(Protocol):
@@ -70,6 +71,7 @@ class _Gate:
         where = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
         if not self._watcher.may_compile(where):
             return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+        native.start_building()
         unfinished, breaks = _unfinished_frames(), dict(counters["graph_break"])
         refusals = dict(counters["unimplemented"])
         try:

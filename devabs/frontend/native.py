@@ -6,6 +6,7 @@ import logging
 import struct
 import sys
 import sysconfig
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,20 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 
 @functools.cache
+def start_building() -> threading.Thread:
+    """Let the compiler work while Dynamo traces."""
+    (builder := threading.Thread(target=_library, name="devabs build")).start()
+    return builder
+
+
 def native() -> ctypes.PyDLL | None:
     """The library, which this builds if need be."""
+    start_building().join()
+    return _library()
+
+
+@functools.cache
+def _library() -> ctypes.PyDLL | None:
     flags = ["-O2", f"-I{sysconfig.get_path('include')}"]
     try:
         library = ctypes.PyDLL(str(shared_library(Path(__file__).with_suffix(".cpp"), flags, sys.version)))
@@ -40,7 +53,7 @@ def native() -> ctypes.PyDLL | None:
 
 def loaded() -> ctypes.PyDLL | None:
     """The library, if a compile has asked for it. A loaded export needs no compiler."""
-    return native() if native.cache_info().currsize else None
+    return _library() if _library.cache_info().currsize else None
 
 
 def place_of(words: tuple[int, ...], start: int, length: int) -> int:
