@@ -20,6 +20,8 @@ _ELEMENTWISE = re.compile(
     r"float|(tl_math|libdevice)\.\w+|tl\.(where|full|sigmoid|sqrt_rn|div_rn|fma|maximum|minimum)"
     r"|triton_helpers\.(maximum|minimum|div_floor_integer|remainder_integer)"
 )
+# A tile has too few threads to hide these: an error function on each element took longer than its own launch.
+_SLOW = re.compile(r"libdevice\.(?!signbit|isnan|isinf|floor|ceil|trunc|nearbyint)\w+")
 _MODULES = {"float", "tl", "tl_math", "libdevice", "triton_helpers"}
 _ROWS, _COLUMNS = "(row < m)", "(column < n)"
 _TEMPLATE = """import triton
@@ -160,8 +162,7 @@ class _Rewriter(ast.NodeTransformer):
             return _parsed(f"tl.broadcast({self._text(node.args[0])}, xmask)[0]")
         if not (_ELEMENTWISE.fullmatch(callee(node)) or getattr(node.func, "attr", None) == "to"):
             raise _NoTail
-        # A tile has too few threads to hide these: an error function on each element took longer than its own launch.
-        if callee(node).startswith("libdevice.") and self._axes_of(node) == {_ROWS, _COLUMNS}:
+        if _SLOW.fullmatch(callee(node)) and self._axes_of(node) == {_ROWS, _COLUMNS}:
             raise _NoTail
         return self.generic_visit(node)
 
