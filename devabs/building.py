@@ -5,7 +5,8 @@ import hashlib
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
@@ -41,6 +42,13 @@ def built(name: str, text: str, flags: Sequence[str], salt: str, folder: Path) -
                 raise OSError(f"{source.name} does not compile: {done.stderr.strip()[:600]}")
             Path(scratch, target.name).replace(target)
     return target
+
+
+@functools.cache
+def in_background(build: Callable[[], object]) -> threading.Thread:
+    """Start a function that caches what it builds, once. Join the thread before calling it."""
+    (builder := threading.Thread(target=build, name="devabs build")).start()
+    return builder
 
 
 def torch_flags(*libraries: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Backends that each break one rule. ``blamed`` is the hook that the suite must name."""
 
 import contextlib
+import ctypes
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,30 @@ class Simulated(SimBackend):
     @hookimpl
     def describe(self):
         return BackendInfo("broken", torch_device="cpu", multi_stream_capture=True)
+
+
+class Bound(Simulated):
+    """Sound, like the two above."""
+
+    launches = 0
+
+    @hookimpl
+    def bind_replay(self, graph, targets, index):
+        def replay(stream, addresses):
+            if not self.may_run(stream, index):
+                return False
+            self.launches += 1
+            self.launch(stream, lambda: list(map(self.copy, targets, addresses)))
+            self.replay(graph, stream)
+            return True
+
+        return replay
+
+    def may_run(self, stream, index):
+        return (self.current_device(), self.current_stream(index)) == (index, stream) and not self.is_capturing(stream)
+
+    def copy(self, target, address):
+        ctypes.memmove(target.data_ptr(), address, target.nbytes)
 
 
 def broken(name, base, blamed, **hooks):
@@ -143,3 +168,20 @@ class Crashes(Threads):
     @hookimpl
     def native_handle(self):
         os._exit(3)
+
+
+class BoundReplayRunsAnywhere(Bound):
+    blamed = "bind_replay"
+
+    def may_run(self, stream, index):
+        return True
+
+
+class BoundReplayCopiesWholeWordsOnly(Bound):
+    blamed = "bind_replay"
+
+    def copy(self, target, address):
+        ctypes.memmove(target.data_ptr(), address, target.nbytes & -4)
+
+
+BROKEN += [BoundReplayRunsAnywhere, BoundReplayCopiesWholeWordsOnly]

@@ -258,3 +258,12 @@ def test_a_replay_passes_the_hosts_numbers_of_this_call():
 def test_a_pool_serves_the_capture_that_follows_its_timed_plans():
     fast = warm(devabs.compile(mixed(), replay="require"), *mixed_inputs())
     assert (fast.stats().captures, fast.stats().replays) == (1, 2)
+
+
+def test_a_guess_is_one_launch_that_copies_this_calls_inputs():
+    fast, calls = devabs.compile(lambda *terms: sum(terms).cos()), [[zeros(4) for _ in range(11)] for _ in range(2)]
+    for number, inputs in enumerate(calls * 2):
+        found = [line.split()[1:] for line in flow(fast, inputs)]
+        assert sorted(line[2:] for line in found[:11]) == sorted([f"given{n}", "16"] for n in range(11))
+        assert [line[0] for line in found[:11] + found[12:]] == ["gather"] * 11 + ["graph", "copy", "record"]
+        assert fast.stats().right_guesses > number

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from broken_backends import BROKEN, Threads, WaitDoesNothing
+from broken_backends import BROKEN, Bound, Threads, WaitDoesNothing
 from helpers import command, registered
 
 from devabs.backends.torch_device import TorchDeviceBackend
@@ -69,6 +69,14 @@ def test_a_broken_backend_is_caught_and_its_hook_named(plugin):
     with registered(plugin):
         message = next(m for m in failures() if plugin.blamed in m.partition(":")[0].split(" or "))
     assert ". Rule: " in message
+
+
+def test_a_sound_bound_replay_passes():
+    with registered(Bound) as backend:
+        suite = type("Suite", (Conformance,), {"backend": "broken"})()
+        suite.test_a_bound_replay_copies_and_then_runs()
+        suite.test_a_bound_replay_refuses_another_stream_and_a_capture()
+    assert backend.launches == 3
 
 
 def test_known_failures_are_strict():

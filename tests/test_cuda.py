@@ -144,6 +144,20 @@ def test_capture_through_torchs_own_graph_class(monkeypatch):
     agrees(fast, model)
     scribble()
     agrees(fast, model)
+    assert fast.stats().right_guesses == 3
+
+
+@pytest.mark.parametrize("through_torch", [False, True])
+def test_a_guess_copies_its_inputs_inside_its_graph(through_torch, monkeypatch):
+    monkeypatch.setattr(graphs, "USE_TORCH_GRAPH", through_torch)
+    fast = warm(devabs.compile(model := Wide()), ints(8, 16384, device="cuda"))
+    x = ints(8, 16384, device="cuda")
+    with torch.profiler.profile(acc_events=True) as profile:
+        got = fast(x)
+        torch.cuda.synchronize()
+    same(got, model(x))
+    names = [event.name for event in profile.events()]
+    assert names.count("gather") == 1 and names.count("cudaMemcpyAsync") == 1  # that of the result
 
 
 def test_streams_and_events_are_one_world_with_torchs():

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import ints, late, run_python, same, warm
+from broken_backends import Bound
+from helpers import ints, late, registered, run_python, same, warm
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -275,6 +276,61 @@ def test_threads_do_not_take_each_others_results(fast, model, devabs_device):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
     assert fast.stats().right_guesses > 2
+
+
+def test_a_new_thread_can_start_with_a_guess(fast, model, devabs_device, place):
+    def work(x, y):
+        with devabs.device_guard(devabs_device), torch.no_grad():
+            return fast(x, y=y)
+
+    x, y = (ints(4, 8, device=place) for _ in range(2))
+    with ThreadPoolExecutor(1) as pool:
+        same(pool.submit(work, x, y).result(), model(x, y))
+    assert fast.stats().right_guesses == 3
+
+
+def test_guesses_in_flight_each_read_their_own_inputs(place):
+    def fn(x, strided, mask, *more):
+        return (x @ x.T).relu() + strided * mask + sum(more)
+
+    fast, kept = devabs.compile(fn), []
+    for call in range(12):
+        x = ints(4 * 8 + 3, device=place)[call % 4 :][:32].view(4, 8)  # mostly unaligned
+        others = [ints(4, 8, device=place)[:, ::2], ints(4, device=place) > 0]
+        others += [ints(4, 4, device=place).to(dtype) for dtype in (torch.int8, torch.float64) * 4]
+        wanted, new = fn(x, *others), x.clone()
+        x.zero_()
+        devabs.current_stream().launch(lambda x=x, new=new: x.copy_(late(new)))
+        kept.append((fast(x, *others), wanted))
+    same(*zip(*kept))
+    assert fast.stats().right_guesses == 9
+
+
+def test_a_wrapped_replay_hook_sees_each_guess(fast, model, devabs_device):
+    replays = []
+
+    class Counts:
+        @devabs.hookimpl(wrapper=True)
+        def replay(self):
+            replays.append(None)
+            return (yield)
+
+    with registered(Counts, wraps=devabs_device.type):
+        agrees(fast, model, 3)
+    agrees(fast, model)
+    assert len(replays) == 3 and fast.stats().right_guesses == 6
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("device", ["broken", "broken:1"])
+def test_guesses_go_through_a_backends_bound_replay(device):
+    with registered(Bound) as backend:
+        agrees(fast := devabs.compile(model := Pair(), device=device), model, 6)
+        assert backend.launches == fast.stats().right_guesses == 3
+        model.scale = 5
+        agrees(fast, model)
+        assert (backend.launches, fast.stats().wrong_guesses) == (4, 1)
+        assert backend.current_device() == 0
 
 
 @pytest.fixture(params=["devabs", "torch"])

@@ -123,7 +123,7 @@ class Loaded:
         call.graphs, token = 1, current_call.set(call)
         try:
             if guess := speculation.guess:
-                guess.launch(call)
+                guess.launch(call, devices.chosen_backend.get())
             if call.guess and (guessed := call.guess.results(call, arguments)) is not None:
                 return guessed
             results = self._run(arguments, self._session)

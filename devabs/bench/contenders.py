@@ -82,7 +82,7 @@ def contenders(
         yield ours("no guess", speculate=False)
         yield ours("no own kernels", own_kernels=False)
         yield ours("no timing", streams=get_backend(config.device.type).auto_streams(True))
-        for name, wrapper in (("no early start", _NoEarlyStart), ("no tails", _NoTails)):
+        for name, wrapper in {"no early start": _NoEarlyStart, "no tails": _NoTails, "unbound": _Unbound}.items():
             plugin = devabs.register(wrapper, wraps=config.device.type)
             yield ours(name)  # it is warmed and captured before the next is asked for
             devabs.unregister(plugin)
@@ -104,6 +104,13 @@ class _NoTails:
     def own_kernel(self, operator: str) -> Generator[None, object, object]:
         kernel = yield
         return None if operator.endswith("with tail") else kernel
+
+
+class _Unbound:
+    @devabs.hookimpl(wrapper=True)
+    def bind_replay(self) -> Generator[None, object, object]:
+        yield
+        return None
 
 
 def _aot_inductor(model: torch.nn.Module, inputs: Inputs, options: dict[str, bool], beside: Path) -> Any:

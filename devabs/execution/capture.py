@@ -88,6 +88,7 @@ class Capture:
         self._buffers: dict[int, torch.Tensor] = {}
         self._job = job  # its kernels and constants must outlive the graph, which a guess launches unasked
         self._own_bytes = 0
+        self.bound: Callable[[Any, list[int]], bool] | None = None
         self._homes: list[list[Capture]] = []
 
         def record() -> None:
@@ -131,28 +132,47 @@ class Capture:
         self._copy_in(self._targets, inputs)
         self._ops.replay(self._graph, stream)
 
-    def start_early(self, inputs: list[torch.Tensor], call: object, others: Sequence[Any]) -> bool:
+    def prepare_for_guesses(self) -> None:
+        """Take the backend's quicker way to launch. It copies bytes, so it needs a guess's check of the layouts."""
+        if not self._ops.replay_is_wrapped and all(t.device.index in (None, self._index) for t in self._targets):
+            self.bound = self._ops.bind_replay(self._graph, self._targets, self._index)
+
+    def start_early(self, inputs: list[torch.Tensor], addresses: list[int], others: Sequence[Any]) -> bool:
         """Launch the graph on a guess, behind the other streams, if the current one is where it last ran."""
+        ops, lane = self._ops, self.lane
+        if lane.loans and not lane.allows(self):
+            return False
+        if self.bound and not ops.replay_is_wrapped:
+            if (others and not self._wait_for(others)) or not self.bound(lane.stream, addresses):
+                return False
+        elif self._wait_for(others):
+            self._start_unbound(inputs, lane.stream)
+        else:
+            return False
+        if ops.queues_on_host:  # the host must not run on beside it, since the call may come to free its inputs
+            ops.drain(lane.stream, self._index)
+        return True
+
+    def _wait_for(self, others: Sequence[Any]) -> bool:
+        """Queue the lane's stream behind the others, if it is current and nobody captures it."""
         ops, lane, index = self._ops, self.lane, self._index
         if ops.current_device() != index:
             return False
         stream = ops.current_stream(index)
         if (stream is not lane.stream and stream != lane.stream) or ops.is_capturing(stream):
             return False
-        if lane.loans and not lane.allows(self):
-            return False
         for other in others:
             ops.record_event(lane.joined, other)
             ops.wait_event(stream, lane.joined)
+        return True
+
+    def _start_unbound(self, inputs: list[torch.Tensor], stream: Any) -> None:
         if torch.is_grad_enabled():
             inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
-        if ops.queues_on_host:  # the host must not run on beside it, since the call may come to free its inputs
-            ops.launch(stream, lambda: self._start(inputs, stream))
-            ops.drain(stream, index)
+        if self._ops.queues_on_host:
+            self._ops.launch(stream, lambda: self._start(inputs, stream))
         else:
             self._start(inputs, stream)
-        lane.started = call
-        return True
 
     def finish_early(self, args: list[Any], others: Sequence[Any]) -> list[Any]:
         """Return the results of the early launch. Its stream is still current, and holds no queued host work."""

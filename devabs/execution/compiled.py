@@ -80,37 +80,42 @@ class CompiledFunction:
         if torch.compiler.is_dynamo_compiling():
             return self._fn(*args, **kwargs)
         session, device = self._session, self._device
-        if not session.calls:
-            for kind, reason in list(self._notes):
-                session.fall_back(kind, reason)
-        if device is not None:
-            ops, index = device
-            callers = ops.current_device()
-            index = callers if index is None else index
-            first = args[0] if args else next(iter(kwargs.values()), None)
-            where = first.device if isinstance(first, torch.Tensor) else None
-            if where is None or self._accepted != (where, index):
-                self._check_devices(ops, index, args, kwargs)
-                self._accepted = (where, index) if where and _is_on(where, ops, index) else None
-            if index != callers:  # a guard would cost more than all of this
-                ops.set_device(index)
-            backend_token = devices.chosen_backend.set(ops)
-        call = Call(id(sys._getframe()), args, kwargs) if session.options.speculate else None
-        session_token, call_token, runs = current_session.set(session), current_call.set(call), session.runs
+        call = guess = backend_token = session_token = call_token = None
         confirmed = False
         try:
-            if call and (guess := session.speculation.guess):
-                guess.launch(call)
+            if session.options.speculate:
+                call, guess = Call(id(sys._getframe()), args, kwargs), session.speculation.guess
+                if guess and guess.goes_first:  # the device is idle until then
+                    guess.launch(call, device[0] if device else devices.chosen_backend.get())
+            if not session.calls:
+                for kind, reason in list(self._notes):
+                    session.fall_back(kind, reason)
+            if device is not None:
+                ops, index = device
+                callers = ops.current_device()
+                index = callers if index is None else index
+                first = args[0] if args else next(iter(kwargs.values()), None)
+                where = first.device if isinstance(first, torch.Tensor) else None
+                if where is None or self._accepted != (where, index):
+                    self._check_devices(ops, index, args, kwargs)
+                    self._accepted = (where, index) if where and _is_on(where, ops, index) else None
+                if index != callers:  # a guard would cost more than all of this
+                    ops.set_device(index)
+                backend_token = devices.chosen_backend.set(ops)
+            session_token, call_token, runs = current_session.set(session), current_call.set(call), session.runs
+            if call and guess and not call.guess:
+                guess.launch(call, devices.chosen_backend.get())
             result = self._run(*args, **kwargs)
         finally:
-            current_session.reset(session_token)
-            current_call.reset(call_token)
+            if session_token and call_token:
+                current_session.reset(session_token)
+                current_call.reset(call_token)
             if call:
                 confirmed = call.confirmed
                 if call.guess:
                     session.speculation.settle(call)
                 call.end()
-            if device is not None:
+            if backend_token:
                 devices.chosen_backend.reset(backend_token)
                 if ops.current_device() != callers:
                     ops.set_device(callers)

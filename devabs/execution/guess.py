@@ -40,6 +40,7 @@ class Guess:
         joins: Joins | None,
     ) -> None:
         self.joins = joins
+        self.goes_first = capture.bound is not None and not joins  # it then needs nothing that a call sets up
         self._capture, self._route, self._keys, self._lock = weakref.ref(capture), route, keys, lock
         self._backend = chosen_backend.get()
         self._has_layout = layout_check([args[position] for position in capture.staged])
@@ -49,24 +50,24 @@ class Guess:
         self._shortcut: _Shortcut | None = None
         self._may_shorten = not (self._sizes or joins)
 
-    def launch(self, call: Call) -> None:
-        inputs = []
+    def launch(self, call: Call, backend: object) -> None:
+        """``backend`` is the one that the call has chosen, or is about to."""
+        inputs, addresses = [], []
         for key in self._keys:
             try:
                 inputs.append(call.args[key] if type(key) is int else call.kwargs[key])  # type: ignore[index]
             except LookupError:  # it is spelled differently
                 return
-        if chosen_backend.get() is not self._backend or not self._has_layout(*inputs):
+        if backend is not self._backend or not self._has_layout(*inputs):
             return
         for tensor in inputs:
-            if not tensor.data_ptr():
-                return
-        if (others := self.joins.handles() if self.joins else ()) is None:
+            addresses.append(tensor.data_ptr())
+        if 0 in addresses or (others := self.joins.handles() if self.joins else ()) is None:
             return
         with self._lock:
-            if (capture := self._capture()) and self._is_readable():
-                if capture.start_early(inputs, call, others):
-                    call.guess, call.inputs, call.others = self, inputs, others
+            if (capture := self._capture()) and self._is_readable() and capture.start_early(inputs, addresses, others):
+                capture.lane.started = call
+                call.guess, call.inputs, call.others = self, inputs, others
 
     def results(self, call: Call, args: list[Any]) -> list[Any] | None:
         """Return the results of the launch, if it was what the call's first graph is now asked for."""

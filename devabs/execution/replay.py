@@ -15,7 +15,7 @@ from devabs.execution.outputs import NotReplayable, why_not_rebuilt
 from devabs.execution.placement import MAX_CAPTURES, Placement, overlaps_a_written
 from devabs.execution.report import Kind
 from devabs.execution.session import Session
-from devabs.execution.speculation import current_call
+from devabs.execution.speculation import Call, current_call
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
 
@@ -28,6 +28,11 @@ def _key_of(value: Any) -> object:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride()
     return value.hex() if isinstance(value, float) else value  # 0.0 equals -0.0, and NaN nothing
+
+
+def _may_be_guessed(job: Job) -> Call | None:
+    """The call under way, if later ones could launch this job ahead of their guards."""
+    return call if job.harmless and (call := current_call.get()) and call.graphs == 1 else None
 
 
 class _Shape:
@@ -130,6 +135,8 @@ class Replayer:
             capture = Capture(
                 job, args, pinned, staged, self._ops, self._index, lane, job.lendable() if lends else frozenset()
             )
+            if _may_be_guessed(job):
+                capture.prepare_for_guesses()
         except UsageError:
             raise
         except Exception as error:
@@ -150,7 +157,7 @@ class Replayer:
         return capture
 
     def _replay(self, job: Job, capture: Capture, args: list[Any], stream: Any, session: Session) -> list[Any] | Tasks:
-        if job.harmless and (call := current_call.get()) and call.graphs == 1:
+        if call := _may_be_guessed(job):
             call.replayed = capture, args
         capture.lane.started = None
         if capture.lendable and (loan := current_loan()):

@@ -43,6 +43,9 @@ def still_there(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
     storages, fields = [tensor.untyped_storage() for tensor in tensors], _fields()
     read = _Words(storages, (fields.data, fields.size)) if storages and fields else _asking(storages)
     then = read()
+    if isinstance(read, _Words) and (library := native.loaded()):
+        pairs = numpy.stack([read.places, numpy.frombuffer(read(), numpy.int64)], axis=1)
+        return library.devabs_comparing((pairs.tobytes(), read))
     return lambda: read() == then
 
 
@@ -51,7 +54,7 @@ class _Words:
 
     def __init__(self, storages: Sequence[torch.UntypedStorage], fields: Sequence[int]) -> None:
         self._held = list(map(StorageWeakRef, storages))
-        places = numpy.array([storage._cdata + field for storage in storages for field in fields])
+        self.places = places = numpy.array([storage._cdata + field for storage in storages for field in fields])
         self._words = (places - places.min()) // _WORD
         between = (ctypes.c_uint64 * (int(self._words.max()) + 1)).from_address(int(places.min()))
         self._take = numpy.frombuffer(memoryview(between), numpy.uint64).take

@@ -216,3 +216,21 @@ extern "C" PyObject* devabs_addresses(PyObject* values, PyObject* plan) {
   }
   return result;
 }
+
+// Returns a function that says whether each address holds its word. `plan` starts with bytes of such pairs, and the
+// rest of it keeps the addresses valid.
+extern "C" PyObject* devabs_comparing(PyObject* plan) {
+  static PyMethodDef compare = {
+      "compare",
+      [](PyObject* held, PyObject*) {
+        PyObject* pairs = PyTuple_GET_ITEM(held, 0);
+        auto pair = reinterpret_cast<const uint64_t*>(PyBytes_AS_STRING(pairs));
+        uint64_t changed = 0;
+        for (auto end = pair + PyBytes_GET_SIZE(pairs) / sizeof *pair; pair < end; pair += 2) {
+          changed |= *reinterpret_cast<const uint64_t*>(pair[0]) ^ pair[1];
+        }
+        return PyBool_FromLong(!changed);
+      },
+      METH_NOARGS};
+  return PyCFunction_New(&compare, plan);
+}

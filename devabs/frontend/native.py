@@ -6,13 +6,12 @@ import logging
 import struct
 import sys
 import sysconfig
-import threading
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from devabs.building import shared_library
+from devabs.building import in_background, shared_library
 
 _OBJECT = ctypes.py_object
 _SIGNATURES: dict[str, list[Any]] = {
@@ -21,19 +20,18 @@ _SIGNATURES: dict[str, list[Any]] = {
     "snapshot": [_OBJECT] * 2,
     "is_as": [_OBJECT] * 2,
     "addresses": [_OBJECT] * 2,
+    "comparing": [_OBJECT],
 }
 
 
-@functools.cache
-def start_building() -> threading.Thread:
+def start_building() -> None:
     """Let the compiler work while Dynamo traces."""
-    (builder := threading.Thread(target=_library, name="devabs build")).start()
-    return builder
+    in_background(_library)
 
 
 def native() -> ctypes.PyDLL | None:
     """The library, which this builds if need be."""
-    start_building().join()
+    in_background(_library).join()
     return _library()
 
 

@@ -39,6 +39,7 @@ CAPABILITIES = {
     "record_stream": ("record_stream",),
     "native": ("native_types",),
     "capture": ("capture", "replay", "is_capturing"),
+    "bound_replay": ("bind_replay",),
     "own_kernels": ("own_kernel",),
     "early_start": ("kernel_prologue", "start_early"),
     "native_abi": ("abi_table",),

@@ -32,6 +32,7 @@ class DeviceOpOverrides:
         wrapping = [marked_hooks(plugin)[1] for plugin in (self.plugin, *wrappers)]
         wrapped = {name for hooks in wrapping for name in hooks}
         self.streams_are_wrapped = bool(wrapped & STREAM_HOOKS)
+        self.replay_is_wrapped = self.streams_are_wrapped or bool(wrapped.intersection(CAPABILITIES["capture"]))
         # The backend's own text would go round a wrapped hook; the default text calls it.
         bypassing = {f"codegen_{name}" for name in wrapped}
         for name, spec in SPECS.items():

@@ -223,6 +223,20 @@ def replay(ops: Ops, graph: Any, stream: Any) -> None:
 
 
 @hookspec
+def bind_replay(ops: Ops, graph: Any, targets: Sequence[Any], index: int) -> Callable[[Any, list[int]], bool] | None:
+    """Return a quicker way to fill a graph's inputs and replay it, or None to leave that to ``copy_`` and ``replay``.
+
+    ``targets`` are those inputs: dense tensors on the device. The function takes a stream and an address for each.
+    If the device and that stream are current, and the stream is not being captured, it queues a copy of each target's
+    bytes from its address, then one run of the graph, and returns True. Otherwise it does nothing, and returns False.
+
+    devabs asks at most once for a graph, and only for one that draws no random numbers. It holds the graph as long as
+    the function, and does not call that while a plugin wraps a hook for streams or of the ``capture`` capability.
+    """
+    return None
+
+
+@hookspec
 def is_capturing(ops: Ops, stream: Any) -> bool:
     """Say whether the stream, which is the current one, is being captured by anyone."""
     return False

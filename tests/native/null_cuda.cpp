@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <elf.h>
 
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <fstream>
@@ -11,6 +12,7 @@
 #include <map>
 #include <mutex>
 #include <utility>
+#include <span>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -33,6 +35,12 @@ struct Event {
 struct Launch {  // CUlaunchConfig
   U grid[3], block[3], shared;
   Handle stream;
+};
+using Copies = std::array<std::array<uint64_t, 3>, 8>;  // the parameter of gather.ptx
+struct Gather {  // CUDA_KERNEL_NODE_PARAMS
+  Kernel* kernel;
+  U grid[3], block[3], shared;
+  Copies** parameters;
 };
 
 std::recursive_mutex mutex;
@@ -173,24 +181,34 @@ BOTH(StreamEndCapture, (Handle stream, Graph** graph) {
   *graph = capturing.at(stream);
   return std::erase_if(capturing, [&](auto entry) { return entry.second == *graph; }), 0;
 })
-BOTH(GraphInstantiateWithFlags, (Graph** made, Graph* graph) { return give(made, graph); })
+BOTH(GraphInstantiateWithFlags, (Graph** made, Graph* graph) { return give(made, new Graph(*graph)); })
 BOTH(GraphLaunch, (Graph* graph, Handle stream) {
   std::lock_guard lock(mutex);
   if (logging) for (Work& work : *graph) work();
   return note(stream, "graph");
 })
 API cudaGraphGetNodes(Graph* graph, void*, size_t* count) { return give(count, graph->size()); }
+API cuGraphGetRootNodes(Graph*, void*, size_t* count) { return give(count, 0); }
+API cuGraphAddKernelNode_v2(Copies** node, Graph* graph, void*, size_t, Gather* how) {
+  graph->insert(graph->begin(), [copies = *node = new Copies(**how->parameters), count = how->grid[1]] {
+    for (auto [from, to, size] : std::span(copies->data(), count)) note(0, "gather", (void*)to, (void*)from, size);
+  });
+  return 0;
+}
+API cuGraphExecKernelNodeSetParams_v2(Graph*, Copies* node, Gather* how) { return give(node, **how->parameters); }
 BOTH(GraphDestroy, () { return 0; }) BOTH(GraphExecDestroy, () { return 0; })
 IGNORED(cuStreamUpdateCaptureDependencies_v2)
 
 // Triton's kernels, whose parameters are read from their binaries
 API cuModuleLoadData(std::string** module, const Elf64_Ehdr* image) {
+  if (memcmp(image, ELFMAG, SELFMAG)) return give(module, nullptr);  // PTX
   return give(module, new std::string((const char*)image, elf_size(image)));
 }
 API cuModuleLoad(std::string** module, const char* path) {
   return give(module, new std::string((std::ostringstream() << std::ifstream(path).rdbuf()).str()));
 }
 API cuModuleGetFunction(Kernel** made, std::string* module, const char* name) {
+  if (!module) return give(made, new Kernel{name, {}, device});
   const char* image = module->data();
   auto* elf = (const Elf64_Ehdr*)image;
   auto* sections = (const Elf64_Shdr*)(image + elf->e_shoff);

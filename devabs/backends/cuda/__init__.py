@@ -1,7 +1,9 @@
 """NVIDIA GPUs."""
 
 import contextlib
+import ctypes
 import functools
+import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,7 +11,7 @@ from typing import Any
 
 import torch
 
-from devabs.backends.cuda import driver, graphs
+from devabs.backends.cuda import driver, fed_graphs, graphs, workspaces
 from devabs.backends.torch_device import TorchDeviceBackend, segment_bytes
 from devabs.overrides import BackendInfo, BackendUnavailable, hookimpl
 
@@ -110,6 +112,14 @@ class CudaBackend(TorchDeviceBackend):
         graph.replay()
 
     @hookimpl
+    def bind_replay(self, graph: Any, targets: Sequence[torch.Tensor], index: int) -> Callable[..., bool] | None:
+        try:
+            return fed_graphs.fed(ctypes.c_void_p(graph.raw_cuda_graph()), targets, index)
+        except RuntimeError as error:  # a graph that allocates, as under cudaMallocAsync, can have one executable only
+            logging.getLogger("devabs").warning("a graph's inputs will be copied by launches of their own: %s", error)
+            return None
+
+    @hookimpl
     def is_capturing(self) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()
 
@@ -133,6 +143,7 @@ class CudaBackend(TorchDeviceBackend):
 
     @hookimpl
     def kernel_prologue(self, index: int) -> str:
+        workspaces.start_building()  # this is the first that a backend hears of a compile
         return "tl.extra.cuda.gdc_wait()\ntl.extra.cuda.gdc_launch_dependents()" if _is_hopper(index) else ""
 
     @hookimpl

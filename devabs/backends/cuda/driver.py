@@ -19,6 +19,17 @@ _MAX_DYNAMIC_SHARED = 8
 _STATIC_SHARED = 48 << 10  # bytes; more must be asked for
 
 
+class KernelNode(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared", ctypes.c_uint),
+        ("parameters", ctypes.POINTER(c_void_p)),
+        ("unused", c_void_p * 3),
+    )
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -26,9 +37,19 @@ def _library() -> ctypes.CDLL:
 
 def _call(name: str, *args: Any) -> None:
     if status := getattr(_library(), name)(*args):
-        text = c_char_p()
-        _library().cuGetErrorString(status, byref(text))
-        raise RuntimeError(f"{name}: {(text.value or b'unknown error').decode()} ({status})")
+        raise error(name, status)
+
+
+def error(name: str, status: int) -> RuntimeError:
+    text = c_char_p()
+    _library().cuGetErrorString(status, byref(text))
+    return RuntimeError(f"{name}: {(text.value or b'unknown error').decode()} ({status})")
+
+
+def prepared(name: str, *args: Any) -> functools.partial[int]:
+    """A call that returns its status, and reads its arguments anew each time. Structures go by address."""
+    passed = (byref(value) if isinstance(value, ctypes.Structure) else value for value in args)
+    return functools.partial(getattr(_library(), name), *passed)
 
 
 @contextlib.contextmanager
@@ -38,18 +59,25 @@ def bound_to(index: int) -> Iterator[None]:
         yield
 
 
+def load_function(image: bytes, name: str) -> int:
+    """Load a binary or PTX text in the current context, for good."""
+    module, function = c_void_p(), c_void_p()
+    _call("cuModuleLoadData", byref(module), image)
+    _call("cuModuleGetFunction", byref(function), module, name.encode())
+    return function.value or 0
+
+
 def load_kernel(image: bytes, name: str, sizes: Sequence[int], shared: int) -> tuple[int, int]:
     """Return the address of ``cuLaunchKernel``, and the kernel's handle in the current context."""
-    module, function, offset, size, taken = c_void_p(), c_void_p(), ctypes.c_size_t(), ctypes.c_size_t(), list[int]()
+    offset, size, taken = ctypes.c_size_t(), ctypes.c_size_t(), list[int]()
     try:
-        _call("cuModuleLoadData", byref(module), image)
-        _call("cuModuleGetFunction", byref(function), module, name.encode())
+        function = c_void_p(load_function(image, name))
         if shared > _STATIC_SHARED:
             _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared)
         while not _library().cuFuncGetParamInfo(function, ctypes.c_size_t(len(taken)), byref(offset), byref(size)):
             taken.append(size.value)
-    except (RuntimeError, AttributeError) as error:
-        raise OSError(f"the driver cannot load {name}: {error}") from error
+    except (RuntimeError, AttributeError) as cause:
+        raise OSError(f"the driver cannot load {name}: {cause}") from cause
     if taken != list(sizes):
         raise OSError(f"{name} takes parameters of {taken} bytes, not {list(sizes)}")
     return ctypes.cast(_library().cuLaunchKernel, c_void_p).value or 0, function.value or 0
@@ -67,14 +95,30 @@ def begin_capture(stream: int) -> None:
 
 
 def end_capture(stream: int) -> c_void_p:
-    """End a capture and return its executable graph."""
-    graph, executable = c_void_p(), c_void_p()
-    _call("cuStreamEndCapture", c_void_p(stream), byref(graph))
-    try:
-        _call("cuGraphInstantiateWithFlags", byref(executable), graph, c_ulonglong(0))
-    finally:
-        _call("cuGraphDestroy", graph)
+    _call("cuStreamEndCapture", c_void_p(stream), byref(graph := c_void_p()))
+    return graph
+
+
+def put_first(graph: c_void_p, launches: Sequence[KernelNode]) -> list[c_void_p]:
+    """Add kernels that all of the graph's work waits for, and return their nodes."""
+    count, nodes = ctypes.c_size_t(), [c_void_p() for _ in launches]
+    _call("cuGraphGetRootNodes", graph, None, byref(count))
+    if roots := (c_void_p * count.value)():
+        _call("cuGraphGetRootNodes", graph, roots, byref(count))
+    for node, kernel in zip(nodes, launches):
+        _call("cuGraphAddKernelNode_v2", byref(node), graph, None, ctypes.c_size_t(0), byref(kernel))
+        for root in roots:
+            _call("cuGraphAddDependencies", graph, byref(node), byref(c_void_p(root)), ctypes.c_size_t(1))
+    return nodes
+
+
+def instantiate(graph: c_void_p) -> c_void_p:
+    _call("cuGraphInstantiateWithFlags", byref(executable := c_void_p()), graph, c_ulonglong(0))
     return executable
+
+
+def destroy_graph(graph: c_void_p) -> None:
+    _call("cuGraphDestroy", graph)
 
 
 def has_edge_data() -> bool:

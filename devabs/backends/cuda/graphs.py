@@ -42,10 +42,17 @@ class DriverGraph:
 
     def capture_end(self) -> None:
         try:
-            self._executable = driver.end_capture(self._stream())
+            self._graph = driver.end_capture(self._stream())
         finally:
             torch._C._cuda_endAllocateToPool(self._pool.index, self._pool.id)
             torch._C._cuda_releasePool(self._pool.index, self._pool.id)
+        weakref.finalize(self, driver.destroy_graph, self._graph).atexit = False
+
+    def raw_cuda_graph(self) -> int | None:
+        return self._graph.value
+
+    def instantiate(self) -> None:
+        self._executable = driver.instantiate(self._graph)
         weakref.finalize(self, driver.destroy, self._executable).atexit = False
 
     def replay(self) -> None:
@@ -68,9 +75,12 @@ def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool
     workspaces.forget(streams)
     try:
         if USE_TORCH_GRAPH:
-            graph = torch.cuda.CUDAGraph()
+            graph = torch.cuda.CUDAGraph(keep_graph=True)
             pool.holder = pool.holder or graph
-            return capture_with(graph, torch.cuda, fn, streams, pool=pool.id, capture_error_mode="thread_local")
-        return capture_with(DriverGraph(pool), torch.cuda, fn, streams)
+            capture_with(graph, torch.cuda, fn, streams, pool=pool.id, capture_error_mode="thread_local")
+        else:
+            graph = capture_with(DriverGraph(pool), torch.cuda, fn, streams)
+        graph.instantiate()
+        return graph
     finally:
         workspaces.forget(streams)

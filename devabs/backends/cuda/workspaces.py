@@ -11,14 +11,19 @@ from pathlib import Path
 
 import torch
 
-from devabs.building import shared_library
+from devabs.building import in_background, shared_library
 
 _TORCH = Path(torch.__file__).parent
 _FOR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
 _TABLES = ("_ZN2at4cuda33cublas_handle_stream_to_workspaceEv", "_ZN2at4cuda35cublaslt_handle_stream_to_workspaceEv")
 
 
+def start_building() -> None:
+    in_background(_forget_one)
+
+
 def forget(streams: Sequence[torch.cuda.Stream]) -> None:
+    in_background(_forget_one).join()
     for stream in streams:
         _forget_one()(ctypes.c_void_p(stream.cuda_stream))
 

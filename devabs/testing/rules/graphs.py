@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from devabs.testing.probe import Probe
 from devabs.testing.rules.rule import expect, rule
 
@@ -38,6 +40,47 @@ def each_replay_runs_the_work(p: Probe) -> None:
         want += 2 * p.produce(stream, source)
         _replay(p, graph, stream)
         expect(total.item() == want, f"replay {count} was stale, early or repeated: {total.item()}, not {want}")
+
+
+@rule("bind_replay", needs="capture bound_replay")
+def a_bound_replay_copies_and_then_runs(p: Probe) -> None:
+    """Each run reads all bytes at its own addresses, aligned or not, in stream order. A plain replay copies nothing."""
+    sizes, stream, value = [1, 16, 23, 4096, 5_000_003, *range(2, 9)], p.stream(), p.cell()
+    targets = [torch.zeros(size, dtype=torch.uint8, device=p.place()) for size in sizes]
+    total, sources = torch.zeros(sum(sizes), device=p.place()), torch.randint(50, (3, sum(sizes)), dtype=torch.uint8)
+    graph, _pool = _captured(p, lambda: total.mul_(2).add_(torch.cat(targets)))
+    if (bound := p.ops.bind_replay(graph, targets, 0)) is None:
+        return
+    rows, want = sources.to(p.place(), copy=True), torch.zeros(sum(sizes))
+    calls = [[part.clone() for part in rows[0].split(sizes)], rows[1].split(sizes), rows[2].split(sizes)]
+    p.ops.synchronize_device(0)
+    for source, parts in zip(sources, calls):  # all three are in flight together
+        source[0] = p.produce(stream, value) % 100
+        p.queue(stream, lambda first=parts[0]: first.copy_(value % 100))  # type: ignore[misc]
+        with p.on(stream):
+            expect(bound(stream, [part.data_ptr() for part in parts]) is True, "it refused the current stream")
+        want = 2 * want + source
+    _replay(p, graph, stream)
+    expect(torch.equal(total.cpu(), 2 * want + sources[-1]), "a run had stale, early or partly copied inputs")
+
+
+@rule("bind_replay", needs="capture bound_replay")
+def a_bound_replay_refuses_another_stream_and_a_capture(p: Probe) -> None:
+    """It returns False and queues nothing, unless its stream is current and is not being captured."""
+    target, total, source, stream, answers = p.cell(), p.cell(), p.cell().fill_(3), p.ops.side_stream(0), []
+    graph, pool = _captured(p, lambda: total.add_(target + 1))
+    if (bound := p.ops.bind_replay(graph, [target], 0)) is None:
+        return
+
+    def record() -> None:
+        p.queue(stream, lambda: source.add_(0))
+        answers.append(bound(stream, [source.data_ptr()]))
+
+    answers.append(bound(stream, [source.data_ptr()]))
+    _replay(p, p.ops.capture(record, [stream], 0, pool), p.ops.current_stream(0))
+    p.ops.synchronize_device(0)
+    expect(answers == [False, False], f"beside another stream and in a capture it gave {answers}")
+    expect((target.item(), total.item()) == (0, 0), "it queued work")
 
 
 @rule("capture", needs="capture")
