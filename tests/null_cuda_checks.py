@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from triton_kernels_for_tests import scale, scale_tuned
 
 import devabs
+from devabs.backends.cuda import driver
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("inference")]
 torch.backends.cudnn.enabled = False  # the null devices have none
@@ -267,3 +268,13 @@ def test_a_guess_is_one_launch_that_copies_this_calls_inputs():
         assert sorted(line[2:] for line in found[:11]) == sorted([f"given{n}", "16"] for n in range(11))
         assert [line[0] for line in found[:11] + found[12:]] == ["gather"] * 11 + ["graph", "copy", "record"]
         assert fast.stats().right_guesses > number
+
+
+def test_a_guess_copies_apart_and_says_so_where_the_driver_refuses_that(monkeypatch, caplog):
+    def refuse(*_):
+        raise driver.error("cuGraphAddKernelNode_v2", 801)
+
+    monkeypatch.setattr(driver, "put_first", refuse)
+    found = flow(fast := devabs.compile(lambda x: x.sin()), [zeros(4)])
+    assert found[0].split()[1] == "copy" and "given0" in found[0] and fast.stats().right_guesses
+    assert "launches of their own: cuGraphAddKernelNode_v2" in caplog.text

@@ -84,6 +84,7 @@ def test_autotuned_products_that_share_their_inputs_side_by_side(choice, depth):
         return (h @ w).relu() + 1, (h + 1) @ w - (x * 2) @ w, h @ (w + 1)
 
     options = {"max_autotune": True, "test_configs.autotune_choice_name_regex": choice}
+    options["prologue_fusion"] = False  # with it, torch 2.11's Inductor raises CantSplit under some timings
     fast = devabs.compile(fn, fullgraph=True, streams=3, options=options)
     for _ in range(10):
         inputs = ints(8, depth, device="cuda"), ints(depth, 8, device="cuda")
