@@ -160,6 +160,25 @@ def test_a_guess_copies_its_inputs_inside_its_graph(through_torch, monkeypatch):
     assert names.count("gather") == 1 and names.count("cudaMemcpyAsync") == 1  # that of the result
 
 
+def test_the_drivers_allocator_means_no_replay():
+    code = """
+import os
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+import torch, devabs
+weight = torch.ones(8, 8, device="cuda", requires_grad=True)
+def fn(x):
+    return (x @ weight).relu() + x @ weight.T
+fast = devabs.compile(fn)
+for call in range(6):
+    x = torch.full((4, 8), float(call + 1), device="cuda")
+    assert torch.equal(*(torch.autograd.grad(run(x).square().sum(), weight)[0] for run in (fast, fn)))
+assert not fast.stats().replays and "chose cudaMallocAsync" in str(fast.stats().fallbacks)
+assert "chose cudaMallocAsync" in str(devabs.explain(fn, x).fallbacks)
+print("agrees")
+"""
+    assert "agrees" in run_python(code)
+
+
 def test_streams_and_events_are_one_world_with_torchs():
     ours, theirs, generic = devabs.Stream(priority=-1), torch.cuda.Stream(), torch.Stream("cuda")
     with torch.cuda.stream(ours):

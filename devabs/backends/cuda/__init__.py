@@ -115,7 +115,7 @@ class CudaBackend(TorchDeviceBackend):
     def bind_replay(self, graph: Any, targets: Sequence[torch.Tensor], index: int) -> Callable[..., bool] | None:
         try:
             return fed_graphs.fed(ctypes.c_void_p(graph.raw_cuda_graph()), targets, index)
-        except RuntimeError as error:  # a graph that allocates, as under cudaMallocAsync, can have one executable only
+        except RuntimeError as error:  # say, a library allocated inside the graph, which then has one executable only
             logging.getLogger("devabs").warning("a graph's inputs will be copied by launches of their own: %s", error)
             return None
 

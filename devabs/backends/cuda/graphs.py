@@ -71,6 +71,9 @@ def start_early(stream: int) -> Iterator[None]:
 
 
 def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool: Pool) -> Any:
+    if (allocator := torch.cuda.get_allocator_backend()) == "cudaMallocAsync":
+        # Its graphs own their memory, and freeing a tensor of one that has not run aborts the process.
+        raise NotImplementedError(f"replay needs torch's own allocator, and PYTORCH_CUDA_ALLOC_CONF chose {allocator}")
     # cuBLAS workspaces must land in the graph's own pool, or whoever clears them frees memory under the graph.
     workspaces.forget(streams)
     try:
