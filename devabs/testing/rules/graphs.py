@@ -42,7 +42,7 @@ def each_replay_runs_the_work(p: Probe) -> None:
         expect(total.item() == want, f"replay {count} was stale, early or repeated: {total.item()}, not {want}")
 
 
-@rule("bind_replay", needs="capture bound_replay")
+@rule("bind_replay", needs="bound_replay capture")
 def a_bound_replay_copies_and_then_runs(p: Probe) -> None:
     """Each run reads all bytes at its own addresses, aligned or not, in stream order. A plain replay copies nothing."""
     sizes, stream, value = [1, 16, 23, 4096, 5_000_003, *range(2, 9)], p.stream(), p.cell()
@@ -64,7 +64,7 @@ def a_bound_replay_copies_and_then_runs(p: Probe) -> None:
     expect(torch.equal(total.cpu(), 2 * want + sources[-1]), "a run had stale, early or partly copied inputs")
 
 
-@rule("bind_replay", needs="capture bound_replay")
+@rule("bind_replay", needs="bound_replay capture")
 def a_bound_replay_refuses_another_stream_and_a_capture(p: Probe) -> None:
     """It returns False and queues nothing, unless its stream is current and is not being captured."""
     target, total, source, stream, answers = p.cell(), p.cell(), p.cell().fill_(3), p.ops.side_stream(0), []
