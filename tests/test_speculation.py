@@ -51,6 +51,29 @@ def test_it_has_an_off_switch(model):
     assert (fast.stats().replays, fast.stats().right_guesses) == (5, 0)
 
 
+@pytest.mark.parametrize("speculate", [True, False])
+def test_a_loaded_export_has_one_too(speculate, model, place, tmp_path):
+    devabs.export(model, (ints(4, 8, device=place),), tmp_path / "pair", kwargs={"y": ints(4, 8, device=place)})
+    agrees(loaded := devabs.load(tmp_path / "pair", speculate=speculate), model, 6)
+    assert loaded.stats().replays == 5 and bool(loaded.stats().right_guesses) == speculate
+
+
+@pytest.mark.parametrize("speculate", [True, False])
+def test_an_export_that_an_operator_calls_is_not_taken_for_the_callers_graph(speculate, place, tmp_path):
+    devabs.export(lambda x: x * 2, (ints(8, device=place),), tmp_path / "double")
+    loaded = devabs.load(tmp_path / "double", speculate=speculate)
+
+    @torch.library.custom_op("speculation::exported", mutates_args=())
+    def exported(x: torch.Tensor) -> torch.Tensor:
+        return loaded(x)
+
+    exported.register_fake(torch.empty_like)
+    fast = devabs.compile(lambda x: exported(x) + 1, replay=False)
+    for _ in range(8):
+        same(fast(x := ints(8, device=place)), x * 2 + 1)
+    assert loaded.stats().replays == 7 and fast.stats().right_guesses == fast.stats().wrong_guesses == 0
+
+
 @pytest.mark.parametrize(
     ("change", "wrong"),
     [

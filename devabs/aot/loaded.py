@@ -1,5 +1,6 @@
 """What ``devabs.load`` returns."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def load_file(path: object, device: devices.DeviceLike, options: Options) -> "Lo
         )
     with torch.inference_mode(False):
         weights = stored.weights(devices.name_of(ops, index).torch_device)
-    return Loaded(stored.contents, weights, ops, index, Options(stored.contents.streams, options.replay))
+    return Loaded(stored.contents, weights, ops, index, dataclasses.replace(options, streams=stored.contents.streams))
 
 
 def _namespace(contents: Contents, ops: DeviceOpOverrides, index: int) -> dict[str, Any]:
@@ -110,12 +111,19 @@ class Loaded:
         for position, number in self._from_inputs:
             arguments[position] = inputs[number]
         with plain_modes():
-            results = self._guessing(inputs, arguments) if self._may_guess else self._run(arguments, self._session)
+            results = self._guessing(inputs, arguments) if self._may_guess else self._without_guess(arguments)
         for number in self._written:
             if number < len(inputs):
                 torch.autograd.graph.increment_version(inputs[number])
         self._session.calls += 1
         return structure.filled(contents.returned, [*inputs, *self._weights, *results])
+
+    def _without_guess(self, arguments: list[Any]) -> Sequence[Any]:
+        token = current_call.set(None)  # or a compiled function whose operator calls us takes our graph for its own
+        try:
+            return self._run(arguments, self._session)
+        finally:
+            current_call.reset(token)
 
     def _guessing(self, inputs: list[torch.Tensor], arguments: list[Any]) -> Sequence[Any]:
         """Launch first, and see where the weights are while the device works."""
