@@ -68,6 +68,29 @@ def test_capturing_leaves_the_workspace_of_a_users_graph_alone():
     same(y, model(x))
 
 
+def test_auto_adds_fewer_streams_where_each_needs_much_memory():
+    def fn(*blocks):
+        return [block.cummax(1).values[:, -1] + 1 for block in blocks]
+
+    blocks, held = [ints(1 << 14, 1, device="cuda") * ints(768, device="cuda") for _ in range(8)], {}
+    for streams in (1, "auto", 8):
+        fast = warm(devabs.compile(fn, streams=streams, replay="require"), *blocks)
+        held[streams] = fast.stats().bytes_held
+        same(fast(*blocks), fn(*blocks))
+    assert held[1] < held["auto"] < held[1] + (300 << 20) < held[8]
+
+
+def test_the_first_capture_frees_a_large_cache_and_later_ones_do_not():
+    def leaves_cached(rows):
+        torch.empty(300 << 20, dtype=torch.uint8, device="cuda")
+        warm(fast, ints(rows, 4, device="cuda"))
+        return any(s["total_size"] >= 300 << 20 and not s["allocated_size"] for s in torch.cuda.memory_snapshot())
+
+    scribble()
+    fast = devabs.compile(lambda x: x.sin(), replay="require", dynamic=True)
+    assert [leaves_cached(2), leaves_cached(3)] == [False, True] and fast.stats().captures == 2
+
+
 def test_a_call_inside_the_users_own_capture():
     model, x, graph = Branches().cuda(), ints(4, 16, device="cuda"), torch.cuda.CUDAGraph()
     fast = warm(devabs.compile(model), x)

@@ -43,6 +43,15 @@ def test_branches_replay_on_several_streams(fast, model, place):
     assert fast.stats().captures == 1 and fast.stats().bytes_held > 0
 
 
+def test_auto_keeps_a_librarys_products_to_four_streams(place):
+    def fn(x, weights):
+        return [x @ weight for weight in weights]
+
+    inputs = ints(8, 16, device=place), [ints(16, 16, device=place) for _ in range(8)]
+    auto, chosen = (devabs.explain(fn, *inputs, streams=streams, own_kernels=False) for streams in ("auto", 8))
+    assert auto.streams <= 4 and chosen.streams == 8
+
+
 def test_outputs_are_kept_across_calls(fast, model, place):
     inputs = [ints(4, 16, device=place) for _ in range(5)]
     same([fast(x) for x in inputs], [model(x) for x in inputs])

@@ -145,6 +145,7 @@ def _bind_piece(graph: Graph, session: Session, ops: DeviceOpOverrides, index: i
         lendable=functools.partial(graph.saved.lendable, graph.program, piece.program, ops.queues_on_host),
         gradients=graph.is_backward,
         tunes=branches and options.streams == "auto" and limits[1] > 1 and not ops.queues_on_host,
+        sparing=options.streams == "auto",
         in_cpp=in_cpp,
     )
     if piece.program.launches or is_whole:

@@ -9,6 +9,7 @@ from devabs.codegen.wrapper import emit_timed, emit_wrapper
 from devabs.execution import disk
 from devabs.execution.loader import load
 from devabs.frontend.launchers import shortened
+from devabs.frontend.operators import calls_blas
 from devabs.frontend.tensors import reinterpret
 from devabs.graph.memory import plan_memory
 from devabs.graph.plan import Allocate, Free, Keep, Plan, Record, Run, Wait
@@ -20,6 +21,7 @@ from devabs.overrides import DeviceOpOverrides
 Strategy = Literal["critical path", "program order", "long kernels in line", "one stream"]
 
 LONG = 40.0  # microseconds; a kernel that takes longer mostly fills the device
+_WITH_WORKSPACES = 4  # streams that a sparing plan lets multiply: a BLAS library takes a workspace for each
 _REUSE_WINDOW = 8  # launches; holding a dead buffer for longer would raise the peak
 _STEPS = {kind.__name__: kind for kind in (Run, Record, Wait, Allocate, Free, Keep)}
 
@@ -65,10 +67,13 @@ class Plans:
     def _key_of(self, *parts: object) -> str | None:
         return None if self._origin is None else disk.digest(self._key, *parts)
 
-    def wrapper(self, limit: int, captured: bool, strategy: Strategy = "program order") -> Wrapper:
+    def wrapper(
+        self, limit: int, captured: bool, strategy: Strategy = "program order", sparing: bool = False
+    ) -> Wrapper:
         limit, strategy = (1, "program order") if limit == 1 or strategy == "one stream" else (limit, strategy)
-        if (key := (self._ops.generation, limit, captured, strategy)) not in self._wrappers:
-            plan = self._plan(limit, captured, strategy)
+        sparing = sparing and limit > _WITH_WORKSPACES
+        if (key := (self._ops.generation, limit, captured, strategy, sparing)) not in self._wrappers:
+            plan = self._plan(limit, captured, strategy, sparing)
             source = emit_wrapper(plan, self._ops, captured)
             self._wrappers[key] = Wrapper(plan, source, self._load(source), plan.streams - 1)
         return self._wrappers[key]
@@ -80,15 +85,18 @@ class Plans:
     def _load(self, source: str, **extra: Any) -> Callable[..., Any]:
         return load(source, shortened(self.namespace), ops=self._ops, reinterpret_tensor=reinterpret, **extra)
 
-    def _plan(self, limit: int, captured: bool, strategy: Strategy) -> Plan:
+    def _plan(self, limit: int, captured: bool, strategy: Strategy, sparing: bool) -> Plan:
         costs = None if strategy == "program order" else self.measured("costs")
-        key = self._key_of(limit, captured, strategy, costs, self._ops.queues_on_host)
+        key = self._key_of(limit, captured, strategy, sparing, costs, self._ops.queues_on_host)
         if (stored := disk.load(key)) is not None:
             plan = Plan(self.program, tuple(_STEPS[kind](*fields) for kind, *fields in stored))
             verify(plan)
             return plan
-        in_line = {n for n, cost in enumerate(costs or ()) if cost >= LONG and strategy == "long kernels in line"}
-        plan = schedule(self.program, limit, costs, in_line)
+        launches = enumerate(self.program.launches if sparing else ())
+        confined = {n: _WITH_WORKSPACES for n, launch in launches if calls_blas(launch.name)}
+        if strategy == "long kernels in line":
+            confined |= {n: 1 for n, cost in enumerate(costs or ()) if cost >= LONG}
+        plan = schedule(self.program, limit, costs, confined)
         # Where the host runs ahead of queued launches, a buffer that is not reused lives to the end anyway.
         runs_ahead = self._ops.queues_on_host and (captured or plan.streams > 1)
         plan = plan_memory(plan, len(self.program.launches) if runs_ahead else _REUSE_WINDOW, captured)

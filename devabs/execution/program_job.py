@@ -32,11 +32,12 @@ class ProgramJob:
         lendable: Callable[[], frozenset[int]],
         gradients: bool,
         tunes: bool,
+        sparing: bool,
         in_cpp: Callable[[Wrapper, list[Any]], Wrapper] | None = None,
     ) -> None:
         program = plans.program
         self._plans, self._ops, self._index, self._aligned, self._tunes = plans, ops, index, aligned, tunes
-        self._direct_limit, self._replay_limit = limits
+        (self._direct_limit, self._replay_limit), self._sparing = limits, sparing
         self.lendable, self.gradients = lendable, gradients
         self.written, self.persistent, self.fixed = program.written_inputs(), persistent, frozenset[int]()
         self.harmless = is_whole and program.is_harmless()
@@ -55,7 +56,7 @@ class ProgramJob:
 
     @property
     def captured(self) -> Wrapper:
-        return self._plans.wrapper(self._replay_limit, True, self._strategy)
+        return self._plans.wrapper(self._replay_limit, True, self._strategy, self._sparing)
 
     @property
     def streams(self) -> int:
@@ -76,12 +77,10 @@ class ProgramJob:
         if not self._tunes or self._times or not self._can_time(args):
             return None
 
-        def candidates() -> dict[Strategy, float]:
-            streams = side_streams(self._ops, self._index, "capture", self._replay_limit)
-            return self._trials(args).candidates(self._replay_limit, streams, pool)
-
-        self._times = self._plans.measured(f"candidates on {self._replay_limit} streams", candidates)
-        self._strategy = tuning.fastest(self._times)
+        streams, measured = side_streams(self._ops, self._index, "capture", self._replay_limit), self._plans.measured
+        width = measured(f"affordable of {len(streams)} streams", lambda: self._trials(args).affordable(streams, pool))
+        times = measured(f"candidates on {width} streams", lambda: self._trials(args).candidates(streams[:width], pool))
+        self._replay_limit, self._times, self._strategy = width, times, tuning.fastest(times)
         return "it was timed, and is faster on one stream than on several" if self._strategy == "one stream" else None
 
     def _can_time(self, args: list[Any]) -> bool:
@@ -110,7 +109,8 @@ class ProgramJob:
         return self.call(self._plans.wrapper(1, False).call, args, ())
 
     def record(self, args: list[Any], streams: Sequence[Any]) -> Any:
-        wrapper = self.captured if len(streams) >= self.streams else self._plans.wrapper(len(streams), True)
+        fits = len(streams) >= self.streams
+        wrapper = self.captured if fits else self._plans.wrapper(len(streams), True, sparing=self._sparing)
         return self.call(wrapper.call, args, streams[1 : wrapper.sides + 1])
 
     def call(self, wrapper: Callable[..., Any], args: list[Any], streams: Sequence[Any]) -> Any:

@@ -14,6 +14,7 @@ from devabs.graph.program import Program
 from devabs.overrides import DeviceOpOverrides
 
 _MAX_COPIED = 256 << 20  # bytes of written inputs
+_FOR_STREAMS = 192 << 20  # bytes that more streams may add to a graph's memory, or a third of it if that is more
 _QUEUED = 24  # launches that are queued behind one delay
 _SHORTEST_DELAY, _LONGEST_DELAY = 0.004, 0.05  # seconds; a first run may take far longer, to compile
 _MARGIN = 0.98  # a later candidate must beat an earlier one by more than the noise
@@ -92,7 +93,26 @@ class Trials:
         nothing, *least = map(min, *runs)
         return [round(max(cost - nothing, 0.1), 1) for cost in least]
 
-    def candidates(self, limit: int, streams: Sequence[Any], pool: Any) -> dict[Strategy, float]:
+    def affordable(self, streams: Sequence[Any], pool: Any) -> int:
+        """How many of the streams to use. Each keeps memory of its own, and a pool gives none back.
+
+        So the plan is widened in steps, each as far as the cost of the streams so far allows.
+        """
+
+        def held(width: int) -> int:
+            self._recorded(self._plans.wrapper(width, True, "critical path", sparing=True), streams, pool)
+            return self._ops.pool_bytes(pool)
+
+        self._plans.measured("costs", self.costs)  # ahead of any capture, which may free what those runs leave cached
+        if not (alone := held(1)):
+            return len(streams)
+        allowed, width, wider = max(_FOR_STREAMS, alone // 3), 1, 2
+        while width < wider < len(streams):
+            width, each = wider, (held(wider) - alone) // (wider - 1)
+            wider = min(2 * width, len(streams), 1 + allowed // max(each, 1))
+        return max(width, wider)
+
+    def candidates(self, streams: Sequence[Any], pool: Any) -> dict[Strategy, float]:
         """Microseconds for a replay under each strategy that gives a plan of its own."""
         costs = self._plans.measured("costs", self.costs)
         strategies: list[Strategy] = ["critical path", "program order", "long kernels in line", "one stream"]
@@ -100,14 +120,17 @@ class Trials:
             strategies.remove("long kernels in line")
         distinct: dict[str, tuple[Strategy, Wrapper]] = {}
         for strategy in strategies:
-            wrapper = self._plans.wrapper(limit, True, strategy)
+            wrapper = self._plans.wrapper(len(streams), True, strategy, sparing=True)
             distinct.setdefault(wrapper.source, (strategy, wrapper))
         runs = 7 if sum(costs) < 20e3 else 2
         return {strategy: self._replay_time(wrapper, streams, pool, runs) for strategy, wrapper in distinct.values()}
 
+    def _recorded(self, wrapper: Wrapper, streams: Sequence[Any], pool: Any) -> Any:
+        ops, sides = self._ops, streams[1 : wrapper.sides + 1]
+        return recorded(ops, lambda: self._call(wrapper.call, list(self._args), sides), streams, self._index, pool)
+
     def _replay_time(self, wrapper: Wrapper, streams: Sequence[Any], pool: Any, runs: int) -> float:
-        ops, spans, sides = self._ops, [], streams[1 : wrapper.sides + 1]
-        graph = recorded(ops, lambda: self._call(wrapper.call, list(self._args), sides), streams, self._index, pool)
+        ops, spans, graph = self._ops, [], self._recorded(wrapper, streams, pool)
         for _ in range(runs):
             self._inputs()
             ops.occupy(self._stream, 200e-6)

@@ -21,6 +21,7 @@ _TOTAL = re.compile(
     r"|_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?"
     r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?)"
 )
+_BLAS = re.compile(r"(aten::)?_?(\w+_)?((add|b|badd|addb)?mm|(add)?mv|v?dot)(_\w+)?")
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 
 
@@ -42,6 +43,11 @@ class Behaviour:
 def is_total(name: str) -> bool:
     """Whether a library call is known to accept any values."""
     return bool(_TOTAL.fullmatch(name))
+
+
+def calls_blas(name: str) -> bool:
+    """Whether a launch of this name is a library's product. A generated kernel may be named after one."""
+    return bool(_BLAS.fullmatch(name)) and not name.startswith(("triton_", "cpp_"))
 
 
 def behaviour(op: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Behaviour:

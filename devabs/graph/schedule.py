@@ -1,7 +1,7 @@
 """Assigns launches to streams and places the events between them."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 
 from devabs.graph.dependences import dependences
 from devabs.graph.plan import Plan, Record, Run, Step, Wait
@@ -15,18 +15,20 @@ ENTRY = -1  # the work on the caller's stream before the call
 Clock = tuple[int, ...]
 
 
-def schedule(program: Program, limit: int, costs: Sequence[float] | None = None, in_line: Container[int] = ()) -> Plan:
+def schedule(
+    program: Program, limit: int, costs: Sequence[float] | None = None, confined: Mapping[int, int] | None = None
+) -> Plan:
     """Spread a program over at most ``limit`` streams, with no wait that another implies.
 
-    With ``costs``, the longest chains stay on their streams. Launches ``in_line`` all go on the caller's.
+    With ``costs``, the longest chains stay on their streams. A ``confined`` launch takes one of the first so many.
     """
     needs = dependences(program)
-    stream_of = _assign(program, needs, limit, costs, in_line)
+    stream_of = _assign(program, needs, limit, costs, confined or {})
     return Plan(program, _steps(stream_of, _waits(needs, stream_of)))
 
 
 def _assign(
-    program: Program, needs: list[set[int]], limit: int, costs: Sequence[float] | None, in_line: Container[int]
+    program: Program, needs: list[set[int]], limit: int, costs: Sequence[float] | None, confined: Mapping[int, int]
 ) -> list[int]:
     """List scheduling. A launch goes where it can start first and adds no false dependence."""
     tails, stream_of = [ENTRY], []
@@ -37,19 +39,18 @@ def _assign(
         for need in needs[index]:
             before |= ancestors[need] | 1 << need
         ready = max((finish[need] for need in needs[index]), default=0)
-        unreserved = [s for s, tail in enumerate(tails) if heir.get(tail, 0) <= index]
+        width = 1 if launch.barrier or launch.on_host else min(limit, confined.get(index, limit))
+        unreserved = [s for s, tail in enumerate(tails[:width]) if heir.get(tail, 0) <= index]
         free = [s for s in unreserved if tails[s] == ENTRY or before >> tails[s] & 1]
-        if launch.barrier or launch.on_host or index in in_line:
-            stream = 0
-        elif free:
+        if free:
             stream = max(
                 free, key=lambda s: (heir.get(tails[s]) == index, tails[s] in needs[index], finish[tails[s]], -s)
             )
-        elif len(tails) < limit:
+        elif len(tails) < width:
             stream = len(tails)
             tails.append(ENTRY)
         else:
-            stream = min(unreserved or range(len(tails)), key=lambda s: (finish[tails[s]], s))
+            stream = min(unreserved or range(width), key=lambda s: (finish[tails[s]], s))
         if (tail := tails[stream]) != ENTRY:
             before |= ancestors[tail] | 1 << tail
         finish[index] = max(ready, finish[tail]) + (costs[index] if costs else 1)

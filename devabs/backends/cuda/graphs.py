@@ -13,6 +13,7 @@ from devabs.backends.torch_device import capture_with
 # Before 2.13, torch.cuda.CUDAGraph puts the process-wide generator into capture mode. Random draws on other
 # threads then raise, and after a failed capture they raise for good. There we capture through the driver.
 USE_TORCH_GRAPH = torch.__version__ >= "2.13"
+_WORTH_EMPTYING = 128 << 20  # bytes in the allocator's cache; to free them is to wait for the device
 
 
 class Pool:
@@ -25,6 +26,14 @@ class Pool:
         weakref.finalize(self, torch._C._cuda_releasePool, index, self.id).atexit = False
         # Only a CUDAGraph holds the pool's twin for pinned memory, which torch refuses to use again once none does.
         self.holder: torch.cuda.CUDAGraph | None = None
+        self._is_new = True
+
+    def make_room(self) -> None:
+        """Once, free what the call before the capture left cached, which the pool can neither use nor reclaim."""
+        is_new, self._is_new = self._is_new, False
+        reserved, allocated = torch.cuda.memory_reserved, torch.cuda.memory_allocated
+        if is_new and reserved(self.index) - allocated(self.index) > _WORTH_EMPTYING:
+            torch.cuda.empty_cache()
 
 
 class DriverGraph:
@@ -76,6 +85,7 @@ def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool
         raise NotImplementedError(f"replay needs torch's own allocator, and PYTORCH_CUDA_ALLOC_CONF chose {allocator}")
     # cuBLAS workspaces must land in the graph's own pool, or whoever clears them frees memory under the graph.
     workspaces.forget(streams)
+    pool.make_room()
     try:
         if USE_TORCH_GRAPH:
             graph = torch.cuda.CUDAGraph(keep_graph=True)
