@@ -60,8 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     use = bench.add_mutually_exclusive_group()
     use.add_argument("--train", action="store_true", help="time a forward and backward, and check the gradients")
     use.add_argument("--export", action="store_true", help="also time a loaded export, and AOTInductor")
+    use.add_argument("--serve", action="store_true", help="time requests whose sizes vary, on models of its own")
     bench.add_argument(
-        "--rounds", type=_at_least(2), help="turns of 8 timed calls per contender (default: 25, or 4 on the CPU)"
+        "--rounds",
+        type=_at_least(2),
+        help="turns of 8 timed calls per contender (default: 25, or 36 with --serve, or 4 on the CPU)",
     )
     bench.add_argument(
         "--identical",
@@ -130,13 +133,17 @@ def _demo(arguments: argparse.Namespace) -> int:
 def _bench(arguments: argparse.Namespace) -> int:
     import torch
 
-    from devabs.bench import contenders, run, table, workloads
+    from devabs.bench import contenders, requests, run, serving_table, table, workloads
 
-    names = list(
-        dict.fromkeys(arguments.workloads or workloads.WORKLOADS) | (workloads.UNSEEN if arguments.unseen else {})
-    )
+    seen, unseen = (requests.SERVICES, requests.UNSEEN) if arguments.serve else (workloads.WORKLOADS, workloads.UNSEEN)
+    names = list(dict.fromkeys([*(arguments.workloads or seen), *(unseen if arguments.unseen else ())]))
+    if arguments.serve and (arguments.levers or arguments.max_autotune or arguments.batch > 1):
+        raise devabs.UsageError("--serve takes none of --levers, --max-autotune and --batch. Leave them out.")
     for name in names:
-        workloads.check(name)
+        if not arguments.serve:
+            workloads.check(name)
+        elif name not in (known := [*seen, *unseen]):
+            raise devabs.UsageError(f"--serve has no workload {name!r}. Choose from {', '.join(known)}.")
     if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
         raise devabs.UsageError(f"Cannot write {arguments.json}. Give --json a file in a folder that exists.")
     with devabs.device_guard(arguments.device):
@@ -145,17 +152,21 @@ def _bench(arguments: argparse.Namespace) -> int:
     config = contenders.Config(
         device=device,
         dtype=getattr(torch, arguments.dtype or ("float32" if on_host else "bfloat16")),
-        rounds=arguments.rounds or (4 if on_host else 25),
+        rounds=arguments.rounds or (4 if on_host else 36 if arguments.serve else 25),
         identical=(10 if on_host else 1000) if arguments.identical is None else arguments.identical,
         train=arguments.train,
         batch=arguments.batch,
         autotune=arguments.max_autotune,
         levers=arguments.levers,
         export=arguments.export,
+        serve=arguments.serve,
     )
     result = run.run(names, config, arguments.jobs or max(1, (os.cpu_count() or 2) // 2))
-    result.update(speedups=table.speedups(result), cold_speedups=table.speedups(result, "cold_us"))
+    shown = serving_table if arguments.serve else table
+    result["speedups"] = shown.speedups(result)
+    if not arguments.serve:
+        result["cold_speedups"] = table.speedups(result, "cold_us")
     if arguments.json:
         arguments.json.write_text(json.dumps(result, indent=1) + "\n")
-    table.show(result)
-    return 1 if table.problems(result) else 0
+    shown.show(result)
+    return 1 if shown.problems(result) else 0

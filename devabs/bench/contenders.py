@@ -30,6 +30,7 @@ class Config:
     autotune: bool
     levers: bool
     export: bool = False
+    serve: bool = False
 
 
 def as_step(run: Any, model: torch.nn.Module, train: bool) -> Step:

@@ -48,11 +48,11 @@ class Measurement:
     def prepare(self, report: Callable[[str], None]) -> None:
         config, on_gpu = self._config, self._inputs[0].is_cuda
         torch.set_grad_enabled(config.train)
-        weights = _settled_memory() if on_gpu else 0
+        weights = settled_memory() if on_gpu else 0
         for name, build, compiled in contenders(self._model, self._inputs, config, self._export):
             report(f"compiling: {name}")
             self._model.zero_grad()
-            before, start = _settled_memory() if on_gpu else 0, time.perf_counter()
+            before, start = settled_memory() if on_gpu else 0, time.perf_counter()
             self._steps[name] = step = build()
             for _ in range(WARM_CALLS):
                 step(*workloads.fresh(self._inputs))
@@ -140,7 +140,7 @@ class Measurement:
             self.result.update(launches=report.launches, streams=report.streams, critical_path_us=report.critical_path)
 
 
-def _settled_memory() -> int:
+def settled_memory() -> int:
     """Reserved memory with nothing cached, so that each contender pays for its own workspaces."""
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()

@@ -18,11 +18,12 @@ from torch._inductor.async_compile import shutdown_compile_workers
 import devabs
 from devabs.bench.contenders import Config
 from devabs.bench.measure import Measurement
+from devabs.bench.serving import Serving
 
 
 def _worker(name: str, config: Config, scratch: Path, pipe: multiprocessing.connection.Connection) -> None:
     try:
-        measurement = Measurement(name, config, scratch)
+        measurement = (Serving if config.serve else Measurement)(name, config, scratch)
         measurement.prepare(lambda stage: pipe.send(("stage", stage)))
         shutdown_compile_workers()
         pipe.send(("ready", None))
@@ -55,6 +56,7 @@ def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
         "hardware": torch.cuda.get_device_name(place) if place.type == "cuda" else platform.machine(),
         "dtype": str(config.dtype),
         "train": config.train,
+        "serve": config.serve,
         "batch": config.batch,
         "max_autotune": config.autotune,
         "rounds": config.rounds,

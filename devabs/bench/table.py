@@ -18,20 +18,20 @@ def _names(contenders: dict[str, Any]) -> list[str]:
     return [name for name in _ORDER if name in contenders] + [name for name in contenders if name not in _ORDER]
 
 
-def _measured(result: dict[str, Any]) -> list[dict[str, Any]]:
+def measured(result: dict[str, Any]) -> list[dict[str, Any]]:
     return [workload for workload in result["workloads"] if "contenders" in workload]
 
 
 def speedups(result: dict[str, Any], figure: str = "median_us", unseen: bool = False) -> dict[str, float]:
     """The geometric mean of devabs's speed-up over each other contender, on the unseen workloads or on the rest."""
-    rows = [workload["contenders"] for workload in _measured(result) if (workload["workload"] in UNSEEN) == unseen]
+    rows = [workload["contenders"] for workload in measured(result) if (workload["workload"] in UNSEEN) == unseen]
     others = [name for name in _names(rows[0]) if name != DEVABS] if rows else []
     return {n: statistics.geometric_mean(row[n][figure] / row[DEVABS][figure] for row in rows) for n in others}
 
 
 def problems(result: dict[str, Any]) -> list[str]:
     found = [f"{w['workload']} failed: {w['failed']}" for w in result["workloads"] if "failed" in w]
-    for workload in _measured(result):
+    for workload in measured(result):
         name, identical = workload["workload"], workload["identical"]
         found += [
             f"{name}: {contender} disagrees with eager (error {figures['error']:.2f} of a stale output's)"
@@ -43,12 +43,12 @@ def problems(result: dict[str, Any]) -> list[str]:
             found.append(f"{name}: {identical['different']} of {identical['calls']} calls differ from streams=1")
         if (loaded := workload.get("identical_loaded")) and loaded["different"]:
             found.append(f"{name}: {loaded['different']} of {loaded['calls']} calls differ from the loaded export's")
-    return found if _measured(result) else [*found, "no workload ran"]
+    return found if measured(result) else [*found, "no workload ran"]
 
 
 def show(result: dict[str, Any]) -> None:
     console = Console(width=200, markup=False, highlight=False)
-    rows = _measured(result)
+    rows = measured(result)
     names = _names(rows[0]["contenders"]) if rows else []
 
     def table(title: str, cell: Callable[[dict[str, Any]], str]) -> None:

@@ -1,6 +1,6 @@
 """All that lives as long as one call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
@@ -16,8 +16,9 @@ class Call:
     frame: int  # the id of the frame that holds it
     speculates = False
     graphs = 0  # how many it has reached, if it speculates
-    replayed: tuple[Any, list[Any]] | None = None  # a speculable graph that it has just replayed, and its arguments
+    replayed: tuple[Any, list[Any], Any] | None = None  # a speculable graph that it has just replayed, with what
     launched: Any = None  # what the Speculator has launched for it
+    learnt: Callable[[], None] | None = None  # what the Speculator has left for its end
     # Set inside a fork-join that is being warmed or recorded, where nothing may replay by itself.
     is_enclosed = False
     sides: Mapping[Any, list[Any]] | None = None  # while recording: the streams that each may fork to

@@ -14,19 +14,25 @@ from devabs.execution.call import current_call
 from devabs.execution.options import Options
 from devabs.execution.partition import BoundPartition, ToCpp
 from devabs.execution.replay.cache import GraphCache
+from devabs.execution.replay.resizing_cache import ResizingCache
+from devabs.execution.replay.sizes import Sizer
 from devabs.execution.state import FunctionState
 from devabs.execution.status import Status
 from devabs.execution.work import Signature
 from devabs.ir.printer import python
 from devabs.ir.program import Partition, Program
+from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
 from devabs.passes.dependences import has_branches
 from devabs.passes.saved import only_saved
 from devabs.pipeline.plan import Planner, Stored, partitions
+from devabs.pipeline.resize import Ladder, reader_of_symbols, symbols_of
 
 Run = Callable[[list[Any]], Sequence[Any]]
 # Given a backend, an index and whether C++ will launch it: a program with own kernels, and what it calls them by.
 Select = Callable[[Program, DeviceOpOverrides, int, bool], tuple[Program, Mapping[str, Any]]]
+# Given a partition, the whole, a backend, an index, one call's symbols and whether own kernels are wanted.
+Vary = Callable[[Program, Program, DeviceOpOverrides, int, Mapping[str, Any], bool], tuple[Variants, Mapping[str, Any]]]
 
 
 class Saved:
@@ -49,9 +55,11 @@ class Executable:
     select: Select | None = None
     to_cpp: ToCpp | None = None
     stored: Stored | None = None
+    vary: Vary | None = None  # None in training, where a graph serves one set of sizes
     # What only a file does, by the fingerprints of its partitions.
     measurements: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     _planners: dict[tuple[Any, ...], Planner] = field(default_factory=dict)
+    _ladders: dict[tuple[Planner, int, bool], tuple[Ladder, list[Planner]]] = field(default_factory=dict)
 
     def bind(self, state: FunctionState, ops: DeviceOpOverrides) -> Run:
         """Return what runs it for one function, under torch's present settings. That does not hold the state."""
@@ -78,7 +86,32 @@ class Executable:
             state.shown[id(self), number] = functools.partial(work.shown, part.capturable)
         if not part.capturable:
             return work.run_uncaptured
-        return _replayed(work, GraphCache(state.memory.on(ops, index), state.status), ops, index)
+        pools, status = state.memory.on(ops, index), state.status
+        if not work.signature.symbolic:
+            return _replayed(work, GraphCache(pools, status), ops, index)
+        keyed = [position for position in range(len(part.program.inputs)) if position not in work.signature.static]
+        prepare = functools.partial(self._resizable, planner, work, options.own_kernels, index)
+        sizer = Sizer(prepare, keyed, status, has_pools=not ops.queues_on_host)
+        if not self.vary:
+            sizer.refuse("the graph is part of training")
+        elif "resizing" not in ops.capabilities:
+            sizer.refuse(f"the {ops.name} backend has no bind_sizes hook")
+        return _replayed(work, ResizingCache(pools, status, sizer), ops, index)
+
+    def _resizable(
+        self, planner: Planner, work: BoundPartition, own_kernels: bool, index: int, args: list[Any]
+    ) -> tuple[Ladder, list[BoundPartition]]:
+        assert self.vary
+        if (key := (planner, index, own_kernels)) not in self._ladders:
+            program, ops = planner.program, planner.ops
+            example = reader_of_symbols(program, planner.namespace)(args)
+            named = dict(zip(symbols_of(program), example))
+            variants, kernels = self.vary(program, self.program, ops, index, named, own_kernels)
+            ladder = Ladder(variants, self.program, namespace := {**planner.namespace, **kernels}, ops, example)
+            planners = [Planner(each.resizable.program, namespace, ops, self.stored) for each in ladder.each]
+            self._ladders[key] = ladder, planners
+        ladder, planners = self._ladders[key]
+        return ladder, [work.variant(each, not formulas.is_fixed) for each, formulas in zip(planners, ladder.each)]
 
     def _planner(self, part: Partition, number: int, options: Options, ops: DeviceOpOverrides, index: int) -> Planner:
         select, in_cpp = self.select if options.own_kernels else None, options.wrapper == "cpp" and not options.replay

@@ -47,6 +47,14 @@ class BoundPartition:
         self._aligned, self._places = aligned, addresses.reader(aligned)
         self._low_bits = int.from_bytes(array.array("Q", [ALIGNMENT - 1] * len(aligned)))
 
+    def variant(self, planner: Planner, plan_now: bool) -> "BoundPartition":
+        """The same work by another program, whose inputs begin with this one's."""
+        limits = self._direct_limit, self._replay_limit
+        other = BoundPartition(planner, self.signature, self._index, limits, self._aligned, self._status, None)
+        if plan_now:
+            other._captured(other._replay_limit)
+        return other
+
     @functools.cached_property
     def _direct(self) -> Wrapper:
         return self._planner.wrapper(self._direct_limit, False)
@@ -67,6 +75,11 @@ class BoundPartition:
         if not self._untimed:
             self._costs = profile.launch_times(self._planner, self._call, args, self._index)
         return not self._untimed
+
+    def fit_to_buffers(self, largest: int) -> None:
+        """In place of ``fit_streams``, for a graph that is captured often: a stream holds about two such buffers."""
+        if self._sparing:
+            self._replay_limit = min(self._replay_limit, 1 + _FOR_STREAMS // max(2 * largest, 1))
 
     def fit_streams(self, args: list[Any], pool: Any) -> None:
         """Under ``streams="auto"``, once. It captures the launches several times, which host code would notice."""

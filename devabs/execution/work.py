@@ -39,6 +39,11 @@ class Work(Protocol):
         """Issue the work for capture. Returns the results, or the ``Tasks`` that each replay leaves them in."""
 
 
+class ResizableWork(Work, Protocol):
+    def fit_to_buffers(self, largest: int) -> None:
+        """Choose how many streams to use, by the bytes of its largest buffer."""
+
+
 class Direct(Protocol):
     """The same work without replay."""
 

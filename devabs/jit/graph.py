@@ -103,6 +103,7 @@ class GraphRunner:
         )
         bodies = {name: GraphRunner(lowered.body(name), self._home) for name in reading.calls}
         namespace = {**(lowered.namespace or {}), **bodies}
+        select = KernelSelector(input_layouts(reading.program, args), namespace, aligned)
         return Executable(
             program,
             namespace,
@@ -112,14 +113,15 @@ class GraphRunner:
             partly_mutated=frozenset(inputs[p] for p in lowered.partly_written.intersection(program.written_inputs())),
             is_backward=lowered.is_backward,
             saved=self.saved,
-            select=KernelSelector(input_layouts(reading.program, args), namespace, aligned),
+            select=select,
+            vary=None if lowered.saves or lowered.is_backward else select.variants,
             to_cpp=build.to_cpp,
             stored=Stored(folder, lowered.source) if folder else None,
         )
 
     def _read_by_value(self, executable: Executable, args: list[Any]) -> tuple[list[int], Executable] | None:
-        """Not for fixed sizes: Dynamo then passes a float only once it has varied, and own kernels would be lost."""
-        if executable.device.type == "cpu" or not executable.program.scalars:
+        """Not for training at fixed sizes: Dynamo then passes a float only once it has varied."""
+        if executable.device.type == "cpu" or not (executable.program.scalars or executable.vary):
             return None
         if not (positions := host_numbers.find(self.lowered.source, self.lowered.function, args)):
             return None
@@ -139,7 +141,8 @@ class GraphRunner:
         if not (self._by_value and state.options.replay and "capture" in ops.capabilities):
             return executable.bind(state, ops)
         (positions, whole), owner = self._by_value, weakref.ref(state)
-        return ByValue(positions, whole.program, whole.bind(state, ops), lambda: executable.bind(surviving(owner), ops))
+        run = whole.bind(state, ops)
+        return ByValue(positions, whole.program, run, state.status, lambda: executable.bind(surviving(owner), ops))
 
     def _stock(self, state: FunctionState, reason: str) -> Run:
         state.status.fall_back("one stream", reason)

@@ -73,7 +73,7 @@ def attention(
         if ROWS == 1:
             scores = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)[None, :] * scale
         else:
-            scores = tl.dot(q, tl.trans(k)) * scale
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         seen = (rows[:, None] < m) & (columns[None, :] < n)
         if bias is not None:
             scores += tl.load(_rows_of(bias, bias_steps, head, rows) + columns[None, :] * bias_steps[3], seen, 0.0)
@@ -87,6 +87,6 @@ def attention(
         if ROWS == 1:
             total = total * fade + tl.sum(tl.reshape(shares, (COLUMNS, 1)) * v.to(tl.float32), 0, keep_dims=True)
         else:
-            total = tl.dot(shares.to(v.dtype), v, total * fade)
+            total = tl.dot(shares.to(v.dtype), v, total * fade, input_precision="ieee")
     # A query that may see no key gives zeros, as in torch.
     tl.store(_rows_of(out, out_steps, head, rows) + inner, total / tl.where(weight == 0, 1.0, weight), asked)

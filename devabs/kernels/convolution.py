@@ -14,8 +14,9 @@ from devabs.kernels.tiles import NO_EPILOGUE, Tiling, take_turn, tile
 
 def _vector(image: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> int:
     """How many elements each of a convolution's loads can take."""
-    channels = image.shape[1]
-    return math.gcd(8, channels * math.gcd(image.shape[3], weight.shape[3], stride[1], padding[1]))
+    channels, width = image.shape[1], image.shape[3]
+    width = width if isinstance(width, int) else width.factor(8)
+    return math.gcd(8, channels * math.gcd(width, weight.shape[3], stride[1], padding[1]))
 
 
 def launch(

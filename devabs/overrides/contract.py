@@ -41,6 +41,7 @@ CAPABILITIES = {
     "capture": ("capture", "replay", "is_capturing"),
     "bound_replay": ("bind_replay",),
     "relocation": ("bind_addresses",),
+    "resizing": ("bind_sizes",),
     "memory_info": ("memory_info",),
     "own_kernels": ("own_kernel",),
     "early_start": ("kernel_prologue", "start_early"),

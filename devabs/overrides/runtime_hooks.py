@@ -260,6 +260,46 @@ def bind_addresses(
 
 
 @hookspec
+def bind_sizes(
+    ops: Ops,
+    graph: Any,
+    sizes: list[Any],
+    kernels: Sequence[Any],
+    targets: Sequence[tuple[Any, int | None]],
+    index: int,
+) -> Callable[[Any, list[int], Sequence[Any]], bool]:
+    """Return ``replay(stream, addresses, values)``, which runs a graph at other sizes than it was captured with.
+
+    It is like the function of ``bind_replay``, and is the only way that this graph is replayed. A *slot* is an index
+    into ``values``. Each target comes with the slot that says how many of its elements to copy, or None for all.
+
+    If ``launch`` queues your work, the captured functions read the list ``sizes``: put the values in it just before
+    they run. Otherwise ``kernels`` has ``(node, grid, parameters)`` for each launch of a ``load_kernel`` binary whose
+    numbers vary. ``node`` is from ``last_kernel``, and ``grid`` is three slots. For ``(position, base, scale, slot)``
+    in ``parameters``, set that parameter's bytes to the low bytes of ``base + scale * values[slot]``.
+
+    Replays that are already on the stream must not change. Raise ``RuntimeError`` with the reason if you cannot do
+    this. Each set of sizes then gets a graph of its own.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def last_kernel(ops: Ops, stream: Any) -> Any:
+    """Return what names, to ``bind_sizes``, the kernel that was just captured on the stream."""
+    return None
+
+
+@hookspec
+def resizes_library_calls(ops: Ops) -> bool:
+    """Say whether a captured call of a torch operator may get other sizes at each replay. Only asked under ``launch``.
+
+    If not, matmuls run on padded rows, and any other such call needs a graph for each of its sizes, as on a GPU.
+    """
+    return True
+
+
+@hookspec
 def new_pool(ops: Ops, index: int) -> Any:
     """Make a memory pool for graphs that never run at the same time. It is dropped after the last of them."""
     return None
@@ -273,7 +313,7 @@ def pool_bytes(ops: Ops, pool: Any) -> int:
 
 @hookspec
 def trim_memory(ops: Ops, index: int) -> None:
-    """Give the memory of dropped pools back to the device. Only called when the replay limit evicts graphs."""
+    """Give the memory of dropped pools back to the device. Called when graphs are evicted or outgrown."""
 
 
 @hookspec
@@ -320,6 +360,14 @@ def own_kernel(
     Take ``out`` as ``m`` dense rows of ``n`` columns or channels, and a tile's ``row`` and ``column`` as indices of the
     shapes ``(R, 1)`` and ``(1, C)``. Call ``fetched = fetch(row, column, m, n, more)`` before a tile's sum, and
     ``finish(total, fetched, row, column, m, n, out, more)`` in place of its store.
+
+    ``"sized product"``, ``"sized convolution"``, ``"sized depthwise convolution"`` and ``"sized attention"`` are calls
+    whose sizes vary, and need ``load_kernel``. Their tensors are stand-ins with ``shape``, ``stride``,
+    ``storage_offset``, ``dtype``, ``dim``, ``numel``, ``nbytes``, ``is_contiguous``, ``expand`` and ``[None]``. A size
+    that varies takes ``+ - * // %``, and ``size.factor(n)`` is the greatest divisor of ``n`` that always divides it.
+    ``==`` says whether two are always equal. ``int`` and ``<`` go by a typical value, so in this hook let them decide
+    speed alone. The function gets the stand-ins too, and makes one Triton launch. ``options["pads"]`` says whether the
+    library could do the call on padded rows. If not, None means a capture for each size.
 
     Return None for any other operator. If there is a ``kernel_prologue``, the function is one kernel that waits so too.
     If there is a ``load_kernel``, it is also called on the meta tensors, for the binary of its Triton launch.

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.reader.wrapper import Reading
 from devabs.ir.program import Program
+from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
 from devabs.passes.checks import defer_index_check, drop_guarded_checks
 from devabs.passes.collectives import sink_collective_waits
+from devabs.passes.padding import freely, paddings
 from devabs.passes.table import Pass, run_passes
+from devabs.pipeline.resize import holds_at, known_shapes
 from devabs.runtime.binaries import Binary, LoadedKernel
-from devabs.selection import own_builds, own_kernels, own_matmuls, triton_binaries
+from devabs.selection import own_builds, own_kernels, own_matmuls, triton_binaries, varying
 from devabs.selection.own_kernels import Selection
 from devabs.selection.patterns import library_calls
 from devabs.selection.patterns.layouts import Layouts
@@ -90,6 +93,32 @@ class KernelSelector:
             with ops.device_guard(index):
                 own_builds.build_together(selection.kernels.values())
         return selection
+
+    def vary(
+        self, program: Program, whole: Program, ops: DeviceOpOverrides, index: int, example: Mapping[str, Any]
+    ) -> tuple[Variants, dict[str, Binary]]:
+        """For a partition whose sizes vary. ``example`` has one call's symbols."""
+        if not {"own_kernels", "binary_kernels"} <= ops.capabilities:
+            return Variants.of(program), {}
+
+        def offer(operator: str, calls: Any, options: Mapping[str, Any]) -> Any:
+            return ops.own_kernel(operator, calls, options, index)
+
+        holds = holds_at(list(example), list(example.values()))
+        padded = freely(paddings(program, known_shapes(program, whole), holds))
+        facts = ops.info.torch_device, bool(ops.kernel_prologue(index))
+        with ops.device_guard(index):
+            return varying.variants(program, varying.Target(self.layouts, self.aligned, padded, example, *facts, offer))
+
+    def variants(
+        self, program: Program, whole: Program, ops: DeviceOpOverrides, index: int, example: Any, own_kernels: bool
+    ) -> tuple[Variants, dict[str, Any]]:
+        """``vary``, once Inductor's kernels have run, with those as binaries too. Also returns what they call."""
+        if "binary_kernels" not in ops.capabilities:
+            return Variants.of(program), {}
+        program, binaries = varying.with_binaries(program, self.namespace)
+        found, own = self.vary(program, whole, ops, index, example) if own_kernels else (Variants.of(program), {})
+        return found, {name: LoadedKernel(binary, ops, index) for name, binary in (binaries | own).items()}
 
     def __call__(
         self, program: Program, ops: DeviceOpOverrides, index: int, in_cpp: bool

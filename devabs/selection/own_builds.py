@@ -10,6 +10,7 @@ from torch._inductor.async_compile import get_compile_threads
 
 from devabs.compat import patches
 from devabs.selection.own_kernels import OwnKernel
+from devabs.selection.symbolic import for_triton
 
 
 class Built(NamedTuple):
@@ -23,9 +24,10 @@ _watched: ContextVar[list[Built] | None] = ContextVar("devabs_triton_launches", 
 
 def _run(original: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     watched = _watched.get()
-    compiled = original(kernel, *args, grid=grid, warmup=warmup or watched is not None, **kwargs)
-    if watched is not None:
-        watched.append(Built(compiled, grid, dict(zip(kernel.arg_names, args)) | kwargs))
+    if watched is None:
+        return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    compiled = original(kernel, *for_triton(args), grid=grid, warmup=True, **kwargs)
+    watched.append(Built(compiled, grid, dict(zip(kernel.arg_names, args)) | kwargs))
     return compiled
 
 

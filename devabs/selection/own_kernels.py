@@ -13,6 +13,7 @@ from devabs.ir.statements import OwnCall
 from devabs.passes import merge
 from devabs.selection.epilogue import candidates
 from devabs.selection.patterns.layouts import MATMUL, Call
+from devabs.selection.symbolic import formula_of
 
 Offer = Callable[[str, Sequence[Sequence[torch.Tensor]], Mapping[str, Any]], Callable[..., object] | None]
 
@@ -75,7 +76,7 @@ def substitute(selection: Selection, device_type: str, programmatic: bool) -> Se
     """Put each choice's kernel in the place of its launches."""
     calls, choices = selection.calls, selection.choices.values()
     taken = {member: calls[member] for each in choices for member in each.members if member in calls}
-    program, merged, kernels = _allocating(selection.program, taken, device_type), {}, dict[str, OwnKernel]()
+    program, merged, kernels = allocating(selection.program, taken, device_type), {}, dict[str, OwnKernel]()
     for members, name, kernel, operands in choices:
         kernels[variable := f"own_{_word(calls[members[0]].operator)}{len(kernels)}"] = kernel
         launch = merge.combined([program.launches[member] for member in members], name, OwnCall(variable, operands))
@@ -91,15 +92,14 @@ def title(operator: str, count: int) -> str:
     return f"{count} own {_word(operator)}s" if count > 1 else f"own {_word(operator)}"
 
 
-def _allocating(program: Program, calls: Mapping[int, Call], device_type: str) -> Program:
+def allocating(program: Program, calls: Mapping[int, Call], device_type: str) -> Program:
     """Allocate the outputs that these calls' libraries would have. A tuple that held one goes."""
     launches, allocations, aliases = list(program.launches), dict(program.allocations), dict(program.aliases)
     for index, call in calls.items():
         if (launch := launches[index]).defines:
             (*wholes, out), like = launch.defines, call.tensors[-1]
-            allocations[out] = Allocation.of(
-                Empty(device_type, tuple(like.shape), like.stride(), Global(str(like.dtype)))
-            )
+            sizes, strides = (tuple(map(formula_of, each)) for each in (like.shape, like.stride()))
+            allocations[out] = Allocation.of(Empty(device_type, sizes, strides, Global(str(like.dtype))))
             writes = tuple(region for region in launch.writes if region.buffer not in wholes)
             touched = launch.touched[0], (Buffer(out),)
             launches[index] = replace(launch, defines=(), uses=launch.uses | {out}, writes=writes, touched=touched)

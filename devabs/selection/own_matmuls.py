@@ -31,7 +31,7 @@ class _Form(NamedTuple):
 
 def as_binaries(selection: Selection, aligned: frozenset[str], offer: Offer) -> Selection:
     """Put a binary in the place of the matmuls that ``offer`` takes."""
-    program, known = selection.program, _always_aligned(selection.program, aligned)
+    program, known = selection.program, always_aligned(selection.program, aligned)
     calls = {index: call for index, call in selection.calls.items() if call.operator == MATMUL}
     calls = {index: call for index, call in calls.items() if known.issuperset(map(base_of, call.operands))}
     calls = {index: call for index, call in calls.items() if offer(MATMUL, [call.tensors], call.options)}
@@ -61,7 +61,7 @@ def _launch(name: str, form: _Form, calls: Sequence[Call], otherwise: tuple[Stat
     )
 
 
-def _always_aligned(program: Program, inputs: frozenset[str]) -> set[Operand]:
+def always_aligned(program: Program, inputs: frozenset[str]) -> set[Operand]:
     """A binary takes that for granted."""
     checked = {each.tensor for launch in program.launches for each in launch.code if isinstance(each, AlignmentCheck)}
     return checked | set(map(Buffer, [*inputs, *program.allocations]))

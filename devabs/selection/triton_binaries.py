@@ -15,6 +15,7 @@ from devabs.ir.statements import BinaryCall, OwnCall, Statement, TritonCall, tak
 from devabs.runtime.binaries import Binary
 from devabs.selection import own_builds
 from devabs.selection.own_kernels import OwnKernel, Selection
+from devabs.selection.symbolic import Size, formula_of
 
 _LETTERS = {"i8": "b", "i16": "h", "i32": "i", "i64": "q", "u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
 _LETTERS |= {"fp32": "f", "fp64": "d"}
@@ -57,6 +58,10 @@ def own_launch(name: str, kernel: OwnKernel, operands: Mapping[int, Operand]) ->
     def flattened(kind: Any, value: Any) -> Iterator[tuple[str, Operand]]:
         if isinstance(kind, tuple):
             yield from chain.from_iterable(map(flattened, kind, value))
+        elif isinstance(value, Size):
+            if kind == "constexpr":
+                raise NoBinary(f"{name} builds a size that varies into its kernel")
+            yield kind, value.formula
         elif kind != "constexpr":
             if not isinstance(value, int | float) and id(value) not in operands:
                 raise NoBinary(f"{name} passes its kernel a tensor of its own; own_kernels=False does without it")
@@ -64,7 +69,7 @@ def own_launch(name: str, kernel: OwnKernel, operands: Mapping[int, Operand]) ->
 
     kept = [pair for key, kind in compiled.src.signature.items() for pair in flattened(kind, values.get(key))]
     binary = _binary_of(compiled, [kind for kind, _ in kept])
-    return binary, _padded(binary, (*(*grid, 1, 1)[:3], *(operand for _, operand in kept)))
+    return binary, _padded(binary, (*map(formula_of, (*grid, 1, 1)[:3]), *(operand for _, operand in kept)))
 
 
 def _padded(binary: Binary, passed: tuple[Operand, ...]) -> tuple[Operand, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from devabs.backends.cuda import addresses, bound_replay, driver, graphs, synchronizes, workspaces
+from devabs.backends.cuda import addresses, bound_replay, driver, graphs, resizing, synchronizes, workspaces
 from devabs.backends.torch_device import TorchDeviceBackend
 from devabs.overrides import BackendInfo, BackendUnavailable, hookimpl
 
@@ -137,6 +137,15 @@ class CudaBackend(TorchDeviceBackend):
     @hookimpl
     def bind_addresses(self, graph: Any, tensors: Any, trials: Any, pool: graphs.Pool) -> Callable[..., None]:
         return addresses.bind(graph, tensors, trials, pool.ranges())
+
+    @hookimpl
+    def bind_sizes(self, graph: Any, kernels: Any, targets: Any, index: int) -> Callable[..., bool]:
+        return resizing.bind(graph, kernels, targets, index)
+
+    @hookimpl
+    def last_kernel(self, stream: torch.cuda.Stream) -> int:
+        (node,) = driver.last_nodes(stream.cuda_stream)
+        return node
 
     @hookimpl
     def is_capturing(self) -> bool:

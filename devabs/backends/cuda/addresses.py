@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from devabs.backends.cuda import driver
+from devabs.backends.cuda import driver, resizing
 from devabs.compat.tensors import span
 
 _MEMCPY_WORDS, _MEMSET_WORDS = 25, 5  # the sizes of their structures
@@ -38,7 +38,7 @@ def bind(
     recordings = [_nodes(each) for each in (graph, *(trial for trial, _ in trials))]
     if len({tuple(node.kind for node in nodes) for nodes in recordings}) > 1:
         raise NotImplementedError("its kernels differ from one recording to the next")
-    executable, changes = driver.api().CUgraphExec(graph.raw_cuda_graph_exec()), []
+    own, changes = driver.api().CUgraphExec(graph.raw_cuda_graph_exec()), []
     for node, *others in zip(*recordings):
         if (found := places.addresses_in(node.words, *(other.words for other in others))) is None:
             name = (
@@ -53,11 +53,14 @@ def bind(
     def move(stream: Any, moved: list[torch.Tensor]) -> None:
         new = [tensor.data_ptr() for tensor in moved]
         before, now[:] = list(now), [0] * len(now)  # after an error, the next move sets them all
+        executable = resizing.executables.get(graph, own)
         for node, found in changes:
             if any(new[tensor] != before[tensor] for _, tensor, _ in found):
                 for word, tensor, offset in found:
                     node.words[word] = new[tensor] + offset
                 driver.call(node.setter[0], executable, node.handle, *node.setter[1:])
+        if executable is not own:
+            resizing.upload(graph, stream.device_index)
         now[:] = new
 
     now[:] = [0] * len(now)
@@ -66,9 +69,9 @@ def bind(
 
 
 class _Places:
-    def __init__(self, starts: Sequence[int], sizes: Sequence[int], others: Sequence[int], pool: Sequence[range]):
+    def __init__(self, starts: Sequence[int], spans: Sequence[int], others: Sequence[int], pool: Sequence[range]):
         self._sorted = sorted((start, number) for number, start in enumerate(starts))
-        self._sizes, self._others, self._pool = sizes, others, pool
+        self._sizes, self._others, self._pool = spans, others, pool
 
     def addresses_in(
         self, real: Any, same: Any, other: Any, again: Any, third: Any

@@ -20,32 +20,41 @@ _THREADS, _MOST_BLOCKS = 256, 1024
 
 
 @functools.cache
-def _gather(index: int) -> Any:
+def kernel(name: str, index: int) -> Any:
     with driver.bound_to(index):
-        return driver.load_function(Path(__file__).with_name("gather.ptx").read_bytes(), "gather")
+        return driver.load_function(Path(__file__).with_name(f"{name}.ptx").read_bytes(), name)
+
+
+class Gather:
+    """The launches that copy a graph's inputs in. ``table`` has a source, a target and a size for each."""
+
+    def __init__(self, targets: Sequence[torch.Tensor], index: int) -> None:
+        self.table: Any = (ctypes.c_uint64 * (3 * (len(targets) + _COPIES)))()
+        for position, target in enumerate(targets):
+            self.table[3 * position : 3 * position + 3] = [target.data_ptr(), target.data_ptr(), target.nbytes]
+        start, self.launches = ctypes.addressof(self.table), []
+        self._parameters = (ctypes.c_void_p * len(targets))(*(start + 24 * n for n in range(len(targets))))
+        for first in range(0, len(targets), _COPIES):
+            sizes = [target.nbytes for target in targets[first : first + _COPIES]]
+            grid = min(max(sizes) // (_THREADS * _VECTOR) + 1, _MOST_BLOCKS), len(sizes)
+            parameters = ctypes.addressof(self._parameters) + 8 * first
+            self.launches.append(driver.kernel_launch(kernel("gather", index), grid, _THREADS, parameters))
+        self.sources = slice(0, 3 * len(targets), 3)
 
 
 def bind(graph: int, targets: Sequence[torch.Tensor], index: int) -> Callable[[Any, list[int]], bool]:
     """Put the copies ahead of a graph's kernels, and return what ``bind_replay`` does. The graph must outlive that."""
-    table: Any = (ctypes.c_uint64 * (3 * (len(targets) + _COPIES)))()  # a source, a target and a size for each
-    for position, target in enumerate(targets):
-        table[3 * position : 3 * position + 3] = target.data_ptr(), target.data_ptr(), target.nbytes
-    api, launches = driver.api(), []
-    parameters = (ctypes.c_void_p * len(targets))(*(ctypes.addressof(table) + 24 * n for n in range(len(targets))))
-    for first in range(0, len(targets), _COPIES):
-        sizes, launch = [target.nbytes for target in targets[first : first + _COPIES]], api.CUDA_KERNEL_NODE_PARAMS()
-        launch.func, launch.kernelParams = _gather(index), ctypes.addressof(parameters) + 8 * first
-        launch.gridDimX, launch.gridDimY = min(-(-max(sizes) // (_THREADS * _VECTOR)), _MOST_BLOCKS), len(sizes)
-        launch.blockDimX, launch.blockDimY, launch.blockDimZ, launch.gridDimZ = _THREADS, 1, 1, 1
-        launches.append(launch)
-    nodes = list(zip(driver.put_first(graph, launches), launches))
+    gather = Gather(targets, index)
+    return launcher(graph, gather, gather.launches, index)[1]
+
+
+def launcher(graph: int, gather: Gather, launches: Sequence[Any], index: int) -> tuple[Any, Callable[..., bool]]:
+    """Return a new executable that starts with these launches, and what sets their parameters and launches it."""
+    nodes, api = list(zip(driver.put_first(graph, launches), launches)), driver.api()
     executable, handle = driver.call("cuGraphInstantiate", graph, 0), ctypes.c_void_p()
-    current, set_parameters, run = (
-        api.CUstream(_ptr=ctypes.addressof(handle)),
-        api.cuGraphExecKernelNodeSetParams,
-        api.cuGraphLaunch,
-    )
-    sources = slice(0, 3 * len(targets), 3)
+    current = api.CUstream(_ptr=ctypes.addressof(handle))
+    set_parameters, run = api.cuGraphExecKernelNodeSetParams, api.cuGraphLaunch
+    table, sources = gather.table, gather.sources
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
     is_capturing = torch._C._cuda_isCurrentStreamCapturing  # it also binds the device's context to a new thread
 
@@ -61,10 +70,10 @@ def bind(graph: int, targets: Sequence[torch.Tensor], index: int) -> Callable[[A
             raise driver.error("cuGraphLaunch", status)
         return True
 
-    weakref.finalize(replay, _destroy, executable, parameters).atexit = False
-    return replay
+    weakref.finalize(replay, _destroy, executable, gather).atexit = False
+    return executable, replay
 
 
-def _destroy(executable: Any, _parameters: object) -> None:
-    """The launches point into the parameters, which are held until now."""
+def _destroy(executable: Any, _gather: Gather) -> None:
+    """The launches point into the tables, which are held until now."""
     driver.call("cuGraphExecDestroy", executable)

@@ -85,6 +85,13 @@ def nodes(graph: int, which: str = "cuGraphGetNodes") -> list[Any]:
     return call(which, graph, count)[0] if count else []
 
 
+def kernel_launch(function: Any, grid: tuple[int, int], threads: int, parameters: int) -> Any:
+    launch = api().CUDA_KERNEL_NODE_PARAMS()
+    launch.func, launch.kernelParams, (launch.gridDimX, launch.gridDimY) = function, parameters, grid
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ, launch.gridDimZ = threads, 1, 1, 1
+    return launch
+
+
 def put_first(graph: int, launches: Sequence[Any]) -> list[Any]:
     """Add kernels that all of the graph's work waits for, and return their nodes."""
     roots = nodes(graph, "cuGraphGetRootNodes")

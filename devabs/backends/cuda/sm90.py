@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from devabs.kernels import attention, convolution, matmul
+from devabs.kernels import attention, convolution, depthwise, matmul
 from devabs.kernels.tiles import Tiling, with_epilogue
 
 Tensors = Sequence[torch.Tensor]
@@ -18,6 +18,10 @@ Tensors = Sequence[torch.Tensor]
 _SPLIT, _THIN = Tiling(16, 16, 64, 4, 4, 4), Tiling(16, 32, 128, 1, 4, 5)
 _DEEP, _TALL, _SQUARE = Tiling(64, 32, 128, 1, 4, 4), Tiling(64, 32, 64, 1, 4, 4), Tiling(64, 64, 64, 1, 4, 3)
 _ONE_ROW, _SINGLE = Tiling(1, 4, 1024, 1, 4, 1), Tiling(16, 16, 64, 1, 4, 1)
+_SQUARE_SINGLE, _LARGE = Tiling(64, 64, 16, 1, 4, 3), Tiling(128, 128, 64, 1, 8, 3)
+_DEPTHWISE = Tiling(16, 32, 1, 1, 4, 1)
+# By the bytes of an element, the operations past which a library's speed is worth a capture for each size.
+_LONG = {2: 8e9, 4: 1e9}
 _HALF = (torch.bfloat16, torch.float16)
 _MB = 1e6
 _SAVED_BY_AN_EPILOGUE = 24  # MB on top of each limit, for the launch that it saves
@@ -27,25 +31,47 @@ def choose(
     operator: str, calls: Sequence[Tensors], options: Mapping[str, Any], units: int
 ) -> Callable[..., None] | None:
     """Return what launches these calls together on a device with this many multiprocessors, if that pays."""
+    if operator.startswith("sized "):
+        operator = operator.removeprefix("sized ")
+        if not all(isinstance(size, int) for size in _fixed_sizes(operator, calls[0])):
+            return None
+        return _choose(operator, calls, options, units, 0, is_needed=not options["pads"])
     if operator not in ("product with tail", "convolution with tail"):
         return _choose(operator, calls, options, units, 0)
     launch = _choose(operator.split()[0], calls, options, units, _SAVED_BY_AN_EPILOGUE)
     return launch and functools.partial(with_epilogue, launch, options["tail"])
 
 
+def _fixed_sizes(operator: str, call: Tensors) -> Sequence[Any]:
+    """Those that a kernel's build depends on."""
+    if operator.endswith("convolution"):
+        return *call[1].shape, call[0].shape[1], call[2].shape[1]
+    return call[-1].shape[3:]
+
+
 def _choose(
-    operator: str, calls: Sequence[Tensors], options: Mapping[str, Any], units: int, saved: float
+    operator: str,
+    calls: Sequence[Tensors],
+    options: Mapping[str, Any],
+    units: int,
+    saved: float,
+    is_needed: bool = False,
 ) -> Callable[..., None] | None:
+    """``is_needed`` says that the library's call would take a capture for each size."""
     tensors = [tensor for call in calls for tensor in call]
     if any(not t.numel() or t.dtype != tensors[0].dtype or _extent(t) >= 2**30 for t in tensors):
         return None
     if _is_left_to_the_library(operator, tensors[0].dtype):
         return None
-    if operator == "product" and (tiling := _for_matmuls(calls, units, saved)):
+    if operator == "product" and (tiling := _for_matmuls(calls, units, saved, is_needed)):
         return functools.partial(matmul.launch, tiling)
-    if operator == "convolution" and len(calls) == 1 and (tiling := _for_convolution(calls[0], options, units, saved)):
+    if len(calls) > 1:
+        return None
+    if operator == "convolution" and (tiling := _for_convolution(calls[0], options, units, saved, is_needed)):
         return functools.partial(convolution.launch, tiling, options["stride"], options["padding"])
-    if operator == "attention" and len(calls) == 1 and (tiling := _for_attention(calls[0], units)):
+    if operator == "depthwise convolution" and (tiling := _for_depthwise(calls[0], options)):
+        return functools.partial(depthwise.launch, tiling, options["stride"], options["padding"])
+    if operator == "attention" and (tiling := _for_attention(calls[0], units, is_needed)):
         return functools.partial(attention.launch, tiling, options["scale"], options["causal"])
     return None
 
@@ -56,7 +82,7 @@ def _is_left_to_the_library(operator: str, dtype: torch.dtype) -> bool:
     Our kernels are deterministic and add up in float32, which every setting that only allows less precision permits.
     """
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    if operator == "convolution":
+    if operator.endswith("convolution"):
         return not cudnn.enabled
     if operator == "attention":
         kernels = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled, cuda.math_sdp_enabled
@@ -81,15 +107,27 @@ def _traffic(tiling: Tiling, m: int, widths: Sequence[int], k: int) -> int:
     return 2 * _tiles(tiling, m, widths) * ((tiling.rows + tiling.columns) * k + tiling.rows * tiling.columns)
 
 
-def _for_matmuls(calls: Sequence[Tensors], units: int, saved: float) -> Tiling | None:
+def _for_matmuls(calls: Sequence[Tensors], units: int, saved: float, is_needed: bool) -> Tiling | None:
     if len(calls) > matmul.MOST or len(set(map(_family, calls))) > 1 or not all(map(_has_rows, calls)):
         return None
-    left, right, _ = calls[0][-3:]
-    m, k = left.shape[-2:]
-    widths = [call[-1].shape[-1] for call in calls] * (len(left) if left.dim() == 3 else 1)
-    if len(widths) > 4096:
+    if (tiling := _for_small_matmuls(calls, units, saved)) or not is_needed or len(calls) > 1:
+        return tiling
+    left, _, out = calls[0][-3:]
+    batches, m, n = map(int, (1, *out.shape)[-3:])
+    if left.dtype not in (*_HALF, torch.float32) or 2 * batches * m * n * int(left.shape[-1]) > _LONG[left.itemsize]:
         return None
-    if m == 1 and right.stride(-2) == 1 and left.dtype in (*_HALF, torch.float32):
+    if _tiles(_SINGLE, m, [n]) * batches <= 4 * units:
+        return _SINGLE
+    return _SQUARE if left.dtype in _HALF else _SQUARE_SINGLE
+
+
+def _for_small_matmuls(calls: Sequence[Tensors], units: int, saved: float) -> Tiling | None:
+    left, right, _ = calls[0][-3:]
+    batches, m, k = map(int, (1, *left.shape)[-3:])
+    if batches * len(calls) > 4096:
+        return None
+    widths = [int(call[-1].shape[-1]) for call in calls] * batches
+    if left.shape[-2] == 1 and right.stride(-2) == 1 and left.dtype in (*_HALF, torch.float32):
         return _ONE_ROW if sum(widths) * k * left.itemsize <= 10 * _MB and k >= 128 else None
     if left.dtype == torch.float32:
         return _SINGLE if k <= 128 and _tiles(_SINGLE, m, widths) <= 2 * units else None
@@ -120,7 +158,7 @@ def _has_rows(call: Tensors) -> bool:
 
 
 def _has_columns(bias: torch.Tensor) -> bool:
-    return len(bias) > 1 and bias.stride(0) != 0
+    return bias.shape[0] != 1 and bias.stride(0) != 0
 
 
 def _is_aligned(call: Tensors) -> bool:
@@ -128,44 +166,74 @@ def _is_aligned(call: Tensors) -> bool:
     left, right, _ = call[-3:]
     steps = [stride for t in (left, right) for size, stride in zip(t.shape, t.stride()) if size > 1 and stride != 1]
     run = right.shape[-2] if right.stride(-2) == 1 else right.shape[-1]
-    offsets = (2 * int(tensor.storage_offset()) for tensor in (left, right))
+    offsets = (2 * tensor.storage_offset() for tensor in (left, right))
     return 1 in right.stride()[-2:] and not any(count % 16 for count in (*steps, *offsets, left.shape[-1], run))
 
 
-def _for_convolution(call: Tensors, options: Mapping[str, Any], units: int, saved: float) -> Tiling | None:
+def _for_convolution(
+    call: Tensors, options: Mapping[str, Any], units: int, saved: float, is_needed: bool
+) -> Tiling | None:
     image, weight, out = call
-    if image.dtype not in _HALF or image.dim() != 4 or len(options["stride"]) != 2 or len(options["padding"]) != 2:
+    if image.dtype not in _HALF or not _is_planar(image, options):
         return None
     if not all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in call):
         return None
-    widths, m, k = [len(weight)], out.numel() // len(weight), weight.numel() // len(weight)
+    n = weight.shape[0]
+    widths, m, k = [n], int(out.numel()) // n, weight.numel() // n
     if _tiles(_SPLIT, m, widths) <= units and k >= 384:
         tiling = _SPLIT
     elif _tiles(_THIN, m, widths) <= 1.5 * units:
         tiling = _THIN
     else:
         tiling = _TALL if _tiles(_TALL, m, widths) <= 1.5 * units else _SQUARE
-    if image.shape[1] % 8 or len(weight) % 8:  # cuDNN first pads these, in further kernels
+    if is_needed:
+        tiling = _LARGE if n >= _LARGE.columns and _tiles(_LARGE, m, widths) >= units else tiling
+        return tiling if 2 * m * n * k <= _LONG[2] else None
+    if image.shape[1] % 8 or n % 8:  # cuDNN first pads these, in further kernels
         limit = 64
     else:
         limit = 6 if k == image.shape[1] and tuple(options["stride"]) == (1, 1) else 22
     return tiling if _traffic(tiling, m, widths, k) <= (limit + saved) * _MB else None
 
 
-def _for_attention(call: Tensors, units: int) -> Tiling | None:
+def _for_depthwise(call: Tensors, options: Mapping[str, Any]) -> Tiling | None:
+    image, weight, out = call
+    if image.dtype not in (*_HALF, torch.float32) or not _is_planar(image, options) or weight.shape[3] > 15:
+        return None
+    if not all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in (image, out)):
+        return None
+    return _DEPTHWISE if 2 * int(out.numel()) * weight.shape[2] * weight.shape[3] <= _LONG[4] else None
+
+
+def _is_planar(image: torch.Tensor, options: Mapping[str, Any]) -> bool:
+    return image.dim() == 4 and len(options["stride"]) == len(options["padding"]) == 2
+
+
+def _for_attention(call: Tensors, units: int, is_needed: bool) -> Tiling | None:
     query, key, value, out = call[-4:]
-    (batch, heads, m, width), n = query.shape, key.shape[2]
-    if key.shape != value.shape or len(key) != batch or heads % key.shape[1] or width % 16 or width > 128:
+    (batch, heads, m, width), n = map(int, query.shape), int(key.shape[2])
+    if (
+        key.shape != value.shape
+        or key.shape[0] != query.shape[0]
+        or query.shape[1] % key.shape[1]
+        or width % 16
+        or width > 128
+    ):
         return None
     if any(tensor.stride(3) != 1 for tensor in (query, key, value, out)):
         return None
     depth, keys = 1 << (width - 1).bit_length(), max(16, 1 << (n - 1).bit_length())
-    if query.dtype == torch.float32 and m == 1:
+    if is_needed:
+        keys = max(keys, 64)  # fewer builds, and the typical call is not the longest
+        if query.dtype not in (*_HALF, torch.float32) or 4 * batch * heads * m * n * width > _LONG[query.itemsize]:
+            return None
+    if query.dtype == torch.float32 and query.shape[2] == 1:
         tiling, blocks, turns = Tiling(1, min(keys, 16384 // depth), depth, 1, 16, 2), units, 4
     elif query.dtype not in _HALF:
-        return None
+        return Tiling(16, 32, depth, 1, 4, 2) if is_needed else None
     elif batch * heads * -(-m // 16) <= units:
         tiling, blocks, turns = Tiling(16, min(keys, 8192 // depth), depth, 1, 4, 2), units, 2
     else:
         tiling, blocks, turns = Tiling(64, min(keys, 4096 // depth), depth, 1, 4, 2), 3 * units, 1
-    return tiling if batch * heads * -(-m // tiling.rows) <= blocks and n <= turns * tiling.columns else None
+    is_small = batch * heads * -(-m // tiling.rows) <= blocks and n <= turns * tiling.columns
+    return tiling if is_small or is_needed else None

@@ -70,7 +70,7 @@ class Budget:
             self._refusals += 1
             if self._refusals >= self._review_at:
                 for served, pool in self._coldest_first():
-                    if served < self._refusals and _trimmed(pool):
+                    if served < self._refusals and trimmed(pool):
                         self._review_at *= 2
                         break
                 self._refusals = 0
@@ -84,7 +84,7 @@ class Budget:
             self._wanted.clear()
             for _, pool in self._coldest_first():
                 if limit is not None and self._used() > limit:
-                    _trimmed(pool)
+                    trimmed(pool)
             return previous
 
     def has_room(self, device: Device, more: int = 0) -> bool:
@@ -106,9 +106,10 @@ class Budget:
                 return
             pool.evict(SHORT)
 
-    def give_way(self, device: Device) -> None:
-        """Drop the device's graphs, for a call of ours that has run out of memory."""
-        self._reliefs += sum(pool.evict(SHORT, even_frozen=True) for pool in self._in_use(device))
+    def give_way(self, device: Device) -> bool:
+        """Drop the device's graphs, for a call of ours that has run out of memory, and say whether it had any."""
+        self._reliefs += (dropped := sum(pool.evict(SHORT, even_frozen=True) for pool in self._in_use(device)))
+        return bool(dropped)
 
     def run_or_give_way(self, device: Device, run: Callable[[list[Any]], Any], args: list[Any]) -> Any:
         """Run work that can be repeated. If it runs out of memory that graphs held, drop those and run it again."""
@@ -131,7 +132,7 @@ class Budget:
             self._wanted[device] = max(size, self._wanted.get(device, 0))
 
 
-def _trimmed(pool: Pool) -> bool:
+def trimmed(pool: Pool) -> bool:
     """Evict a pool, and give its memory back to the device."""
     if evicted := pool.evict():
         ops, index = pool.device

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from devabs.execution.replay.inputs import MAX_CAPTURES, Placement
 from devabs.execution.replay.leases import MAX_LEASES
 from devabs.execution.replay.outputs import NotReplayable, why_not_rebuilt
 from devabs.execution.replay.pools import Pool, Pools
+from devabs.execution.replay.sizes import key_of
 from devabs.execution.status import Status
 from devabs.execution.work import Direct, Signature, Work
 from devabs.report.stats import Kind
@@ -29,23 +31,17 @@ _MAX_REFUSALS = 3  # some causes pass: memory was short, or an input had not yet
 _MAX_UNUSED_SHAPES, _MAX_UNUSED_THREADS = 16, 64  # that were warmed and have not come back
 
 # Why a call is not replayed. The first alone needs no report, while captures follow it.
-_WARM_UP = "it is the first at its sizes"
+WARM_UP = "it is the first at its sizes"
 _FULL = "captured graphs hold all the memory that devabs.set_replay_limit allows"
 _FROZEN = "the function is frozen, and no captured graph fits these inputs"
 _NEW_SHAPES = (
-    "calls keep bringing new sizes or Python numbers, and a graph is captured only for those that recur. "
+    "calls keep bringing new sizes or Python numbers that no graph serves, and only those that recur are captured. "
     "Pad to a few sizes, and pass a changing number as a tensor on the device"
 )
 _NEW_THREADS = "calls keep coming from new threads, and each thread's first is not captured. Use a pool of threads"
 
 
-def _key_of(value: Any) -> object:
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride()
-    return value.hex() if isinstance(value, float) else value  # 0.0 equals -0.0, and NaN nothing
-
-
-class _Shape:
+class Shape:
     def __init__(self, signature: Signature) -> None:
         self.graphs: list[CapturedGraph] = []  # the latest first
         self.placement = Placement(signature)
@@ -62,7 +58,7 @@ class GraphCache:
     def __init__(self, pools: Pools, status: Status, refusal: Kind = "no replay") -> None:
         self._pools, self._status, self._refusal = pools, status, refusal
         self._device = self._ops, self._index = pools.ops, pools.index
-        self._shapes: OrderedDict[object, _Shape] = OrderedDict()
+        self._shapes: OrderedDict[object, Shape] = OrderedDict()
         self._unused_shapes = 0
 
     def run(self, work: Work, direct: Direct, args: list[Any]) -> list[Any]:
@@ -74,19 +70,33 @@ class GraphCache:
         if ops.is_capturing(stream):
             self._status.fall_back("one stream", "the call is being recorded into the caller's own graph")
             return direct.warm(args)
+        return self._run(work, direct, args, stream)
+
+    def _run(self, work: Work, direct: Direct, args: list[Any], stream: Any) -> list[Any]:
         with self._status.lock:
-            shape = self._shape(work.signature, args)
             captures = self._status.captures
-            found = self._find(work, shape, args, stream)
-            outcome = found if isinstance(found, str) else self._replay(work.signature, found, args, stream)
+            sized, shape, found = self._look_up(work, args, stream)
+            outcome = found if isinstance(found, str) else self._replay(work.signature, found, args, stream, sized)
             if self._status.captures != captures and work.signature.partly_mutated:
                 self._capture_first_calls(stream)
         if isinstance(outcome, str):
             return self._not_replayed(outcome, work, direct, shape, args, stream)
         if isinstance(outcome, Tasks):
-            ops.drain(stream, self._index)
+            self._ops.drain(stream, self._index)
             return outcome.check()
         return outcome
+
+    def _look_up(self, work: Work, args: list[Any], stream: Any) -> tuple[Any, Shape, CapturedGraph | str]:
+        """What a resizable graph needs to be told, the call's shape, and its graph or why it has none."""
+        shape = self._shape(work.signature, args)
+        return None, shape, self._find(work, shape, args, stream)
+
+    def _new_graph(self, work: Work, *rest: Any) -> CapturedGraph:
+        return CapturedGraph(work, *rest)
+
+    def _varying(self, work: Work) -> Container[int]:
+        """The inputs whose sizes differ between replays."""
+        return ()
 
     def _capture_first_calls(self, stream: Any) -> None:
         """A step that extends a cache is part of a request, and the call that began this one will begin the next."""
@@ -97,10 +107,10 @@ class GraphCache:
                     cache._find(work, shape, args, stream)
 
     def _not_replayed(
-        self, reason: str, work: Work, direct: Direct, shape: _Shape, args: list[Any], stream: Any
+        self, reason: str, work: Work, direct: Direct, shape: Shape, args: list[Any], stream: Any
     ) -> list[Any]:
         """Every call that is not replayed comes here, and is reported unless it is a warm-up that may still pay."""
-        if reason is not _WARM_UP:
+        if reason is not WARM_UP:
             self._status.fall_back(self._refusal, reason)
         elif self._unused_shapes > _MAX_UNUSED_SHAPES and not shape.has_recurred:
             self._status.fall_back("no replay", _NEW_SHAPES)
@@ -108,15 +118,15 @@ class GraphCache:
             self._status.fall_back("no replay", _NEW_THREADS)
 
         def run(args: list[Any]) -> list[Any]:
-            return self._warm(work, direct, shape, args, stream) if reason is _WARM_UP else direct.run(args)
+            return self._warm(work, direct, shape, args, stream) if reason is WARM_UP else direct.run(args)
 
         return budget.run_or_give_way(self._device, run, args) if work.signature.repeatable else run(args)
 
-    def _shape(self, signature: Signature, args: list[Any]) -> _Shape:
-        key = tuple(map(_key_of, args)) if signature.symbolic else ()
+    def _shape(self, signature: Signature, args: list[Any], key: object = None) -> Shape:
+        key = key or (tuple(map(key_of, args)) if signature.symbolic else ())
         shape = self._shapes.get(key)
         if shape is None:
-            shape = self._shapes[key] = _Shape(signature)
+            shape = self._shapes[key] = Shape(signature)
             self._unused_shapes += 1
             if len(self._shapes) > MAX_SHAPES:
                 for graph in list(self._shapes.popitem(last=False)[1].graphs):
@@ -127,7 +137,7 @@ class GraphCache:
         self._shapes.move_to_end(key)
         return shape
 
-    def _warm(self, work: Work, direct: Direct, shape: _Shape, args: list[Any], stream: Any) -> list[Any]:
+    def _warm(self, work: Work, direct: Direct, shape: Shape, args: list[Any], stream: Any) -> list[Any]:
         shape.placement.watch(args)
         if not (work.signature.symbolic or work.signature.is_backward) and (sketch := remembered.remember(args)):
             self._status.warmed_once[self] = weakref.ref(work), shape, sketch, settings.current()
@@ -143,7 +153,7 @@ class GraphCache:
                     self._status.fall_back(self._refusal, found)
         return direct.warm(args) if results is None else results
 
-    def _find(self, work: Work, shape: _Shape, args: list[Any], stream: Any) -> CapturedGraph | str:
+    def _find(self, work: Work, shape: Shape, args: list[Any], stream: Any) -> CapturedGraph | str:
         """Return a graph for this call, capturing one if it is time to, or else why there is none."""
         signature, pools = work.signature, self._pools
         if signature.may_alias and signature.mutated and overlaps_a_mutated(args, signature.mutated):
@@ -157,7 +167,7 @@ class GraphCache:
         usable = self._usable(fitting, stream)
         if usable and not shape.placement.has_settled(usable, args):
             return usable
-        if (refusal := self._why_no_capture(shape)) is _WARM_UP:
+        if (refusal := self._why_no_capture(shape)) is WARM_UP:
             return usable or refusal
         fitting = [graph for graph in fitting if graph in shape.graphs]  # the budget may have evicted them
         pool = None if refusal else pools.room_for(stream, self._status)
@@ -183,28 +193,29 @@ class GraphCache:
         can_tell = "query" in self._ops.capabilities
         return next((graph for graph in graphs if can_tell and graph.pool.move_if_idle(stream)), None)
 
-    def _why_no_capture(self, shape: _Shape) -> str | None:
+    def _why_no_capture(self, shape: Shape) -> str | None:
         if self._status.frozen:
             return _FROZEN
         if shape.refusals >= _MAX_REFUSALS:
             return shape.refusal
         if threading.get_ident() not in shape.warmed:
-            return _WARM_UP
+            return WARM_UP
         if shape.lacked and not budget.has_room(self._device, shape.lacked):
             return SHORT
         return None if budget.admits() else _FULL
 
     def _capture(
-        self, work: Work, shape: _Shape, args: list[Any], unfit: list[CapturedGraph], pool: Pool, leases: bool
+        self, work: Work, shape: Shape, args: list[Any], unfit: list[CapturedGraph], pool: Pool, leases: bool
     ) -> CapturedGraph | str:
         before = pool.size
         if unfit and unfit[0].relocation and (why := unfit[0].relocation.why_not_reached(args)):
             self._status.note("new capture", f"state came at new addresses, which the graph cannot follow: {why}")
         try:
-            static, copied = shape.placement.decide(args, unfit, self._ops.info.torch_device, self._status.calls)
+            kind, call = self._ops.info.torch_device, self._status.calls
+            static, copied = shape.placement.decide(args, unfit, kind, call, self._varying(work))
             work.fit_streams(args, pool.handle)
             saved = work.signature.saved() if leases else frozenset()
-            graph = CapturedGraph(work, args, static, copied, pool, saved, self._status)
+            graph = self._new_graph(work, args, static, copied, pool, saved, self._status)
             if work.signature.speculable and current_call.get().is_at_first_graph:
                 graph.bind()
         except UsageError:
@@ -231,7 +242,7 @@ class GraphCache:
         return graph if pool.graphs else SHORT
 
     def _replay(
-        self, signature: Signature, graph: CapturedGraph, args: list[Any], stream: Any
+        self, signature: Signature, graph: CapturedGraph, args: list[Any], stream: Any, sized: Any
     ) -> list[Any] | Tasks | str:
         graph.follow(args, stream)
         with graph.lifeline.lock:
@@ -240,7 +251,7 @@ class GraphCache:
                 if not graph.fits(args):
                     return "another thread moved a tensor during the call"
             if signature.speculable and (call := current_call.get()).is_at_first_graph:
-                call.replayed = graph, args
+                call.replayed = graph, args, sized
             graph.pool.speculating = None
             if graph.saved:
                 graph.is_queued = True
@@ -249,9 +260,9 @@ class GraphCache:
             if self._ops.queues_on_host:
                 # One launch, so that nothing comes between the copies and the replay, and no wait under the lock.
                 results = tasks = Tasks()
-                self._ops.launch(stream, tasks(lambda: tasks.results.extend(graph.run(args, stream))))
+                self._ops.launch(stream, tasks(lambda: tasks.results.extend(graph.run(args, stream, sized))))
             else:
-                results = graph.run(args, stream)
+                results = graph.run(args, stream, sized)
         self._ops.record_event(graph.pool.done, stream)
         graph.replays += 1
         self._status.replays += 1

@@ -93,7 +93,7 @@ class CapturedGraph:
         self._results: Any
         self._work = work  # its kernels and constants must outlive the graph, which is also launched unasked
         self._own_bytes = 0
-        self.bound: Callable[[Any, list[int]], bool] | None = None
+        self.bound: Callable[..., bool] | None = None
         self._homes: list[list[Any]] = []
         self.lifeline = Lifeline(args[position] for position in static)
         self._lease: Lease | None = None
@@ -106,6 +106,7 @@ class CapturedGraph:
         before = {p: holders(storage) for p, storage in storages.items()}
         self._graph, inputs = self._recorded(args, streams)
         if relocation:
+            relocation.refusal = relocation.refusal or self._why_fixed()
             relocation.bind(self._graph, inputs, trials, pool.handle, index)
         moving = relocation.positions if relocation and not relocation.refusal else ()
         self._moved_inputs = inputs if moving and ops.queues_on_host else None  # which each replay's results may view
@@ -117,7 +118,10 @@ class CapturedGraph:
         }
         self._targets, self._changed = list(self._buffers.values()), [self._buffers[p] for p in self._mutated]
         self._copy_in, self._copy_back = copier(self._targets), copier(self._changed)
-        self._outputs = None if isinstance(self._results, Tasks) else self._recipe(self._results)
+        self._outputs = self._first_outputs()
+
+    def _first_outputs(self) -> Outputs | None:
+        return None if isinstance(self._results, Tasks) else self._recipe(self._results)
 
     def _recorded(self, args: list[Any], streams: Sequence[Any]) -> tuple[Any, list[Any]]:
         self._buffers, self._results = {}, None  # a trial's
@@ -129,12 +133,21 @@ class CapturedGraph:
         def record() -> None:
             with torch.inference_mode(False):
                 for position in self.copied:
-                    inputs[position] = unfilled_like(args[position])
-                    self._buffers[position] = self._side(position, inputs[position])
+                    inputs[position] = self._input(position, args[position])
             self._storages = input_storages(inputs)
-            self._results = self._work.record(list(inputs), streams)
+            self._results = self._work.record(self._given(inputs), streams)
 
         return recorded(self._ops, record, streams, self._index, self.pool.handle), inputs
+
+    def _why_fixed(self) -> str | None:
+        return None
+
+    def _input(self, position: int, like: torch.Tensor) -> torch.Tensor:
+        self._buffers[position] = self._side(position, tensor := unfilled_like(like))
+        return tensor
+
+    def _given(self, inputs: list[Any]) -> list[Any]:
+        return list(inputs)
 
     def can_follow(self, args: list[Any]) -> bool:
         return self.relocation is not None and self.relocation.why_not_reached(args) is None
@@ -166,8 +179,8 @@ class CapturedGraph:
     def fits(self, args: list[Any]) -> bool:
         return self._places(args) == self._captured_at
 
-    def start(self, inputs: list[torch.Tensor], stream: Any) -> None:
-        """Copy the inputs in, and launch."""
+    def start(self, inputs: list[torch.Tensor], stream: Any, sized: Any) -> None:
+        """Copy the inputs in, and launch. ``sized`` is None unless the graph is resizable."""
         if self._flattened:
             inputs = list(map(self._side, self.copied, inputs))
         self._copy_in(self._targets, inputs)
@@ -178,19 +191,23 @@ class CapturedGraph:
         if not self._ops.replay_is_wrapped and all(t.device.index in (None, self._index) for t in self._targets):
             self.bound = self._ops.bind_replay(self._graph, self._targets, self._index)
 
-    def run(self, args: list[Any], stream: Any) -> list[Any]:
+    def run(self, args: list[Any], stream: Any, sized: Any) -> list[Any]:
         try:
-            self.start([args[position] for position in self.copied], stream)
-            return self.finish(args)
+            self.start([args[position] for position in self.copied], stream, sized)
+            return self.finish(args, sized)
         finally:
             self.is_queued = False
 
-    def finish(self, args: list[Any]) -> list[Any]:
-        """Copy the mutated inputs back and the results out."""
+    def _made(self, args: list[Any], sized: Any) -> tuple[Any, Outputs]:
+        """The last result, if there is any, and how to hand them out."""
         made = self._results if self._outputs else self._results.check()
-        outputs = self._outputs or self._recipe(made)
+        return made[-1] if made else None, self._outputs or self._recipe(made)
+
+    def finish(self, args: list[Any], sized: Any) -> list[Any]:
+        """Copy the mutated inputs back and the results out."""
+        flag, outputs = self._made(args, sized)
         if self._work.signature.returns_flag:
-            check_indices(made[-1])
+            check_indices(flag)
         if self._mutated:
             # Through .data: whoever compiled the write has already counted it in the tensor's version.
             targets = [self._side(position, args[position].data) for position in self._mutated]
@@ -199,6 +216,8 @@ class CapturedGraph:
             copies = outputs.copy()
         except torch.OutOfMemoryError:  # the work is done, so the caller gets the graph's own results, for good
             self.pool.give_up("the device had no memory left for a copy of a graph's results")
+            if sized:  # which it does not own
+                raise
             copies = outputs.sources
         results = outputs(args, copies)
         if outputs.leased:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -44,14 +45,25 @@ class Placement:
         self._weights.update(weights)
         _weight_storages.update(tensor.untyped_storage() for tensor in weights.values())
         for position, place in now.items():
-            # What stays beside a cache is a cache too, such as the keys and values of cross-attention.
-            worth_it = position in self._mutated or self._partly_mutated or _views_a_weight(tensors[position])
-            if self._seen.get(position) == place and (worth_it or tensors[position].nbytes >= LARGE):
+            if self._seen.get(position) == place and self._is_worth_reading_in_place(position, tensors[position]):
                 self._stays.add(position)
         self._seen = now
 
+    def may_learn(self, args: list[Any], varying: Container[int]) -> bool:
+        """Whether a second call could show that an input stays where it is."""
+        others = (p for p in self._seen.keys() - self._weights if p not in varying)
+        return any(self._is_worth_reading_in_place(position, args[position]) for position in others)
+
+    def _is_worth_reading_in_place(self, position: int, tensor: torch.Tensor) -> bool:
+        # What stays beside a cache is a cache too, such as the keys and values of cross-attention.
+        is_state = position in self._mutated or bool(self._partly_mutated)
+        return is_state or _views_a_weight(tensor) or tensor.nbytes >= LARGE
+
+    def start_from(self, other: "Placement") -> None:
+        self._seen, self._weights, self._stays = other._seen, set(other._weights), set(other._stays)
+
     def decide(
-        self, args: list[Any], graphs: list[CapturedGraph], device_type: str, call: int
+        self, args: list[Any], graphs: list[CapturedGraph], device_type: str, call: int, varying: Container[int]
     ) -> tuple[list[int], list[int]]:
         """Return the positions to read in place and those to copy, for a numbered call that no graph fits."""
         self.watch(args)
@@ -66,7 +78,9 @@ class Placement:
             is_weight = position in self._weights
             allowed = _WEIGHT_MOVES if is_weight or position in self._partly_mutated else 1
             settled = is_weight or position in self._stays or position in self._partly_mutated
-            if (settled and self._moves[position] < allowed) or (is_weight and has_settled) or is_leased(value):
+            if position in varying:
+                copied.append(position)
+            elif (settled and self._moves[position] < allowed) or (is_weight and has_settled) or is_leased(value):
                 static.append(position)
             elif position in self._partly_mutated:
                 raise NotReplayable("it writes part of a tensor that is at a new address on each call")

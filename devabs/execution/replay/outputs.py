@@ -1,6 +1,6 @@
 """Copies a replay's results out of the graph's memory, so that the caller owns them."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,8 @@ class Outputs:
     """Rebuilds results in new memory. Those that share a storage still do, and views of inputs view the caller's.
 
     Results at ``saved`` positions stay where they are, unless they share a storage with another kind. That goes
-    for views of the graph's copies of the ``copied`` inputs too.
+    for views of the graph's copies of the ``copied`` inputs too. ``live`` has, by address, the bytes that count of
+    storages that have room for more.
     """
 
     def __init__(
@@ -53,8 +54,9 @@ class Outputs:
         saved: Container[int],
         numbers: bool,
         copied: Container[int],
+        live: Mapping[int, int] | None = None,
     ) -> None:
-        self._inputs, self._device_type = inputs, device_type
+        self._inputs, self._device_type, self._live = inputs, device_type, live or {}
         self.sources: list[torch.Tensor] = []
         self._copied: dict[int, int] = {}
         builders = {p: self._builder(result) for p, result in enumerate(results) if p not in saved}
@@ -125,11 +127,12 @@ class Outputs:
             raise NotReplayable(f"it returns a tensor on {device}, which a replay would not compute")
         is_first = storage.data_ptr() not in self._copied
         slot = self._copied.setdefault(storage.data_ptr(), len(self.sources))
-        if is_first and is_dense(value) and span(value) * value.element_size() == storage.nbytes():
+        nbytes = self._live.get(storage.data_ptr(), storage.nbytes())
+        if is_first and is_dense(value) and span(value) * value.element_size() == nbytes:
             self.sources.append(reinterpret(value, shape, strides, 0))
             return _Item(True, slot)
         if is_first:
-            self.sources.append(torch.empty(0, dtype=dtype, device=device).set_(storage))
+            self.sources.append(torch.empty(0, dtype=dtype, device=device).set_(storage)[: nbytes // dtype.itemsize])
         return lambda args, copies: _view(copies[slot], shape, strides, start, dtype)
 
 

@@ -1,7 +1,8 @@
 """The graph that the next call is expected to replay: its launch, and the checks that it was the right one."""
 
+import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from devabs.execution.call import Call
 from devabs.execution.replay.graph import CapturedGraph
 from devabs.execution.replay.lifeline import Lifeline
 from devabs.execution.replay.pools import Pool
+from devabs.execution.replay.sizes import key_of
 from devabs.execution.speculation.joins import Joins
 from devabs.execution.speculation.route import Route
 from devabs.runtime.device import chosen_backend
@@ -44,6 +46,11 @@ class Launched:
 class Prediction:
     """Holds no tensor and no graph alive. ``launch`` and ``results`` are on every call's critical path."""
 
+    _has_layout: Callable[..., bool]
+    _sized: Any
+    _values: tuple[Any, ...]
+    _expected: list[object]
+
     def __init__(
         self,
         graph: CapturedGraph,
@@ -57,31 +64,45 @@ class Prediction:
         """``site`` ran the graph on ``args``, and ``keys`` say which of the call's own it copied in."""
         self.site, self.route, self.joins = id(site), route, joins
         self.goes_first = graph.bound is not None and not joins  # it then needs nothing that a call sets up
-        self._graph, self._keys, self._lock = weakref.ref(graph), keys, lock
+        self._graph, self.keys, self._lock = weakref.ref(graph), keys, lock
         self._backend, self._settings = chosen_backend.get(), settings.current()
         static = [args[position] for position in graph.static]
         if not graph.lifeline.is_whole:
             graph.lifeline = Lifeline(static)
         self._ops, self._index = graph.pool.device
         self._lifeline, self._wait = graph.lifeline, None if self._ops.queues_on_host else _waiter(graph.pool)
-        self._has_layout, self._is_readable = (
-            layout_check([args[position] for position in graph.copied]),
-            still_there(static),
-        )
-        self._sizes = {position: value for position, value in enumerate(args) if isinstance(value, int | float)}
-        self._weights_fit = layout_check(static) if self._sizes else None
+        self._is_readable = still_there(static)
+        self._numbers = [position for position, value in enumerate(args) if isinstance(value, int | float)]
+        self._weights_fit = layout_check(static) if self._numbers else None
         self.shortcut: Shortcut | None = None
-        self.may_shorten = not (self._sizes or joins)
+        self.may_shorten = not (self._numbers or joins)
+
+    def serves(self, call: Call, site: object, args: list[Any]) -> bool:
+        """Whether it would be made the same again, for a later call that has replayed its graph."""
+        graph = self._graph()
+        if not graph or (self.site, self._backend, self._lifeline) != (id(site), chosen_backend.get(), graph.lifeline):
+            return False
+        found = arguments_at(call, self.keys)
+        is_spelled_alike = found is not None and all(args[p] is tensor for p, tensor in zip(graph.copied, found))
+        return is_spelled_alike and self._is_readable() and not self.joins
+
+    def at(self, inputs: list[Any], args: list[Any], sized: Any) -> "Prediction":
+        """A copy to launch, for calls with these inputs' layouts. Make it under the caller's autocast mode."""
+        found = copy.copy(self)
+        found._has_layout, found._sized = layout_check(inputs), sized
+        found._values = (sized.values,) if sized else ()
+        found._expected = [key_of(args[position]) for position in self._numbers]
+        return found
 
     def launch(self, call: Call, backend: object) -> None:
         """Launch it if the call's arguments fit. ``backend`` is the one that the call has chosen, or is about to."""
         inputs, addresses = [], []
-        for key in self._keys:
+        for key in self.keys:  # as ``arguments_at``, less two frames
             try:
                 inputs.append(
                     call.args[key] if type(key) is int else call.kwargs[key] if type(key) is str else _at(call, key)
                 )
-            except LookupError:  # it is spelled differently
+            except LookupError:
                 return
             if getattr(inputs[-1], "is_nested", True):
                 return
@@ -99,9 +120,11 @@ class Prediction:
             if pool.leased and not pool.allows(graph):
                 return
             if graph.bound and not ops.replay_is_wrapped:
-                if (others and not self._wait_for(pool, others)) or not graph.bound(pool.stream, addresses):
+                if (others and not self._wait_for(pool, others)) or not graph.bound(
+                    pool.stream, addresses, *self._values
+                ):
                     return
-            elif self._wait_for(pool, others):
+            elif not self._sized and self._wait_for(pool, others):
                 self._launch_unbound(graph, inputs, pool.stream)
             else:
                 return
@@ -127,9 +150,9 @@ class Prediction:
         if torch.is_grad_enabled():
             inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
         if self._ops.queues_on_host:
-            self._ops.launch(stream, lambda: graph.start(inputs, stream))
+            self._ops.launch(stream, lambda: graph.start(inputs, stream, None))
         else:
-            graph.start(inputs, stream)
+            graph.start(inputs, stream, None)
 
     def results(self, call: Call, args: list[Any]) -> list[Any] | None:
         """Return the results of the launch, if it was with these arguments. Its stream is still current."""
@@ -144,14 +167,14 @@ class Prediction:
             if settings.current() != self._settings:
                 return None
             if self._weights_fit and not (
-                all(args[position] == size for position, size in self._sizes.items())
-                and self._weights_fit(*(args[position] for position in graph.static))
+                [_number(args[position]) for position in self._numbers] == self._expected
+                and self._weights_fit(*map(args.__getitem__, graph.static))
             ):
                 return None
             launched.confirmed, self._lifeline.wait_for_launch = True, None
             graph.replays += 1
             try:
-                results = graph.finish(args)
+                results = graph.finish(args, self._sized)
             finally:
                 graph.pool.mark_done()
                 for other in launched.others:
@@ -164,6 +187,19 @@ class Prediction:
         with self._lock:
             if (graph := self._graph()) and graph.pool.speculating is call:
                 graph.pool.mark_done()
+
+
+def _number(value: Any) -> object:
+    """A float may come in a tensor on the host, which the graph took by value."""
+    return key_of(value.item() if isinstance(value, torch.Tensor) else value)
+
+
+def arguments_at(call: Call, keys: Sequence[Any]) -> list[Any] | None:
+    """None if the call is spelled differently."""
+    try:
+        return [call.args[k] if type(k) is int else call.kwargs[k] if type(k) is str else _at(call, k) for k in keys]
+    except LookupError:
+        return None
 
 
 def places_in(call: Call) -> dict[int, Any]:

@@ -7,6 +7,7 @@ data could trip, and is launched only while all that it reads is alive.
 A function calls ``begin`` and ``end``. In between, each graph calls ``confirm`` and, if it had to run, ``observe``.
 """
 
+import functools
 import operator
 import threading
 import weakref
@@ -18,6 +19,7 @@ import torch
 from devabs.compat.tensors import device_tensors
 from devabs.execution.call import Call
 from devabs.execution.replay.graph import CapturedGraph
+from devabs.execution.speculation.by_size import BySize
 from devabs.execution.speculation.joins import Joins
 from devabs.execution.speculation.prediction import Launched, Prediction, Shortcut, places_in
 from devabs.execution.speculation.route import Route
@@ -30,7 +32,8 @@ class Speculator:
 
     def __init__(self, lock: threading.RLock) -> None:
         self.hits = self.misses = 0
-        self._prediction: Prediction | None = None
+        self._prediction: Prediction | BySize | None = None
+        self._by_size: BySize | None = None
         self._lock = lock
         self._last: weakref.ref[CapturedGraph] | None = None
         self._streak = 0
@@ -97,24 +100,47 @@ class Speculator:
         """Learn from a graph that has run. ``route`` is None if the call holds none of the user's code."""
         if not call.replayed or call.graphs > 1 or call.launched:
             return
-        graph, args = call.replayed
+        graph, args, sized = call.replayed
         with self._lock:
-            self._streak = self._streak + 1 if self._last and self._last() is graph else 0
+            by_size = self._by_size if not joins else None
+            varies = by_size or (not joins and any(isinstance(value, int | float) for value in args))
+            self._streak = self._streak + 1 if varies or (self._last and self._last() is graph) else 0
             self._last, self._prediction = weakref.ref(graph), None
             if self._streak < self._patience:
                 return
-            keys = places_in(call)
-            copied, found = [keys.get(id(args[position])) for position in graph.copied], route() if route else None
-            if None not in copied and (found or not route):
-                self._prediction = Prediction(graph, site, found, copied, args, self._lock, joins() if joins else None)
-            else:  # that is unlikely to change, and finding out costs time
-                self._streak = -_MAX_PATIENCE
+            prediction = by_size.of_graph.get(graph) if by_size else None
+            if not (prediction and prediction.serves(call, site, args)):
+                keys = places_in(call)
+                copied, found = [keys.get(id(args[p])) for p in graph.copied], route() if route else None
+                if None in copied or (route and not found):  # that is unlikely to change, and finding out costs time
+                    self._streak = -_MAX_PATIENCE
+                    return
+                prediction = Prediction(graph, site, found, copied, args, self._lock, joins() if joins else None)
+            if varies and not (by_size and set(prediction.keys) <= set(by_size.keys)):
+                self._by_size = by_size = BySize(call, prediction.keys)
+            if by_size:
+                by_size.of_graph[graph] = prediction
+            inputs, key = [args[position] for position in graph.copied], by_size and by_size.key_of(call)
+            call.learnt = functools.partial(self._predict, prediction, inputs, list(args), sized, by_size, key)
+
+    def _predict(
+        self, prediction: Prediction, inputs: Any, args: Any, sized: Any, by_size: BySize | None, key: object
+    ) -> None:
+        """At the call's end, where the dispatch modes are the caller's again, as they will be at a launch."""
+        with self._lock:
+            prediction = prediction.at(inputs, args, sized)
+            if by_size:
+                by_size.learn(key, prediction)
+            self._prediction = by_size or prediction
 
     def end(self, call: Call) -> bool:
         """Say whether a launch was confirmed. Each that is not doubles the run of equal calls that the next needs."""
         launched: Launched | None = call.launched
+        learnt = call.learnt
         call.__dict__ = {"state": call.state}  # queued launches may hold it on, in a copy of the context
         if launched is None:
+            if learnt:
+                learnt()
             return False
         if launched.confirmed:
             self.hits += 1
@@ -124,6 +150,9 @@ class Speculator:
             launched.prediction.abandon(call)
             self.misses += 1
             self._prediction, self._streak, self._patience = None, 0, min(2 * self._patience, _MAX_PATIENCE)
+            if self._by_size:
+                with self._lock:
+                    self._by_size.forget(launched.prediction.site)
         return launched.confirmed
 
 

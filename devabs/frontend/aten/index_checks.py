@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from devabs.compat.tensors import check_indices
 from devabs.frontend.fx import facts
 from devabs.runtime import declarations
 
 aten, prims = torch.ops.aten, torch.ops.prims
+Size = int | Node
 _WHOLE = "devabs_whole_graph"
 
 
@@ -48,8 +50,8 @@ def defer_checks(graph: Graph) -> None:
             from_data.add(node)
         if (indices := _indices(node)) is None or from_data.isdisjoint(indices):
             continue
-        ranges = _ranges(node, indices)
         with graph.inserting_before(node):
+            ranges = _ranges(graph, node, indices)
             for index, low, size in filter(None, ranges):
                 below, above = (
                     add_call(graph, aten.lt.Scalar, index, low),
@@ -78,7 +80,7 @@ def _is_pure(node: Node) -> bool:
 
 
 def _indices(node: Node) -> list[Node | None] | None:
-    """For a read by integer tensors from a tensor of known size, the index of each dimension."""
+    """For a read by integer tensors from a tensor that is not empty, the index of each dimension."""
     args: Any = node.args
     if not all(isinstance(source.meta.get("val"), torch.Tensor) for source in node.all_input_nodes):
         return None
@@ -96,7 +98,8 @@ def _indices(node: Node) -> list[Node | None] | None:
             value = index.meta["val"]
             if value.dtype not in (torch.int32, torch.int64) or value.device != source.device:
                 return None
-            if not isinstance(size, int) or not 0 < size < 2**31:
+            is_held = size < 2**31 if isinstance(size, int) else value.dtype == torch.int64
+            if not (is_held and statically_known_true(size > 0)):
                 return None
     if node.target is aten.gather.default and not _fits(args[2].meta["val"].shape, source.shape, len(indices) - 1):
         return None
@@ -105,17 +108,33 @@ def _indices(node: Node) -> list[Node | None] | None:
 
 def _fits(index: torch.Size, source: torch.Size, dim: int) -> bool:
     others = [pair for number, pair in enumerate(zip(index, source)) if number != dim]
-    return len(index) == len(source) and all(type(a) is type(b) is int and a <= b for a, b in others)
+    return len(index) == len(source) and all(statically_known_true(a <= b) for a, b in others)
 
 
-def _ranges(node: Node, indices: list[Node | None]) -> list[tuple[Node, int, int] | None]:
+def _ranges(graph: Graph, node: Node, indices: list[Node | None]) -> list[tuple[Node, Size, Size] | None]:
     """Each index, with the least value and the size that eager allows it."""
-    wraps, sizes = node.target is aten.index.Tensor, node.all_input_nodes[0].meta["val"].shape
-    return [(index, -size * wraps, size) if index else None for index, size in zip(indices, sizes)]
+
+    def of(dim: int, index: Node) -> tuple[Node, Size, Size]:
+        size = _size(graph, node.all_input_nodes[0], dim)
+        return index, _minus(graph, 0, size) if node.target is aten.index.Tensor else 0, size
+
+    return [of(dim, index) if index else None for dim, index in enumerate(indices)]
 
 
-def _clamped(graph: Graph, index: Node, low: int, size: int) -> Node:
-    return add_call(graph, aten.clamp_max.default, add_call(graph, aten.clamp_min.default, index, low), size - 1)
+def _size(graph: Graph, tensor: Node, dim: int) -> Size:
+    size = tensor.meta["val"].shape[dim]
+    return size if isinstance(size, int) else add_call(graph, aten.sym_size.int, tensor, dim)
+
+
+def _minus(graph: Graph, left: Size, right: Size) -> Size:
+    if isinstance(left, int) and isinstance(right, int):
+        return left - right
+    return add_call(graph, operator.sub, left, right)
+
+
+def _clamped(graph: Graph, index: Node, low: Size, size: Size) -> Node:
+    raised = add_call(graph, aten.clamp_min.default, index, low)
+    return add_call(graph, aten.clamp_max.default, raised, _minus(graph, size, 1))
 
 
 def _read_unchecked(graph: Graph, node: Node, indices: list[Any]) -> Node:
@@ -123,13 +142,13 @@ def _read_unchecked(graph: Graph, node: Node, indices: list[Any]) -> Node:
     if node.target is aten.gather.default:  # its other dimensions are read in order
         given, like = dict(enumerate(indices)), indices[-1].meta["val"]
         ramp = {"start": 0, "step": 1, "dtype": like.dtype, "device": like.device, "requires_grad": False}
-        indices = []
-        for dim, size in enumerate(like.shape):
+        index, indices = indices[-1], []
+        for dim in range(like.dim()):
             shape = [-1 if other == dim else 1 for other in range(like.dim())]
-            indices.append(
-                given.get(dim)
-                or add_call(graph, aten.view.default, add_call(graph, prims.iota.default, size, **ramp), shape)
-            )
+            if not given.get(dim):
+                steps = add_call(graph, prims.iota.default, _size(graph, index, dim), **ramp)
+                given[dim] = add_call(graph, aten.view.default, steps, shape)
+            indices.append(given[dim])
     read = graph.call_function(aten._unsafe_index.Tensor, (source, indices))
     read.meta.update(node.meta)
     node.replace_all_uses_with(read)

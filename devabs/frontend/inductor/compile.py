@@ -135,6 +135,8 @@ def compile_graph(
     known = config.get_config_copy()
     chosen = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
     chosen |= passes.settings(options, defer_checks and not written and index_checks.has_integers(module))
+    if _has_varying_convolutions(module):
+        chosen.setdefault("force_layout_optimization", True)
     with config.patch(chosen):
         table = decompositions.table()
     decompositions.check_classes(module)
@@ -147,6 +149,15 @@ def compile_graph(
         recomputation.saving_draws(),
     ):
         return stock.compile_fx(module, list(inputs), inner_compile, chosen, table), frozenset(written)
+
+
+def _has_varying_convolutions(module: torch.fx.GraphModule) -> bool:
+    """In half precision, for inference. Inductor makes those channels-last only at fixed sizes, and ours need that."""
+    nodes = [node for node in module.graph.nodes if facts.name_of(node) == "conv2d"]
+    outputs = [tensor for node in nodes for tensor in facts.tensors_of(node)]
+    if any(out.is_cpu or out.requires_grad or out.element_size() > 2 for out in outputs):
+        return False
+    return any(isinstance(size, torch.SymInt) for out in outputs for size in out.shape)
 
 
 def settings_of(module: torch.fx.GraphModule, options: Mapping[str, Any]) -> settings.Reader | None:

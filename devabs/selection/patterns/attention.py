@@ -35,6 +35,8 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
     (query, key), scale, causal = tensors[-4:-2], options.get("scale"), bool(options.get("is_causal"))
     if any(tensor.dim() != 4 for tensor in tensors[-4:]) or not query.numel():
         return None
+    if not isinstance(query.shape[3], int):
+        return None
     if causal and query.shape[2] != key.shape[2]:  # the libraries then differ in where the diagonal lies
         return None
     settings = {"scale": query.shape[3] ** -0.5 if scale is None else float(scale), "causal": causal}

@@ -1,29 +1,34 @@
-"""The layouts of a library call's operands, where no more than rows vary."""
+"""The layouts of a library call's operands."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from devabs.ir.operands import Buffer, Global, Operand, View, base_of
 from devabs.ir.program import Program
-from devabs.ir.statements import LayoutCheck, Statement
+from devabs.ir.sizes import checked_shapes
+from devabs.selection.symbolic import SizedTensor, Sizing
 
 FEWEST_ROWS = 2  # Dynamo makes a size of 0 or 1 a constant
+MATMUL = "product"
 
 
 class Layout(NamedTuple):
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype | None  # the wrapper does not say that of an operator's result
-    rows: Operand | None = None  # a matrix's rows, where they vary. ``sizes`` then has the fewest
+    sizes: tuple[Operand, ...]
+    strides: tuple[Operand, ...]
+    dtype: torch.dtype | None = None  # the wrapper does not say that of an operator's result
+    offset: Operand = 0
 
 
-Layouts = dict[str, Layout]
-Sizes = tuple[Operand, ...]
-MATMUL = "product"
+class Layouts(dict[str, Layout]):
+    """By variable. Without a ``sizing``, no more than a matrix's rows may vary, and its tensor has the fewest."""
+
+    def __init__(self, known: Mapping[str, Layout], sizing: Sizing | None = None) -> None:
+        super().__init__(known)
+        self.sizing = sizing
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Call:
     operator: str  # as the own_kernel hook names it
     operands: tuple[Operand, ...]  # the output last
     tensors: tuple[torch.Tensor, ...]
-    rows: tuple[Operand | None, ...]  # as in ``Layout``, for each operand
+    rows: tuple[Operand | None, ...]  # for each operand, the rows of a matrix where they vary
     options: Mapping[str, Any]
 
     def with_rows(self, count: int) -> tuple[torch.Tensor, ...]:
@@ -46,19 +51,10 @@ def input_layouts(program: Program, args: Sequence[object]) -> Layouts:
         for name, tensor in zip(program.inputs, args)
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
     }
-    if not program.scalars:
-        return layouts
-    known = checked(program.prologue).items()
-    return {name: found._replace(dtype=layouts[name].dtype) for name, found in known if name in layouts}
-
-
-def checked(statements: Sequence[Statement]) -> Layouts:
-    layouts = Layouts()
-    for statement in statements:
-        match statement:
-            case LayoutCheck(Buffer(name), sizes, strides):
-                note(layouts, name, sizes, strides, None)
-    return layouts
+    if program.scalars:
+        known = checked_shapes(program.prologue).items()
+        layouts = {name: Layout(*shape, layouts[name].dtype) for name, shape in known if name in layouts}
+    return Layouts(layouts)
 
 
 def dtype_among(operands: Sequence[Operand], layouts: Layouts) -> torch.dtype | None:
@@ -68,33 +64,27 @@ def dtype_among(operands: Sequence[Operand], layouts: Layouts) -> torch.dtype | 
     return found.pop() if len(found) == 1 else None
 
 
-def meta_tensor(operand: Operand, layouts: Layouts, dtype: torch.dtype | None) -> torch.Tensor | None:
+def meta_tensor(operand: Operand, layouts: Layouts, dtype: torch.dtype | None) -> Any:
+    """None if its layout is not known."""
+    if not (dtype and (layout := _layout(operand, layouts))):
+        return None
+    sizes: Any = (FEWEST_ROWS, layout.sizes[1]) if rows_of(operand, layouts) else layout.sizes
+    strides, offset = cast(Any, layout.strides), cast(Any, layout.offset)
+    if sizing := layouts.sizing:
+        return SizedTensor(map(sizing.size, sizes), map(sizing.size, strides), sizing.size(offset), dtype)
+    is_fixed = all(isinstance(number, int) for number in chain(sizes, strides, [offset]))
+    return torch.empty(1 << 48, dtype=dtype, device="meta").as_strided(sizes, strides, offset) if is_fixed else None
+
+
+def rows_of(operand: Operand, layouts: Layouts) -> Operand | None:
+    sizes = layout.sizes if not layouts.sizing and (layout := _layout(operand, layouts)) else ()
+    return sizes[0] if len(sizes) == 2 and not isinstance(sizes[0], int) else None
+
+
+def _layout(operand: Operand, layouts: Layouts) -> Layout | None:
     match operand:
-        case Buffer(name) if dtype and name in layouts:
-            return _meta(layouts[name].sizes, layouts[name].strides, dtype)
-        case View(Buffer() | Global(), sizes, strides, int(offset)) if dtype and (
-            found := _known(sizes, strides, dtype)
-        ):
-            return _meta(found.sizes, found.strides, dtype, offset)
+        case Buffer(name):
+            return layouts.get(name)
+        case View(Buffer() | Global(), sizes, strides, offset):
+            return Layout(sizes, strides, None, offset)
     return None
-
-
-def rows_of(operand: Any, layouts: Layouts) -> Operand | None:
-    """For an operand whose layout is known."""
-    known = layouts[operand.name] if isinstance(operand, Buffer) else _known(operand.sizes, operand.strides, None)
-    return known.rows if known else None
-
-
-def note(layouts: Layouts, name: str, sizes: Sizes, strides: Sizes, dtype: torch.dtype | None) -> None:
-    if known := _known(sizes, strides, dtype):
-        layouts.setdefault(name, known)
-
-
-def _known(sizes: Sizes, strides: Sizes, dtype: torch.dtype | None) -> Layout | None:
-    rows = sizes[0] if len(sizes) == 2 and not isinstance(sizes[0], int) else None
-    numbers: Any = (FEWEST_ROWS, sizes[1]) if rows else sizes, strides
-    return Layout(numbers[0], numbers[1], dtype, rows) if all(isinstance(n, int) for n in chain(*numbers)) else None
-
-
-def _meta(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, offset: int = 0) -> torch.Tensor:
-    return torch.empty(1 << 48, dtype=dtype, device="meta").as_strided(sizes, strides, offset)

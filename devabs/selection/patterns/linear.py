@@ -6,7 +6,7 @@ from devabs.ir.statements import Assign
 from devabs.selection.patterns.layouts import MATMUL, Call, Layouts, dtype_among, meta_tensor, rows_of
 
 _MATMULS = {"mm": 2, "bmm": 2, "addmm": 3, "bias_addmm": 3}
-_PLAIN = {"alpha": 1, "beta": 1, "dilation": (1, 1), "transposed": False, "output_padding": (0, 0), "groups": 1}
+_PLAIN = {"alpha": 1, "beta": 1, "dilation": (1, 1), "transposed": False, "output_padding": (0, 0)}
 
 
 def match(launch: Launch, layouts: Layouts) -> Call | None:
@@ -23,6 +23,7 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
     else:
         return None
     options = {key: literal(value) for key, value in keywords.items()}
+    groups = options.pop("groups", 1)
     if options.pop("bias", None) is not None or any(options.pop(key, value) != value for key, value in _PLAIN.items()):
         return None
     tensors = tuple(tensor for operand in operands if (tensor := meta_tensor(operand, layouts, dtype)) is not None)
@@ -32,4 +33,9 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
     *bias, left, right, out = rows = tuple(rows_of(operand, layouts) for operand in operands)
     if right or left != out or not {*bias} <= {None, out}:
         return None
-    return Call("convolution" if expected else MATMUL, tuple(operands), tensors, rows, options)
+    operator = "convolution" if expected else MATMUL
+    if groups != 1:
+        if not layouts.sizing or any(tensors[n].shape[1] != size for n, size in enumerate((groups, 1, groups))):
+            return None
+        operator = "depthwise convolution"
+    return Call(operator, tuple(operands), tensors, rows, options)

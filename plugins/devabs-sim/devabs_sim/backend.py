@@ -1,9 +1,11 @@
 """The simulator's hooks."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -189,6 +191,25 @@ class SimBackend:
                 tensor.data = other
 
         return lambda stream, others: self.launch(stream, functools.partial(point, [t.detach() for t in others]))
+
+    @hookimpl
+    def bind_sizes(self, graph: Graph, sizes: list[Any], targets: Sequence[Any], index: int) -> Callable[..., bool]:
+        def run(stream: Stream, addresses: list[int], values: Sequence[Any]) -> None:
+            for (target, slot), address in zip(targets, addresses):
+                count = target.numel() if slot is None else values[slot]
+                if count > target.numel():
+                    raise SimError(f"A replay copies {count} elements to a buffer of {target.numel()}.")
+                ctypes.memmove(target.data_ptr(), address, count * target.element_size())
+            sizes[:] = values
+            graph.run(self.machine, stream)
+
+        def replay(stream: Stream, addresses: list[int], values: Sequence[Any]) -> bool:
+            if self.current_device() != index or self.current_stream(index) is not stream or stream in self._captures:
+                return False
+            self.launch(stream, functools.partial(run, stream, addresses, values))
+            return True
+
+        return replay
 
     @hookimpl
     def memory_info(self) -> tuple[int, int]:

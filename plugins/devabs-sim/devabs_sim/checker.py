@@ -12,6 +12,7 @@ from devabs_sim.errors import UnorderedAccess
 from devabs_sim.machine import Stream
 
 Layout = tuple[int, tuple[int, ...], tuple[int, ...], int]  # address, shape, strides and element size, in bytes
+_VIEWS = 1024  # of one storage, that are remembered. A resizable graph's buffer has one for each size.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Checker:
                         "order them. Make one stream wait for the other."
                     )
             history[layout, stream.number, is_write] = _Access(name, repr(stream), count)
+            if len(history) > _VIEWS:
+                del history[next(iter(history))]
         if len(self._history) > self._sweep_at:
             self._history = {storage: h for storage, h in self._history.items() if not storage.expired()}
             self._sweep_at = 256 + 2 * len(self._history)

@@ -44,6 +44,17 @@ struct Gather {  // CUDA_KERNEL_NODE_PARAMS
   U grid[3], block[3], shared;
   Copies** parameters;
 };
+struct Row {  // of resize.ptx
+  struct Node* node;
+  uint64_t base;
+  U offset, size, slots[3], scale;
+};
+struct Resize {  // its parameters
+  Row* table;
+  U count;
+  std::array<uint64_t, 256> values;
+  void take(void** given) { table = *(Row**)given[0], count = *(U*)given[1], memcpy(&values, given[2], sizeof values); }
+};
 struct Node {  // of a Triton kernel; a graph shows no others
   Kernel* kernel;
   Launch how;
@@ -54,6 +65,7 @@ struct Node {  // of a Triton kernel; a graph shows no others
 std::recursive_mutex mutex;
 std::map<Graph*, std::vector<Node*>> nodes_of;
 std::set<Node*> nodes;
+std::map<Handle, Node*> last_on;
 std::map<Handle, Graph*> capturing;
 std::string history, taken;
 bool logging = false, failing = false;
@@ -91,8 +103,9 @@ int launch(Kernel* kernel, const Launch& how, void** parameters) {
   if (!logging && !capturing.count(how.stream)) return 0;
   auto node = std::make_shared<Node>(kernel, how);
   take(*node, parameters);
-  if (capturing.count(how.stream)) nodes_of[capturing[how.stream]].push_back(*nodes.insert(node.get()).first);
-  issue(how.stream, [node, how] {
+  if (capturing.count(how.stream)) nodes_of[capturing[how.stream]].push_back(last_on[how.stream] = *nodes.insert(node.get()).first);
+  issue(how.stream, [node] {
+    const Launch& how = node->how;
     std::ostringstream text;
     text << how.stream << " " << node->kernel->name << " ";
     for (U number : {how.grid[0], how.grid[1], how.grid[2], how.block[0], how.shared}) text << number << ",";
@@ -195,8 +208,9 @@ API cudaStreamGetCaptureInfo(Handle stream, int* status, Handle* id) {
   std::lock_guard lock(mutex);
   return cudaStreamIsCapturing(stream, status) + give(id, *status ? capturing[stream] : nullptr);
 }
-API cuStreamGetCaptureInfo_v3(Handle stream, int* status, void*, void*, void*, void*, size_t* count) {
-  return cudaStreamIsCapturing(stream, status) + give(count, 0);
+API cuStreamGetCaptureInfo_v3(Handle stream, int* status, void*, void*, Node*** last, void** edges, size_t* count) {
+  static uint64_t plain;
+  return cudaStreamIsCapturing(stream, status) + give(last, &last_on[stream]) + give(edges, &plain) + give(count, !!last_on[stream]);
 }
 API cudaStreamBeginCapture(Handle stream) {
   std::lock_guard lock(mutex);
@@ -219,12 +233,25 @@ BOTH(GraphLaunch, (Graph* graph, Handle stream) {
 API cudaGraphGetNodes(Graph* graph, void*, size_t* count) { return give(count, graph->size()); }
 API cuGraphGetRootNodes(Graph*, void*, size_t* count) { return give(count, 0); }
 API cuGraphAddKernelNode_v2(Copies** node, Graph* graph, void*, size_t, Gather* how) {
+  if (how->kernel->name == "resize") {
+    auto* resize = new Resize;
+    resize->take((void**)how->parameters);
+    graph->insert(graph->begin(), [resize] {
+      for (Row& row : std::span(resize->table, resize->count)) {
+        uint64_t value = row.base + row.scale * resize->values[row.slots[0]];
+        if (row.size) memcpy(&row.node->words[row.offset / 8], &value, row.size);
+        else for (int i : {0, 1, 2}) row.node->how.grid[i] = resize->values[row.slots[i]];
+      }
+    });
+    return give(node, resize);
+  }
   graph->insert(graph->begin(), [copies = *node = new Copies(**how->parameters), count = how->grid[1]] {
     for (auto [from, to, size] : std::span(copies->data(), count)) note(0, "gather", (void*)to, (void*)from, size);
   });
   return 0;
 }
 API cuGraphExecKernelNodeSetParams_v2(Graph*, Copies* node, Gather* how) {
+  if (how->kernel->name == "resize") return ((Resize*)node)->take((void**)how->parameters), 0;
   return nodes.count((Node*)node) ? take(*(Node*)node, (void**)how->parameters), 0 : give(node, **how->parameters);
 }
 API cuGraphGetNodes(Graph* graph, Node** found, size_t* count) {
@@ -239,7 +266,8 @@ API cuGraphKernelNodeGetParams_v2(Node* node, Gather* how) {
 }
 API cuFuncGetName(const char** name, Kernel* kernel) { return give(name, kernel->name.c_str()); }
 BOTH(GraphDestroy, () { return 0; }) BOTH(GraphExecDestroy, () { return 0; })
-IGNORED(cuStreamUpdateCaptureDependencies_v2)
+API cuGraphKernelNodeGetAttribute(Node* node, int, Node** value) { return give(value + 1, node); }
+IGNORED(cuStreamUpdateCaptureDependencies_v2) IGNORED(cuGraphKernelNodeSetAttribute) IGNORED(cuGraphUpload)
 
 // Triton's kernels, whose parameters are read from their binaries
 API cuModuleLoadData(std::string** module, const Elf64_Ehdr* image) {

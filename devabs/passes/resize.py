@@ -1,0 +1,227 @@
+"""Rewrites a program whose sizes vary so that one capture of it serves them all, up to bounds.
+
+The new program takes two more inputs. ``bounds`` is fixed for a capture: it has each buffer's capacity, and the rows
+that matmuls are padded to. ``sizes`` is set before each replay. A launch that can do with neither makes its symbols
+*exact*: each of their values needs a capture.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from devabs.ir.listing import listing
+from devabs.ir.operands import Bitcast, Buffer, Empty, Item, Items, MethodCall, Operand, SizeOp, Source, Symbol, View
+from devabs.ir.printer import python
+from devabs.ir.program import Allocation, Launch, Program
+from devabs.ir.sizes import Shape, at_most, plus, symbols_in, times
+from devabs.ir.statements import Assign, BinaryCall, Statement, rewritten, variables, walk
+from devabs.passes.padding import Padding, paddings
+
+SIZES, BOUNDS, ROWS = Symbol("sizes"), Symbol("bounds"), Symbol("rows")
+_GRID = (2**31 - 1, 65535, 65535)
+_BITS = {"f": "float_bits", "d": "double_bits"}
+
+
+class Request(NamedTuple):
+    shapes: Mapping[str, Shape]
+    symbols: tuple[str, ...]  # all that its inputs and its prologue give
+    parameters: Mapping[str, str]  # of each binary, as in ``Binary``
+    runs_again: Callable[[Launch], bool]  # whether each replay runs a launch's code, which then finds the new sizes
+    holds: Callable[[Operand], bool]
+
+
+@dataclass(frozen=True)
+class Resizable:
+    program: Program  # its results are the variables that ``results`` are made of
+    results: tuple[Operand, ...]
+    exact: Mapping[str, str]  # by symbol, why it is
+    varies: bool  # whether it uses any other
+    sizes: tuple[Operand, ...]  # the symbols come first
+    requirements: tuple[Operand, ...]
+    extents: tuple[int, ...]  # for each capacity, where in ``sizes`` a call's need is
+    rows: tuple[Operand, ...]  # their bounds follow the capacities
+    # These two also take ``ROWS``, the list of those bounds.
+    flops: Operand  # of the padded matmuls
+    reaches: tuple[tuple[int, Operand], ...]  # the number of a capacity, and what a padded matrix needs of it
+    capacities: Mapping[str, int]  # the number of each buffer's, inputs too
+
+    def __str__(self) -> str:
+        sizes = (f"# sizes[{number}] = {python(size)}" for number, size in enumerate(self.sizes))
+        return "\n".join([*sizes, *(f"# {why}" for why in self.exact.values()), listing(self.program)])
+
+
+def resize(program: Program, request: Request) -> Resizable:
+    found = paddings(program, request.shapes, request.holds).items()
+    padded = {index: padding for index, padding in found if not request.runs_again(program.launches[index])}
+    exact = _exact(program, request, padded)
+    return _Rewriter(program, request, exact).resizable(padded)
+
+
+def _exact(program: Program, request: Request, padded: Mapping[int, Padding]) -> dict[str, str]:
+    shapes, found = request.shapes, dict[str, str]()
+
+    def fix(node: object, why: str) -> None:
+        names = variables(_without_bases(node))
+        for name in sorted(names.union(*(symbols_in(shapes.get(name, ())) for name in names))):
+            if name in request.symbols:
+                found.setdefault(name, why)
+
+    for position in program.written_inputs():
+        fix(Buffer(program.inputs[position]), "an input whose size varies is written in place")
+    values = [each.value for each in program.allocations.values()]
+    opaque = [value for value in values if not isinstance(value, Empty) or _holds_source(value)]
+    opaque += filter(_holds_source, program.results)
+    fix(tuple(opaque), "Inductor's wrapper works out a size in a way that devabs does not know")
+    for index, launch in enumerate(program.launches):
+        can_follow = request.runs_again(launch) or all(map(_can_follow, launch.code))
+        if _holds_source(launch.code) or not can_follow:
+            fixed = tuple(map(Symbol, padded[index].fixed)) if index in padded else launch.code
+            fix(fixed, f"{launch.name} chooses its kernels by size")
+    for padding in [*padded.values()] * len(request.symbols):  # a buffer whose size is exact has no room for more rows
+        bases = [symbols_in(shapes[each.buffer]) for each in padding.matrices.values() if each.strides[0]]
+        if any(symbols <= found.keys() for symbols in bases):
+            fix(padding.rows, next(iter(found.values())))
+    return found
+
+
+def _without_bases(node: Any) -> Any:
+    """Only a view's own sizes matter to what takes it."""
+
+    def change(part: Any) -> Any:
+        return (
+            (part.sizes, part.strides, _offset(part)) if isinstance(part, View) and _offset(part) is not None else None
+        )
+
+    return rewritten(node, change)
+
+
+def _holds_source(node: object) -> bool:
+    return any(isinstance(part, Source) for part in walk(node))
+
+
+def _can_follow(statement: Statement) -> bool:
+    return isinstance(statement, BinaryCall) and None not in map(_offset, statement.args)
+
+
+def _offset(operand: Operand) -> Operand | None:
+    """Of a tensor in its buffer, in its own elements. None if that varies in some other dtype's."""
+    if isinstance(operand, View):
+        return None if (inner := _offset(operand.base)) is None else plus(inner, operand.offset)
+    if isinstance(operand, Bitcast):
+        return 0 if isinstance(_offset(operand.base), int) else None
+    return 0
+
+
+class _Rewriter:
+    def __init__(self, program: Program, request: Request, exact: Mapping[str, str]) -> None:
+        self._program, self._request, self._exact = program, request, exact
+        self._varying = set(request.symbols) - exact.keys()
+        self._sizes: dict[Operand, int] = {Symbol(name): number for number, name in enumerate(request.symbols)}
+        self._requirements: dict[Operand, None] = {}
+        shapes = ((name, request.shapes.get(name)) for name in (*program.inputs, *program.allocations))
+        self._shapes = {name: shape for name, shape in shapes if shape and self._varies(shape)}
+        self._extents: dict[int, int] = {}
+        self._capacities = {name: self._capacity(shape) for name, shape in self._shapes.items()}
+
+    def _varies(self, node: object) -> bool:
+        return not self._varying.isdisjoint(symbols_in(node))
+
+    def _slot(self, size: Operand) -> int:
+        return self._sizes.setdefault(size, len(self._sizes))
+
+    def _require(self, low: int, size: Operand, high: int | None = None) -> None:
+        if not isinstance(size, int):
+            self._requirements[at_most(low, size)] = None
+            self._requirements |= {} if high is None else {at_most(size, high): None}
+
+    def _capacity(self, shape: Shape) -> int:
+        for size in shape.sizes:
+            self._require(1, size)
+        return self._extents.setdefault(self._slot(0 if 0 in shape.sizes else shape.extent), len(self._extents))
+
+    def _live(self, node: Any) -> Any:
+        """With the sizes of the call that is being replayed."""
+
+        def change(part: Any) -> Any:
+            match part:
+                case Symbol(name) if name in self._request.symbols:
+                    return Item(SIZES, self._sizes[part])
+                case View(Buffer() as base):
+                    return View(base, self._live(part.sizes), self._live(part.strides), self._live(part.offset))
+                case Buffer(name) if name in self._shapes:
+                    sizes, strides = self._shapes[name]
+                    return View(part, self._live(sizes), self._live(strides), 0)
+            return None
+
+        return rewritten(node, change)
+
+    def _following(self, call: BinaryCall) -> list[Statement]:
+        """What tells the capture which of the kernel's numbers are to be set, if any."""
+        fields: list[Operand] = []
+        for position, (letter, value) in enumerate(zip(self._request.parameters[call.kernel], call.args)):
+            if self._varies(size := _offset(value) if letter == "P" else value):
+                assert size is not None
+                if letter in _BITS:
+                    size = SizeOp(_BITS[letter], (size,))
+                elif letter != "P":
+                    half = 2 ** (8 * 2 ** "bhiq".index(letter.lower()) - 1)
+                    self._require(0 if letter.isupper() else -half, size, half - 1)
+                fields.append(Items((position, self._slot(size), *[self._live(value)] * (letter == "P"))))
+        if not (fields or self._varies(call.grid)):
+            return []
+        for size, most in zip(call.grid, _GRID):
+            self._require(1, size, most)
+        return [MethodCall(SIZES, "follow", (Items(tuple(map(self._slot, call.grid))), *fields))]
+
+    def _launch(self, launch: Launch, padded: Statement | None) -> Launch:
+        code = [] if padded is None else [padded]
+        for statement in () if padded else launch.code:
+            code.append(self._live(statement))
+            code += self._following(statement) if isinstance(statement, BinaryCall) else []
+        uses = launch.uses | {SIZES.name, BOUNDS.name}
+        return replace(launch, code=tuple(code), touched=self._live(launch.touched), uses=uses)
+
+    def _allocation(self, name: str, allocation: Allocation) -> Allocation:
+        if name not in self._shapes:
+            return allocation
+        assert isinstance(allocation.value, Empty)
+        return Allocation.of(replace(allocation.value, sizes=(Item(BOUNDS, self._capacities[name]),), strides=(1,)))
+
+    def resizable(self, paddable: Mapping[int, Padding]) -> Resizable:
+        program, symbols = self._program, self._request.symbols
+        rows, reaches, calls = dict[Operand, int](), dict[tuple[int, Operand], None](), dict[int, Statement]()
+        flops = Counter[Operand]()
+        for index, padding in paddable.items():
+            if self._varies(padding.rows):
+                number = rows.setdefault(padding.rows, len(rows))
+                calls[index] = padding.with_rows(Item(BOUNDS, len(self._extents) + number))
+                flops[times(padding.flops, Item(ROWS, number))] += 1
+                self._requirements[padding.requirement] = None
+                for each in padding.matrices.values():
+                    if each.strides[0]:
+                        reaches[self._capacities[each.buffer], each.reach(Item(ROWS, number))] = None
+        made = sorted(program.result_uses - program.scalars)
+        rewritten_program = replace(
+            program,
+            inputs=(*program.inputs, SIZES.name, BOUNDS.name),
+            prologue=tuple(Assign(name, Item(SIZES, number)) for number, name in enumerate(symbols)),
+            launches=tuple(self._launch(launch, calls.get(index)) for index, launch in enumerate(program.launches)),
+            allocations={name: self._allocation(name, each) for name, each in program.allocations.items()},
+            results=tuple(map(Buffer, made)),
+            result_uses=frozenset(made),
+            scalars=program.scalars | {SIZES.name, BOUNDS.name},
+        )
+        return Resizable(
+            rewritten_program,
+            self._live(program.results),
+            self._exact,
+            bool(self._shapes) or self._varies((program.results, *(launch.code for launch in program.launches))),
+            tuple(self._sizes),
+            tuple(self._requirements),
+            tuple(self._extents),
+            tuple(rows),
+            plus(*(times(each, count) for each, count in flops.items())),
+            tuple(reaches),
+            self._capacities,
+        )
