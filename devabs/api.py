@@ -132,6 +132,7 @@ def export(
     path: str | os.PathLike[str],
     *,
     kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
     device: DeviceLike = None,
     streams: Literal["auto"] | int = "auto",
     own_kernels: bool = True,
@@ -140,14 +141,15 @@ def export(
 ) -> None:
     """Compile ``fn`` for inference on arguments like these, and write its kernels, plan and weights to one file.
 
-    The options are ``compile``'s. Tensors stay as they are, and a file at ``path`` is replaced whole or not at all.
+    ``dynamic_shapes`` says which sizes may vary, as in ``torch.export``. The other options are ``compile``'s. Tensors
+    stay as they are, and a file at ``path`` is replaced whole or not at all.
     """
     if not isinstance(args, tuple):
         raise UsageError(f"args is a tuple of the function's arguments, such as (x,), not a {type(args).__name__}.")
     compiled = compile(fn, device=device, streams=streams, own_kernels=own_kernels, mode=mode, options=options)
     from devabs.aot.write.exporting import export_call
 
-    export_call(_function_of(compiled), args, dict(kwargs or {}), path)
+    export_call(_function_of(compiled), args, dict(kwargs or {}), path, dynamic_shapes)
 
 
 def load(

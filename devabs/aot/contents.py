@@ -8,7 +8,9 @@ import torch
 
 from devabs.aot.shared_weights import Group
 from devabs.aot.structure import Form
+from devabs.ir.operands import Operand
 from devabs.ir.program import Program
+from devabs.ir.variants import Variants
 from devabs.runtime.binaries import Binary
 
 DEVICE = "exported_device"  # what a program calls the device that it is loaded on
@@ -33,6 +35,31 @@ class Weight(NamedTuple):
     variable: str | None = None  # the program's global, if it is one of Inductor's constants
 
 
+class Dimension(NamedTuple):
+    """A size of an input that may vary: ``scale`` times the named size, plus ``shift``. The range is that size's."""
+
+    input: int
+    dim: int
+    name: str
+    scale: int
+    shift: int
+    least: int
+    most: int | None
+
+    @property
+    def symbol(self) -> str:
+        return f"size{self.input}_{self.dim}"
+
+
+class Sizing(NamedTuple):
+    """Its formulas take the dimensions' symbols."""
+
+    dimensions: tuple[Dimension, ...]  # as the user declared them
+    conditions: tuple[Operand, ...]  # under which the program is right
+    numbers: Mapping[str, Operand]  # the program's inputs that are sizes
+    variants: Variants  # of the program, which has its own symbols. The last, which it is itself, is left out.
+
+
 @dataclass(frozen=True)
 class Contents:
     """Tensors are numbered in one row: the inputs, the weights, then the program's results."""
@@ -41,7 +68,7 @@ class Contents:
     streams: Any
     given: Form  # of the pair of args and kwargs
     returned: Form
-    inputs: list[Layout]
+    inputs: list[Layout]  # the example's
     weights: list[Weight]
     unused: list[str]  # keys of the state dict that the function does not read
     arguments: list[int | None]  # the program's. It ignores those that are None.
@@ -56,6 +83,8 @@ class Contents:
     strided: Sequence[int] = ()  # inputs whose strides matter to it, so that no copy can stand for them
     addressed: Sequence[int] = ()  # those where it also names an offset, which counts from the start of the storage
     uses_atomics: bool = False
+    sizing: Sizing | None = None
+    others: Sequence["Contents"] = ()  # for the sizes that fail its conditions. They have the same weights.
 
     @property
     def returns_flag(self) -> bool:

@@ -16,13 +16,13 @@ import safetensors
 import safetensors.torch
 import torch
 
-from devabs.aot import shared_weights, ties
+from devabs.aot import format1, format2, shared_weights, ties
 from devabs.aot.contents import Contents
-from devabs.aot.format1 import decode, encode
 from devabs.compat.tensors import flat, span
 from devabs.errors import ExportError, UsageError
 
-FORMAT = 1
+FORMAT = 2
+_DECODERS = {"1": format1.decode, "2": format2.decode}
 
 
 def checked_path(path: object) -> Path:
@@ -38,12 +38,12 @@ def check_writable(path: Path) -> None:
 
 
 def write(path: Path, contents: Contents, torch_device: str, weights: Sequence[torch.Tensor]) -> None:
-    description, blobs = encode(contents)
+    description, blobs = format2.encode(contents)
     rows = {f"code.{n}": torch.frombuffer(bytearray(blob), dtype=torch.uint8) for n, blob in enumerate(blobs)}
     for number, weight in enumerate(weights):
         rows[f"weight.{number}"] = flat(weight.detach()).to("cpu", copy=True).view(torch.uint8)
     manifest = {
-        "ties": ties.ties(bool(contents.libraries)),
+        "ties": ties.ties(any(each.libraries for each in (contents, *contents.others))),
         "torch_device": torch_device,
         "checksums": {name: zlib.crc32(row.numpy().data) for name, row in rows.items()},
         "contents": description,
@@ -79,8 +79,8 @@ class Stored:
         metadata, self._rows = self._file.metadata() or {}, set(self._file.keys())
         if "devabs_format" not in metadata:
             raise self._error("is a safetensors file that devabs.export did not write")
-        if (version := metadata["devabs_format"]) != str(FORMAT):
-            raise ExportError(f"{path} has format {version:.20}, and this devabs reads {FORMAT}. Upgrade devabs.")
+        if (version := metadata["devabs_format"]) not in _DECODERS:
+            raise ExportError(f"{path} has format {version:.20}, and this devabs reads up to {FORMAT}. Upgrade devabs.")
         if str(zlib.crc32(metadata.get("manifest", "").encode())) != metadata.get("checksum"):
             raise self._error("is damaged: its description does not match its checksum")
         try:
@@ -91,7 +91,7 @@ class Stored:
             self._checksums = manifest["checksums"]
             count = sum(name.startswith("code.") for name in self._checksums)
             blobs = [self._row(f"code.{number}").numpy().tobytes() for number in range(count)]
-            self.contents = decode(manifest["contents"], blobs)
+            self.contents = _DECODERS[version](manifest["contents"], blobs)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise self._error(f"is damaged: its description cannot be read ({error!r})") from error
 

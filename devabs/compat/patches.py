@@ -70,7 +70,7 @@ PATCHES = {
     "load_special": Patch(f"{_OPCODES}.LOAD_SPECIAL", "self inst", "A stream is a context.", "python>=3.14"),
     "jump_on_data": Patch(_JUMPS, "self inst", "`if tensor:` waits for the stream that computes it."),
     "jump_on_truth": Patch(_JUMPS, "self inst", "A stream is true.", "torch<2.13"),
-    "run_node": Patch("torch._dynamo.utils:run_node", "tracer node", "Each node notes which inputs it writes."),
+    "run_node": Patch("torch._dynamo.utils:run_node", "tracer node args", "Each node notes which inputs it writes."),
     "call_graph": Patch(
         "torch._dynamo.codegen:PyCodegen.make_call_generated_code",
         "self fn_name",

@@ -10,7 +10,7 @@ import torch
 from devabs.compat.versions import why_untested
 from devabs.execution.options import Options
 from devabs.frontend.dynamo import bytecode
-from devabs.frontend.fx import cutting, data_writes, moving_writes
+from devabs.frontend.fx import cutting, data_writes
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
 from devabs.frontend.guards.conditions import guard
@@ -40,7 +40,6 @@ class Backend:
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         freezing.guard_folded_weights(module)
         data_writes.drop_idle_assignments(module)
-        moving_writes.index_by_tensors(module)
         read = settings_of(module, self.inductor)
         compiled = self._compiled(module, inputs, Home(self.options))
         if read:  # as they are now, since torch sets its order of attention kernels on first use

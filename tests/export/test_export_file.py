@@ -84,7 +84,7 @@ def _first_layout(manifest):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m, rows, metadata: metadata.update(devabs_format="2"), "has format 2.*Upgrade devabs"),
+        (lambda m, rows, metadata: metadata.update(devabs_format="3"), "has format 3.*Upgrade devabs"),
         (lambda m, *_: m["ties"].update(torch="2.3"), r"exported for torch 2\.3, and this is 2\.1"),
         (lambda m, *_: m["ties"].update(Python="3.2"), r"exported for Python 3\.2"),
         (lambda m, *_: m["ties"].update(platform="linux-riscv64"), "exported for platform linux-riscv64"),

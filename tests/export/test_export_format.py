@@ -9,16 +9,18 @@ from helpers import same
 from samples import make_cuda_export, make_export
 
 import devabs
-from devabs.aot import format1
+from devabs.aot import format1, format2
 
 
 @pytest.mark.parametrize("path", [make_export.PATH, make_cuda_export.PATH], ids=["cpu", "cuda"])
-def test_nothing_in_a_description_is_lost(path):
+def test_nothing_in_a_description_of_format_1_is_lost_in_format_2(path):
     """Unlike the kernels, it can be read under any torch and without a GPU."""
     with safetensors.safe_open(path, "pt") as opened:
         stored, count = json.loads(opened.metadata()["manifest"])["contents"], str(opened.keys()).count("code.")
         code = [opened.get_tensor(f"code.{number}").numpy().tobytes() for number in range(count)]
-    assert code and format1.encode(format1.decode(stored, code)) == (stored, code)
+    migrated, images = format2.encode(format1.decode(stored, code))
+    contents = format2.decode(json.loads(json.dumps(migrated)), images)
+    assert code and format1.CONTENTS.write(contents, numbers := {}) == stored and list(numbers) == code
 
 
 @pytest.mark.cpu

@@ -183,7 +183,7 @@ def test_a_write_at_a_position_that_varies(name, place):
     fast, twin = devabs.compile(step), (cache := ints(2, 16, 4, device=place)).clone()
     for at in range(2, 12):
         same((fast(cache, x := ints(2, 4, device=place), at), cache), (step(twin, x, at), twin))
-    assert fast.stats().replays >= 4 and fast.stats().graphs <= 4 and not fast.stats().fallbacks
+    assert fast.stats().replays >= 4 and fast.stats().graphs <= 5 and not new_captures(fast)
 
 
 def test_a_call_that_a_library_fixes_leaves_the_other_sizes_free(fixed_libraries, place):

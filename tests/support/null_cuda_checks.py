@@ -258,6 +258,25 @@ def test_a_replay_passes_the_hosts_numbers_of_this_call():
         assert ("runs on the host" in str(replayed.stats().fallbacks)) == (count > 4)
 
 
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_graph_at_a_new_size_launches_what_a_call_without_replay_does(exported, tmp_path):
+    def numbers(fn, rows):
+        found = [line.split()[1:] for line in launches(lambda: fn(*mixed_inputs(rows))) if "triton" in line]
+        return sorted([word for word in words if not word.startswith("at")] for words in found)
+
+    model, rows = mixed(), torch.export.Dim("rows", min=2, max=99)
+    direct = devabs.compile(model, dynamic=True, replay=False)
+    if exported:
+        devabs.export(model, mixed_inputs(90), tmp_path / "f", dynamic_shapes=[{0: rows}] * 2)
+        direct = devabs.load(tmp_path / "f", replay=False)
+    fast = devabs.load(tmp_path / "f") if exported else devabs.compile(model, dynamic=True)
+    warm(direct, *mixed_inputs(90)), warm(fast, *mixed_inputs(90))
+    captures = fast.stats().captures
+    for count in (3, 17, 99, 17):
+        assert numbers(fast, count) == numbers(direct, count) != []
+    assert (fast.stats().captures, fast.stats().replays, fast.stats().fallbacks) == (captures, 7, ())
+
+
 def test_a_pool_serves_the_capture_that_follows_its_trials_of_streams():
     fast = warm(devabs.compile(mixed(), replay="require"), *mixed_inputs())
     assert (fast.stats().captures, fast.stats().replays) == (1, 2)

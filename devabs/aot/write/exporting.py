@@ -12,10 +12,11 @@ import torch
 from devabs.aot import file, shared_weights, structure
 from devabs.aot.contents import Contents, Layout, Weight
 from devabs.aot.load.loaded import Loaded
-from devabs.aot.write.examples import with_tensors
+from devabs.aot.write import dimensions
+from devabs.aot.write.cases import Example, traces
 from devabs.aot.write.naming import named_tensors
-from devabs.aot.write.packing import pack
-from devabs.aot.write.tracing import Seen, refusal, restoring, trace
+from devabs.aot.write.packing import Packed, pack
+from devabs.aot.write.tracing import Seen, refusal, restoring
 from devabs.compat.tensors import is_plain
 from devabs.errors import DeviceError
 from devabs.execution.options import Options
@@ -24,7 +25,9 @@ from devabs.overrides import DeviceOpOverrides
 from devabs.runtime import device as devices
 
 
-def export_call(compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict[str, Any], path: object) -> None:
+def export_call(
+    compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict[str, Any], path: object, dynamic_shapes: Any
+) -> None:
     file.check_writable(target := file.checked_path(path))
     fn, settings, inputs = compiled._fn, compiled._settings, list[torch.Tensor]()
     examples = list[torch.Tensor]()
@@ -42,21 +45,28 @@ def export_call(compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict[
         ops, index = _device(settings.device, [*inputs, *named.values()])
         place = devices.name_of(ops, index).torch_device
         with devices.device_guard(devices.name_of(ops, index)), _same_draws(place):
-            # Copies, so that no two overlap, as they need not in a later call.
-            args, kwargs = with_tensors((args, kwargs), iter(inputs), attributes := set[str]())
-            seen = trace(fn, args, kwargs, attributes, settings.inductor)
-            for copy, example in zip(inputs, examples):
-                has_offset = seen.addressed.get(id(copy))
-                if has_offset is not None and (
-                    copy.stride() != example.stride() or (has_offset and example.storage_offset())
-                ):
-                    raise refusal("it takes as_strided of an input that is part of another tensor", "Slice it instead")
-            given = _given(fn, forms, seen.reads_order)
-            if seen.executable.device != place:
-                raise DeviceError(f"The function computes on {seen.executable.device}, not {place}. Move its tensors.")
-            contents, weights = _contents(seen, given, inputs, named, ops, index, settings.options)
-            contents = _with_measurements(contents, weights, inputs, ops, index, settings.options)
-            file.write(target, contents, place.type, weights)
+            varying = dimensions.declared(fn, args, kwargs, dynamic_shapes, examples)
+            traced = traces(fn, Example(args, kwargs, inputs, varying), settings.inductor)
+            for seen in traced:
+                _check_addressed(seen, examples)
+                if seen.executable.device != place:
+                    found = seen.executable.device
+                    raise DeviceError(f"The function computes on {found}, not {place}. Move its tensors.")
+            given = _given(fn, forms, any(seen.reads_order for seen in traced))
+            packs = [pack(seen, varying, ops, index, settings.options.own_kernels) for seen in traced]
+            weights, cases = _weights(traced, packs, named), []
+            for seen, packed in zip(traced, packs):
+                contents = _contents(seen, packed, given, weights, named, ops.name, settings.options)
+                cases.append(_with_measurements(contents, weights, list(seen.inputs), ops, index, settings.options))
+            file.write(target, replace(cases[0], others=tuple(cases[1:])), place.type, weights)
+
+
+def _check_addressed(seen: Seen, examples: Sequence[torch.Tensor]) -> None:
+    for copy, example in zip(seen.inputs, examples):
+        if (has_offset := seen.addressed.get(id(copy))) is not None:
+            has_strides = copy.stride() == example.stride() or copy.shape != example.shape
+            if not has_strides or (has_offset and example.storage_offset()):
+                raise refusal("it takes as_strided of an input that is part of another tensor", "Slice it instead")
 
 
 def _given(fn: Any, forms: list[structure.Form], reads_order: bool) -> structure.Form:
@@ -88,40 +98,50 @@ def _same_draws(place: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.random.fork_rng([] if place.type == "cpu" else [place.index], device_type=place.type)
 
 
-def _contents(
-    seen: Seen,
-    given: structure.Form,
-    inputs: list[torch.Tensor],
-    named: dict[str, Any],
-    ops: DeviceOpOverrides,
-    index: int,
-    options: Options,
-) -> tuple[Contents, list[torch.Tensor]]:
-    packed, tensors = pack(seen.executable, ops, index, options.own_kernels), {id(tensor): tensor for tensor in inputs}
-    for value in itertools.chain(seen.arguments, packed.constants.values(), _among(seen.returned, named)):
-        if isinstance(value, torch.Tensor):
-            tensors.setdefault(id(value), _plain(value, "a weight"))
-        elif value != 0:  # as a stream that was left out is
-            raise refusal(f"its graph takes a {type(value).__name__}", "Pass tensors only")
+def _weights(traced: Sequence[Seen], packs: Sequence[Packed], named: dict[str, Any]) -> list[torch.Tensor]:
+    tensors, inputs = dict[int, torch.Tensor](), {id(tensor) for seen in traced for tensor in seen.inputs}
+    for seen, packed in zip(traced, packs):
+        sizes = dict(seen.assumed.numbers)
+        arguments = [value for position, value in enumerate(seen.arguments) if position not in sizes]
+        for value in itertools.chain(arguments, packed.constants.values(), _among(seen.returned, named)):
+            if not isinstance(value, torch.Tensor) and value != 0:  # as a stream that was left out is
+                raise refusal(f"its graph takes a {type(value).__name__}", "Pass tensors only")
+            if isinstance(value, torch.Tensor) and id(value) not in inputs:
+                tensors.setdefault(id(value), _plain(value, "a weight"))
     # A weight that it reads through a view alone is among them, for load_state_dict.
     known = [*tensors.values(), *(t for t in named.values() if isinstance(t, torch.Tensor) and id(t) not in tensors)]
     for group in shared_weights.groups(known):
         if any(id(known[number]) in tensors for number, _ in group):
             tensors |= {id(known[number]): known[number] for number, _ in group}
-    numbers, weights = {key: number for number, key in enumerate(tensors)}, list(tensors.values())[len(inputs) :]
+    return list(tensors.values())
+
+
+def _contents(
+    seen: Seen,
+    packed: Packed,
+    given: structure.Form,
+    weights: list[torch.Tensor],
+    named: dict[str, Any],
+    backend: str,
+    options: Options,
+) -> Contents:
+    inputs, returned = seen.inputs, _returned(seen, weights)
+    if any(_returned(other, weights) != returned for other in seen.elsewhere):
+        raise refusal("it returns a size that varies, or results whose nesting does", "Return tensors of that size")
+    numbers = {id(tensor): number for number, tensor in enumerate([*inputs, *weights])}
     keys: dict[int, list[str]] = {}
     for name, tensor in named.items():
         keys.setdefault(id(tensor), []).append(name)
     variables = {id(tensor): name for name, tensor in packed.constants.items()}
     taken, strided = zip(seen.executable.program.inputs, seen.arguments), {*seen.addressed, *seen.laid_out}
     return Contents(
-        backend=ops.name,
+        backend=backend,
         streams=options.streams,
         given=given,
-        returned=_returned(seen, list(tensors.values())),
+        returned=returned,
         inputs=list(map(Layout.of, inputs)),
         weights=[Weight(keys.get(id(tensor), []), Layout.of(tensor), variables.get(id(tensor))) for tensor in weights],
-        unused=[name for name, tensor in named.items() if id(tensor) not in tensors],
+        unused=[name for name, tensor in named.items() if id(tensor) not in numbers],
         arguments=[numbers.get(id(value)) for value in seen.arguments],
         program=packed.program,
         imports=packed.imports,
@@ -134,7 +154,8 @@ def _contents(
         strided=[number for number, tensor in enumerate(inputs) if id(tensor) in strided],
         addressed=[number for number, tensor in enumerate(inputs) if seen.addressed.get(id(tensor))],
         uses_atomics=seen.uses_atomics,
-    ), weights
+        sizing=packed.sizing,
+    )
 
 
 def _among(returned: Any, named: dict[str, Any]) -> Iterator[torch.Tensor]:
@@ -144,13 +165,15 @@ def _among(returned: Any, named: dict[str, Any]) -> Iterator[torch.Tensor]:
     return (tensor for tensor in named.values() if id(tensor) in found)
 
 
-def _returned(seen: Seen, known: list[torch.Tensor]) -> structure.Form:
-    values, reached = [*known, *seen.results], list(known)
+def _returned(seen: Seen, weights: list[torch.Tensor]) -> structure.Form:
+    values, reached = [*seen.inputs, *weights, *seen.results], [*seen.inputs, *weights]
+    program = seen.executable.program
+    has_sizes_from_data = any(program.scalars.intersection(launch.defines) for launch in program.launches)
 
     def number(value: Any, where: str) -> int | None:
         found = [n for n, other in enumerate(values) if other is value and value is not None]
         # AOTAutograd makes views again. Where sizes depend on data, two that are alike now may not be next time.
-        if isinstance(value, torch.Tensor) and not found and not seen.executable.program.scalars:
+        if isinstance(value, torch.Tensor) and not found and not has_sizes_from_data:
             found = [n for n, other in enumerate(values) if _identity(other) == _identity(value)]
         if isinstance(value, torch.Tensor) and not found:
             raise refusal(f"{where.lower()} is made outside its graph", "Return a clone() of it")
@@ -181,13 +204,14 @@ def _with_measurements(
 ) -> Contents:
     """Run it as it will be loaded, up to its capture, so that the file holds how many streams its memory allows."""
     loaded = Loaded(contents, [weight.detach() for weight in weights], ops, index, options)
+    (entry,) = loaded._entries
     tensors, (args, kwargs) = [*inputs, *weights], structure.filled(contents.given, inputs)
     try:
         for _ in range(2):
             with contextlib.ExitStack() as undo:
-                for number in loaded._written:
+                for number in entry.written:
                     undo.enter_context(restoring(tensors[number]))
                 loaded(*args, **kwargs)
     finally:
         loaded.release()
-    return replace(contents, measurements=loaded._executable.all_measurements())
+    return replace(contents, measurements=entry.executable.all_measurements())

@@ -2,16 +2,18 @@
 
 import builtins
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from devabs.aot.contents import DEVICE
+from devabs.aot.contents import DEVICE, Dimension, Sizing
 from devabs.aot.load import imports
+from devabs.aot.write.dimensions import sizes_of
 from devabs.aot.write.scrubbing import without_paths
-from devabs.aot.write.tracing import refusal
+from devabs.aot.write.tracing import Seen, refusal
 from devabs.execution.executable import Executable
 from devabs.frontend.reader import generated
 from devabs.frontend.reader.calls import look_up
@@ -20,9 +22,11 @@ from devabs.ir.operands import RAW_STREAM, Constant, Global, LibraryCall, Source
 from devabs.ir.printer import globals_of
 from devabs.ir.program import Launch, Program
 from devabs.ir.statements import rewritten
+from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
 from devabs.pipeline.lower import KernelSelector, extract_binaries
 from devabs.pipeline.plan import partitions
+from devabs.pipeline.resize import function, reader_of_symbols, symbols_of
 from devabs.runtime.binaries import Binary
 from devabs.selection.own_kernels import Selection
 from devabs.selection.triton_binaries import NoBinary
@@ -36,9 +40,11 @@ class Packed:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     imports: dict[str, str] = field(default_factory=dict)
     operators: set[str] = field(default_factory=set)
+    sizing: Sizing | None = None
 
 
-def pack(graph: Executable, ops: DeviceOpOverrides, index: int, own_kernels: bool) -> Packed:
+def pack(seen: Seen, varying: Sequence[Dimension], ops: DeviceOpOverrides, index: int, own_kernels: bool) -> Packed:
+    graph = seen.executable
     if any(hasattr(graph.namespace.get(name), "lowered") for name in _globals(graph.program)):
         raise refusal("it holds a torch.cond, a while_loop or a nested compile region", "Export each body by itself")
     if graph.program.has_triton() and "binary_kernels" not in ops.capabilities:
@@ -51,9 +57,32 @@ def pack(graph: Executable, ops: DeviceOpOverrides, index: int, own_kernels: boo
     except NoBinary as reason:
         raise refusal(str(reason), "Leave out the option or the kernel that causes it") from reason
     packed.program = _on_any_index(packed.program, graph.device)
+    if varying:
+        packed.sizing = _sizing(packed, seen, varying, ops, index, own_kernels)
     packed.binaries = {name: of._replace(image=without_paths(of.image)) for name, of in packed.binaries.items()}
     _add_globals(packed, graph)
     return packed
+
+
+def _sizing(
+    packed: Packed, seen: Seen, varying: Sequence[Dimension], ops: DeviceOpOverrides, index: int, own_kernels: bool
+) -> Sizing:
+    """Adds the variants' binaries."""
+    graph, program, variants = seen.executable, packed.program, Variants.of(packed.program)
+    conditions, sizes = cast(Any, seen.assumed)
+    symbols, positions = [each.symbol for each in varying], [position for position, _ in sizes]
+    numbers = function(symbols, [size for _, size in sizes], {})
+    for call in (seen, *seen.elsewhere):
+        taken = {position: value for position, value in enumerate(call.arguments) if position in positions}
+        if list(taken.values()) != list(numbers(sizes_of(call.inputs, varying))):
+            raise refusal("its graph takes its sizes in an order that devabs cannot follow", "Use compile")
+    if own_kernels and "resizing" in ops.capabilities and [part.capturable for part in partitions(program)] == [True]:
+        assert isinstance(graph.select, KernelSelector)
+        example = dict(zip(symbols_of(program), reader_of_symbols(program, graph.namespace)(seen.arguments)))
+        variants, binaries = graph.select.vary(program, program, ops, index, example)
+        packed.binaries |= binaries
+    by_name = {program.inputs[position]: size for position, size in sizes}
+    return Sizing(tuple(varying), conditions, by_name, variants._replace(each=variants.each[:-1]))
 
 
 def _with_own_kernels(graph: Executable, ops: DeviceOpOverrides, index: int) -> Packed:
@@ -102,7 +131,8 @@ def _on_any_index(program: Program, place: torch.device) -> Program:
 
 def _add_globals(packed: Packed, graph: Executable) -> None:
     used = set()
-    for path in _globals(packed.program):
+    variants = packed.sizing.variants.each if packed.sizing else ()
+    for path in _globals(packed.program).union(*(_globals(each.program) for each in variants)):
         used.add(".".join(path.split(".")[: 2 if path.startswith("extern_kernels.") else 1]))
         if operator := re.match(r"torch\.ops\.(\w+)\.(\w+)", path):
             packed.operators.add(f"{operator[1]}::{operator[2]}")

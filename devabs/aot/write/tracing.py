@@ -7,11 +7,13 @@ differently, or that the graph does not account for, is refused.
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import torch
 
+from devabs.aot.contents import Dimension
+from devabs.aot.write.conditions import Assumed, assumed
 from devabs.aot.write.python_state import Trace
 from devabs.compat.tensors import flat
 from devabs.errors import ExportError
@@ -44,6 +46,22 @@ class Seen:
     reads_order: bool = False  # of the keys of a dict among its arguments
     addressed: dict[int, bool] = field(default_factory=dict)  # by id, tensors under as_strided: whether with an offset
     laid_out: set[int] = field(default_factory=set)  # the ids of those that a result views only for their strides
+    inputs: Sequence[torch.Tensor] = ()
+    assumed: Assumed = field(default_factory=Assumed)
+    elsewhere: list["Seen"] = field(default_factory=list)  # the same graph's calls at other sizes
+
+
+class Example(Protocol):
+    """A call to trace."""
+
+    inputs: list[torch.Tensor]
+    dimensions: Sequence[Dimension]
+    attributes: set[str]  # of its arguments, which must not be read
+
+    def call(self, fn: Callable[..., Any]) -> Any: ...
+
+    def neighbours(self, assumed: Assumed) -> Iterator["Example"]:
+        """Calls under these assumptions, among which each size differs from this one's if it can."""
 
 
 def refusal(problem: str, remedy: str) -> ExportError:
@@ -77,8 +95,9 @@ class _Tracer:
     __name__ = "devabs"
     traces_devabs_streams = True
 
-    def __init__(self, inductor: Mapping[str, Any], attributes: set[str]) -> None:
-        self._inductor, self._attributes, self._has_compiled = inductor, attributes, False
+    def __init__(self, inductor: Mapping[str, Any], example: Example) -> None:
+        self._inductor, self._example, self._has_compiled = inductor, example, False
+        self.assumed = Assumed()
         self.reads_order, self.addressed = False, dict[int, bool]()
         self.laid_out = set[int]()
         self.undo_python = contextlib.ExitStack()
@@ -94,6 +113,7 @@ class _Tracer:
         data_writes.drop_idle_assignments(module)
         self.reads_order, self.addressed = traced.reads_order(), _check_inputs(module, inputs)
         self.laid_out = set(map(id, _laid_out(module, inputs)))
+        values = list(map(facts.value_of, module.graph.find_nodes(op="placeholder")))
         segment = Segment(
             module,
             inputs,
@@ -104,6 +124,8 @@ class _Tracer:
         )
         if segment.why_eager:
             raise refusal(segment.why_eager, "Use compile")
+        if self._example.dimensions:
+            self.assumed = assumed(values, self._example.inputs, self._example.dimensions)
         traced.undo_changes(self.undo_python)
         self._has_compiled = True  # only now, since AOTAutograd may have Dynamo trace the same call again
         return lambda *args: segment.compiled(*(0 if p in slots else value for p, value in enumerate(args)))
@@ -113,7 +135,7 @@ class _Tracer:
             raise refusal(
                 "it stores a value in an argument, or takes one out", "Return it, or write to a tensor in place"
             )
-        if name := traced.attribute_read(self._attributes):
+        if name := traced.attribute_read(self._example.attributes):
             raise refusal(f"it reads the attribute {name!r} of an argument, which is no item", "Pass that as an item")
 
 
@@ -174,22 +196,28 @@ def restoring(tensor: torch.Tensor) -> Iterator[None]:
         flat(tensor.data).copy_(kept)
 
 
-def trace(fn: Callable[..., Any], args: Any, kwargs: Any, attributes: set[str], inductor: Mapping[str, Any]) -> Seen:
-    """Every tensor and Python object is as it was afterwards. ``attributes`` of the arguments must not be read."""
+def trace(fn: Callable[..., Any], example: Example, inductor: Mapping[str, Any]) -> Seen:
+    """Every tensor and Python object is as it was afterwards."""
     if freezing.is_on(inductor):
         raise refusal("freezing would fold its weights, which could then not be replaced", "Switch that option off")
-    tracer = _Tracer(inductor, attributes)
+    tracer = _Tracer(inductor, example)
     run = convert.whole(fn, tracer)
+
+    def watched(given: Example) -> Seen:
+        count = len(tracer.seen)
+        with tracer.undo:
+            returned = given.call(run)
+        if len(tracer.seen) != count + 1:
+            raise refusal("it does not run as one compiled graph", "Export a function that computes a tensor")
+        return replace(tracer.seen[-1], returned=returned, inputs=given.inputs)
+
     with tracer.undo_python:
-        for call in (1, 2):
-            with tracer.undo:
-                returned = run(*args, **kwargs)
-            if len(tracer.seen) != call:
-                raise refusal("it does not run as one compiled graph", "Export a function that computes a tensor")
-    first, second = tracer.seen
-    for before, now in zip(first.arguments, second.arguments):
-        if before is not now:
+        first, second = watched(example), watched(example)
+        second.elsewhere = list(map(watched, example.neighbours(tracer.assumed)))
+    sizes = dict(tracer.assumed.numbers)
+    for position, (before, now) in enumerate(zip(first.arguments, second.arguments)):
+        if before is not now and position not in sizes:
             raise _stateful("its graph takes a value that Python makes anew for each call")
-    second.returned, second.reads_order, second.addressed = returned, tracer.reads_order, tracer.addressed
-    second.laid_out = tracer.laid_out
+    second.reads_order, second.addressed, second.laid_out = tracer.reads_order, tracer.addressed, tracer.laid_out
+    second.assumed = tracer.assumed
     return second

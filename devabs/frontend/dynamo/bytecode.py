@@ -13,7 +13,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from devabs.compat import patches
 from devabs.frontend.dynamo import traced_api, weights
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant
-from devabs.frontend.fx import facts
+from devabs.frontend.fx import facts, positions
 from devabs.frontend.guards import hooks, state_guards
 from devabs.frontend.guards.conditions import guard
 from devabs.frontend.guards.hooks import is_ours
@@ -134,10 +134,12 @@ def _is_tensor(variable: Any) -> bool:
     return isinstance(variable.realize(), variables.TensorVariable)
 
 
-def _run_node(original: Any, tracer: Any, node: Any, *rest: Any) -> Any:
+def _run_node(original: Any, tracer: Any, node: Any, args: Any, *rest: Any) -> Any:
     if not is_ours(tracer):
-        return original(tracer, node, *rest)
-    return facts.watching(node, lambda: original(tracer, node, *rest))
+        return original(tracer, node, args, *rest)
+    if positions.keep_symbolic(node):
+        args = torch.fx.map_arg(node.args, facts.value_of)
+    return facts.watching(node, lambda: original(tracer, node, args, *rest))
 
 
 def _call_graph(entry: Callable[..., Any], original: Any, codegen: Any, name: str) -> Any:

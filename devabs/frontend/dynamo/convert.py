@@ -71,7 +71,7 @@ def _delayed_compile(original: Any, callback: Any, stance: str) -> Any:
 
 
 def whole(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
-    """``fn`` as one graph of fixed sizes, in a frame of its own, so that Dynamo's cache for ``fn`` is left alone."""
+    """``fn`` as one graph, whose sizes are fixed unless marked. It has a frame of its own, and so a cache too."""
     optimized = torch._dynamo.optimize(backend, nopython=True, dynamic=False)(
         eval("lambda fn: lambda *args, **kwargs: fn(*args, **kwargs)", {"__name__": "exported"})(fn)
     )

@@ -47,8 +47,9 @@ def watching(node: Node, run: Callable[[], Any]) -> Any:
 
     before = state()
     result = run()
-    changes = [(source, old, new) for source, old, new in zip(node.all_input_nodes, before, state()) if old != new]
-    if any(old[1] != new[1] for _, old, new in changes) or name_of(node) in _REBINDING:
+    changes = list(zip(node.all_input_nodes, before, state()))
+    # Both are printed only now, since the node may have shown two symbols to be one.
+    if any(str(old[1]) != str(new[1]) for _, old, new in changes) or name_of(node) in _REBINDING:
         node.meta[RESHAPED] = True
     if changed := [source for source, old, new in changes if old[0] != new[0]]:
         # Views share a version, so an argument that is only read can seem written: the target is `out` or the first.
@@ -73,8 +74,8 @@ def returns_a_view(module: torch.fx.GraphModule) -> bool:
     return any(buffer_of(t) in given for node in module.graph.output_node().all_input_nodes for t in tensors_of(node))
 
 
-def _layout(tensor: torch.Tensor) -> str:
-    return f"{tensor.shape}{tensor.stride()}" if tensor.layout == torch.strided and not tensor.is_nested else ""
+def _layout(tensor: torch.Tensor) -> object:
+    return (tensor.shape, tensor.stride()) if tensor.layout == torch.strided and not tensor.is_nested else None
 
 
 def name_of(node: Node) -> str:
