@@ -103,7 +103,7 @@ class Speculator:
         graph, args, sized = call.replayed
         with self._lock:
             by_size = self._by_size if not joins else None
-            varies = by_size or (not joins and any(isinstance(value, int | float) for value in args))
+            varies = by_size or (not joins and (sized or any(isinstance(value, int | float) for value in args)))
             self._streak = self._streak + 1 if varies or (self._last and self._last() is graph) else 0
             self._last, self._prediction = weakref.ref(graph), None
             if self._streak < self._patience:

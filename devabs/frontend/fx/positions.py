@@ -81,6 +81,7 @@ def _write(node: Any, at: int, dim: int) -> bool:
         later = like.dim() - dim - 1 - sum(type(each) is int for each in items[at + 1 :])
         if isinstance(value, Node) and value_of(value).dim() > later:
             value = _call(graph, torch.unsqueeze, value, -later - 1)
+    index = _call(graph, torch.abs, index)  # no longer a view, whose offset would vary
     node.args = target, (*items[:at], index, *items[at + 1 :]), value
     return True
 

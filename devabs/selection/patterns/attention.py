@@ -37,6 +37,10 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
         return None
     if not isinstance(query.shape[3], int):
         return None
+    if sizing := layouts.sizing:  # the operator asks for these to be equal, but tracing does not
+        for tensor, other, dim in ((key, query, 0), (tensors[-2], key, 0), (tensors[-2], key, 2)):
+            sizing.require("==", tensor.shape[dim], other.shape[dim])
+            tensor.shape = (*tensor.shape[:dim], other.shape[dim], *tensor.shape[dim + 1 :])
     if causal and query.shape[2] != key.shape[2]:  # the libraries then differ in where the diagonal lies
         return None
     settings = {"scale": query.shape[3] ** -0.5 if scale is None else float(scale), "causal": causal}

@@ -77,6 +77,26 @@ def replayed_branches_agree_with_eager(p: Probe) -> None:
     agrees(p, _branches(), streams=3)
 
 
+@rule("bind_sizes", needs="compile capture resizing")
+def one_graph_serves_many_sizes(p: Probe) -> None:
+    """Replays at other sizes than the capture's give eager's results, also when several are in flight."""
+    weight = torch.nn.Parameter(fresh(p), requires_grad=False)
+
+    def fn(x: torch.Tensor) -> torch.Tensor:
+        return (x @ weight).relu() + x.sum(0)
+
+    fast = devabs.compile(fn, device=p.ops.name, fullgraph=True, dynamic=True)
+    inputs = [torch.randint(-4, 5, (rows, 8)).float().to(p.place()) for rows in (300, 3, 299, 17, 3, 299, 17)]
+    fast(inputs[0])
+    captures = fast.stats().captures
+    p.produce(p.ops.current_stream(0), p.cell())
+    for x, got in zip(inputs, list(map(fast, inputs))):
+        expect(torch.equal(got, fn(x)), f"the call with {len(x)} rows differs from eager")
+    stats = fast.stats()
+    is_resized = stats.captures == captures and stats.replays >= len(inputs)
+    expect(is_resized, f"the first call's graphs did not serve the rest: {'; '.join(stats.fallbacks)}")
+
+
 @rule("set_stream record_event wait_event", needs="compile")
 def the_users_streams_agree_with_eager(p: Probe) -> None:
     """A function that forks to a stream of its own, writes an input there and joins it gives eager's result."""
