@@ -1,7 +1,7 @@
 """Format 2: format 1 with code as trees, which a pass can rewrite, and with sizes that vary.
 
-A node is an integer, ``["", ...]`` for a tuple, ``[kind, ...]`` with the fields that are listed here, or any other JSON
-value for itself.
+A node is ``[kind, ...]`` with the fields that are listed here, ``["", ...]`` for a tuple, ``["set", ...]``,
+``["literal", text]`` for what JSON lacks, or any other JSON value for itself.
 """
 
 import ast
@@ -46,15 +46,18 @@ def _written(node: Any) -> Any:
         return ["literal", ast.unparse(ast.Constant(node))]
     if isinstance(node, int | float | str | None):
         return node
-    return [kind := type(node).__name__, *(_written(getattr(node, name)) for name in _KINDS[kind].split())]
+    kind = type(node).__name__
+    return [kind, *(_written(getattr(node, name)) for name in _KINDS[kind].split())]
 
 
 def _read(stored: Any) -> Any:
     if not isinstance(stored, list):
         return stored
     kind, parts = stored[0], map(_read, stored[1:])
-    if kind in ("", "set", "literal"):
-        return {"": tuple, "set": frozenset, "literal": lambda parts: ast.literal_eval(*parts)}[kind](parts)
+    if kind in ("", "set"):
+        return frozenset(parts) if kind else tuple(parts)
+    if kind == "literal":
+        return ast.literal_eval(*parts)
     return _CLASSES[kind](**dict(zip(_KINDS[kind].split(), parts, strict=True)))
 
 

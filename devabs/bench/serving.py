@@ -106,7 +106,7 @@ class Serving:
             figures[name].update(
                 new=_summary(new), reserved_mib=figures[name]["reserved_mib"] + self._reserved() - before
             )
-        samples, order = collections.defaultdict(list), random.Random(0)
+        samples, order = collections.defaultdict[str, list[float]](list), random.Random(0)
         for start in range(0, len(requests), TURN):
             for name in order.sample(list(self._steps), len(self._steps)):
                 samples[name] += [self._time(name, sizes) for sizes in requests[start : start + TURN]]
@@ -119,13 +119,16 @@ class Serving:
                 figures[name].update(counts, held_mib=stats.bytes_held / 2**20, fallbacks=list(stats.fallbacks))
 
     def _error(self, name: str) -> float:
-        """The worst distance from eager's output, over the distance between eager's outputs for two inputs."""
-        errors, place = [], self._config.device.torch_device
-        for sizes in [self._fixed[name]] if name in self._fixed else self._requests[:: len(self._requests) // 8]:
-            inputs, other = (self._service.inputs(sizes, place, self._config.dtype) for _ in range(2))
+        """The worst distance from eager's output, over the typical one between eager's outputs for two inputs."""
+        torch.manual_seed(1)
+        errors, moves, place = [], [], self._config.device.torch_device
+        for sizes in self._requests[:: len(self._requests) // 8]:
+            given = (self._service.inputs(self._fixed.get(name, sizes), place, self._config.dtype) for _ in range(2))
+            inputs, other = given
             got, want = self._steps[name](*inputs).float(), self._model(*inputs).float()
-            errors.append((got - want).norm() / (self._model(*other) - want).norm())
-        return torch.stack(errors).max().item()
+            errors.append((got - want).square().mean())
+            moves.append((self._model(*other) - want).square().mean())
+        return (torch.stack(errors).max() / torch.stack(moves).mean()).sqrt().item()
 
 
 def _summary(times: list[float]) -> dict[str, float]:

@@ -151,11 +151,6 @@ def unfilled_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
 
 
-def unfilled(count: int, like: torch.Tensor) -> torch.Tensor:
-    """The same for a row of elements."""
-    return unfilled_like(reinterpret(like, (count,), (1,), 0))
-
-
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its values are not what a kernel would read: it is a negated view, or autograd's zeros."""
     return tensor.is_neg() or tensor._is_zerotensor()

@@ -21,6 +21,7 @@ from devabs.execution.status import Status
 from devabs.execution.work import Signature
 from devabs.ir.printer import python
 from devabs.ir.program import Partition, Program
+from devabs.ir.sizes import checked_shapes
 from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
 from devabs.passes.dependences import has_branches
@@ -89,9 +90,9 @@ class Executable:
         pools, status = state.memory.on(ops, index), state.status
         if not work.signature.symbolic:
             return _replayed(work, GraphCache(pools, status), ops, index)
-        keyed = [position for position in range(len(part.program.inputs)) if position not in work.signature.static]
+        keyed = [position for position in range(len(part.program.inputs)) if position in work.signature.sized]
         prepare = functools.partial(self._resizable, planner, work, options.own_kernels, index)
-        sizer = Sizer(prepare, keyed, status, has_pools=not ops.queues_on_host)
+        sizer = Sizer(prepare, keyed, status, pools.free_bytes)
         if not self.vary:
             sizer.refuse("the graph is part of training")
         elif "resizing" not in ops.capabilities:
@@ -131,6 +132,7 @@ class Executable:
             selected.written_inputs(),
             any(each.on_host or not each.is_capturable for each in part.launches),
         )
+        checks = checked_shapes(whole.prologue)  # those of static inputs are gone, unless their sizes vary
         return Signature(
             mutated=mutated,
             partly_mutated=frozenset(position for position, name in inputs if name in self.partly_mutated),
@@ -139,6 +141,7 @@ class Executable:
             may_alias=part is not whole
             and bool(selected.aliases),  # AOTAutograd merges a graph's own overlapping inputs
             static=frozenset(position for position, name in inputs if name in self.static),
+            sized=frozenset(p for p, name in inputs if not checks or name in checks or name not in self.static),
             repeatable=not (mutated or has_effects or self.is_backward),  # a backward frees its arguments as it goes
             returns_flag=part.returns_flag,
             is_backward=self.is_backward,

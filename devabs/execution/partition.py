@@ -2,7 +2,7 @@
 
 import array
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,14 @@ from devabs.execution.replay.graph import recorded
 from devabs.execution.side_streams import side_streams
 from devabs.execution.status import Status
 from devabs.execution.work import Signature
+from devabs.passes import arena
 from devabs.passes.dependences import has_branches
 from devabs.pipeline.plan import Planner, Wrapper
 from devabs.report.report import Shown
 
 _FOR_STREAMS = 192 << 20  # bytes that more streams may add to a graph's memory, or a third of it if that is more
+# Streams that may call a BLAS library. A resizable graph's rungs would between them use all that they may.
+_WITH_WORKSPACES, _RESIZABLE_WITH_WORKSPACES = 4, 2
 
 # Given a Python wrapper whose kernels have run, one call's numbers and a device's index: its twin in C++, or why not.
 ToCpp = Callable[[Planner, Wrapper, list[Any], int], Wrapper | str]
@@ -40,7 +43,10 @@ class BoundPartition:
     ) -> None:
         self.signature = signature
         self._planner, self._ops, self._index, self._status, self._to_cpp = planner, planner.ops, index, status, to_cpp
-        (self._direct_limit, self._replay_limit), self._sparing = limits, status.options.streams == "auto"
+        (self._direct_limit, self._replay_limit), self._sparing = (
+            limits,
+            _WITH_WORKSPACES * (status.options.streams == "auto"),
+        )
         self._has_fitted = False
         self._costs: list[float] | None = None  # as this function's report measured them
         self._untimed: str | None = None
@@ -51,6 +57,7 @@ class BoundPartition:
         """The same work by another program, whose inputs begin with this one's."""
         limits = self._direct_limit, self._replay_limit
         other = BoundPartition(planner, self.signature, self._index, limits, self._aligned, self._status, None)
+        other._sparing = min(self._sparing, _RESIZABLE_WITH_WORKSPACES)
         if plan_now:
             other._captured(other._replay_limit)
         return other
@@ -76,10 +83,11 @@ class BoundPartition:
             self._costs = profile.launch_times(self._planner, self._call, args, self._index)
         return not self._untimed
 
-    def fit_to_buffers(self, largest: int) -> None:
-        """In place of ``fit_streams``, for a graph that is captured often: a stream holds about two such buffers."""
+    def placed(self, sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+        """In place of ``fit_streams`` too, for a graph that is captured often: a stream holds about two buffers."""
         if self._sparing:
-            self._replay_limit = min(self._replay_limit, 1 + _FOR_STREAMS // max(2 * largest, 1))
+            self._replay_limit = min(self._replay_limit, 1 + _FOR_STREAMS // (2 * max([1, *sizes.values()])))
+        return arena.offsets(self._captured(self._replay_limit).plan, sizes)
 
     def fit_streams(self, args: list[Any], pool: Any) -> None:
         """Under ``streams="auto"``, once. It captures the launches several times, which host code would notice."""

@@ -1,6 +1,7 @@
 """What replay needs to know of the work that it captures: a partition, or a fork-join of the user's streams."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ class Signature:
     speculable: bool  # it has no effect but its results, whatever its inputs hold
     may_alias: bool  # a mutated argument can overlap another
     static: frozenset[int] = frozenset()  # arguments that are known to stay where they are
+    sized: Container[int] = range(sys.maxsize)  # if it is symbolic, the arguments whose layouts can differ
     repeatable: bool = False  # it can be started again after it has failed midway
     returns_flag: bool = False  # its last result is to be asserted, and is not the caller's
     is_backward: bool = False
@@ -40,8 +42,8 @@ class Work(Protocol):
 
 
 class ResizableWork(Work, Protocol):
-    def fit_to_buffers(self, largest: int) -> None:
-        """Choose how many streams to use, by the bytes of its largest buffer."""
+    def placed(self, sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+        """Where buffers of so many bytes lie in one block of memory at its next capture, and that block's size."""
 
 
 class Direct(Protocol):

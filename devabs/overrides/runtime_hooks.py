@@ -313,7 +313,7 @@ def pool_bytes(ops: Ops, pool: Any) -> int:
 
 @hookspec
 def trim_memory(ops: Ops, index: int) -> None:
-    """Give the memory of dropped pools back to the device. Called when graphs are evicted or outgrown."""
+    """Give the memory of dropped pools back to the device. Only called when the replay limit evicts graphs."""
 
 
 @hookspec
@@ -361,8 +361,8 @@ def own_kernel(
     shapes ``(R, 1)`` and ``(1, C)``. Call ``fetched = fetch(row, column, m, n, more)`` before a tile's sum, and
     ``finish(total, fetched, row, column, m, n, out, more)`` in place of its store.
 
-    ``"sized product"``, ``"sized convolution"``, ``"sized depthwise convolution"`` and ``"sized attention"`` are calls
-    whose sizes vary, and need ``load_kernel``. Their tensors are stand-ins with ``shape``, ``stride``,
+    Each of these after ``"sized "``, as in ``"sized product"``, and a ``"sized depthwise convolution"``, is a call
+    whose sizes vary, and needs ``load_kernel``. Their tensors are stand-ins with ``shape``, ``stride``,
     ``storage_offset``, ``dtype``, ``dim``, ``numel``, ``nbytes``, ``is_contiguous``, ``expand`` and ``[None]``. A size
     that varies takes ``+ - * // %``, and ``size.factor(n)`` is the greatest divisor of ``n`` that always divides it.
     ``==`` says whether two are always equal. ``int`` and ``<`` go by a typical value, so in this hook let them decide

@@ -1,17 +1,30 @@
 """Rewrites a program whose sizes vary so that one capture of it serves them all, up to bounds.
 
-The new program takes two more inputs. ``bounds`` is fixed for a capture: it has each buffer's capacity, and the rows
-that matmuls are padded to. ``sizes`` is set before each replay. A launch that can do with neither makes its symbols
-*exact*: each of their values needs a capture.
+The new program takes two more inputs. ``bounds`` is fixed for a capture: it has each buffer's capacity and memory, and
+the rows that matmuls are padded to. ``sizes`` is set before each replay. A launch that can do with neither makes its
+symbols *exact*: each of their values needs a capture.
 """
 
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from devabs.ir.listing import listing
-from devabs.ir.operands import Bitcast, Buffer, Empty, Item, Items, MethodCall, Operand, SizeOp, Source, Symbol, View
+from devabs.ir.operands import (
+    Bitcast,
+    Buffer,
+    Constant,
+    Empty,
+    Item,
+    Items,
+    MethodCall,
+    Operand,
+    SizeOp,
+    Source,
+    Symbol,
+    View,
+)
 from devabs.ir.printer import python
 from devabs.ir.program import Allocation, Launch, Program
 from devabs.ir.sizes import Shape, at_most, plus, symbols_in, times
@@ -40,11 +53,13 @@ class Resizable:
     sizes: tuple[Operand, ...]  # the symbols come first
     requirements: tuple[Operand, ...]
     extents: tuple[int, ...]  # for each capacity, where in ``sizes`` a call's need is
+    padded: int  # launches
     rows: tuple[Operand, ...]  # their bounds follow the capacities
     # These two also take ``ROWS``, the list of those bounds.
     flops: Operand  # of the padded matmuls
     reaches: tuple[tuple[int, Operand], ...]  # the number of a capacity, and what a padded matrix needs of it
     capacities: Mapping[str, int]  # the number of each buffer's, inputs too
+    dtypes: Mapping[str, Operand]  # of those that it allocates
 
     def __str__(self) -> str:
         sizes = (f"# sizes[{number}] = {python(size)}" for number, size in enumerate(self.sizes))
@@ -186,7 +201,8 @@ class _Rewriter:
         if name not in self._shapes:
             return allocation
         assert isinstance(allocation.value, Empty)
-        return Allocation.of(replace(allocation.value, sizes=(Item(BOUNDS, self._capacities[name]),), strides=(1,)))
+        row = replace(allocation.value, sizes=(Item(BOUNDS, self._capacities[name]),), strides=(1,))
+        return replace(Allocation.of(row), value=MethodCall(BOUNDS, "buffer", (Constant(name), row.dtype)))
 
     def resizable(self, paddable: Mapping[int, Padding]) -> Resizable:
         program, symbols = self._program, self._request.symbols
@@ -220,8 +236,10 @@ class _Rewriter:
             tuple(self._sizes),
             tuple(self._requirements),
             tuple(self._extents),
+            len(calls),
             tuple(rows),
             plus(*(times(each, count) for each, count in flops.items())),
             tuple(reaches),
             self._capacities,
+            {name: cast(Empty, of.value).dtype for name, of in program.allocations.items() if name in self._shapes},
         )

@@ -107,8 +107,9 @@ class KernelSelector:
         holds = holds_at(list(example), list(example.values()))
         padded = freely(paddings(program, known_shapes(program, whole), holds))
         facts = ops.info.torch_device, bool(ops.kernel_prologue(index))
+        target = varying.Target(self.layouts, self.namespace, self.aligned, padded, example, *facts, offer)
         with ops.device_guard(index):
-            return varying.variants(program, varying.Target(self.layouts, self.aligned, padded, example, *facts, offer))
+            return varying.variants(program, target)
 
     def variants(
         self, program: Program, whole: Program, ops: DeviceOpOverrides, index: int, example: Any, own_kernels: bool
@@ -116,8 +117,8 @@ class KernelSelector:
         """``vary``, once Inductor's kernels have run, with those as binaries too. Also returns what they call."""
         if "binary_kernels" not in ops.capabilities:
             return Variants.of(program), {}
-        program, binaries = varying.with_binaries(program, self.namespace)
         found, own = self.vary(program, whole, ops, index, example) if own_kernels else (Variants.of(program), {})
+        found, binaries = varying.with_binaries(found, self.namespace)
         return found, {name: LoadedKernel(binary, ops, index) for name, binary in (binaries | own).items()}
 
     def __call__(

@@ -22,7 +22,6 @@ from devabs.passes.verify import verify
 from devabs.pipeline import cache
 from devabs.pipeline.loader import load
 
-_WITH_WORKSPACES = 4  # streams that a sparing plan lets multiply: a BLAS library takes a workspace for each
 _BLAS = re.compile(r"(?!triton_|cpp_)(aten::)?_?(\w+_)?((add|b|badd|addb)?mm|(add)?mv|v?dot)(_\w+)?")
 _REUSE_WINDOW = 8  # launches; holding a dead buffer for longer would raise the peak
 _STEPS = {kind.__name__: kind for kind in (Run, Record, Wait, Allocate, Free, Keep)}
@@ -32,7 +31,7 @@ class _Request(NamedTuple):
     ops: DeviceOpOverrides
     limit: int  # of streams
     captured: bool
-    sparing: bool
+    sparing: int  # if not 0, the streams that may multiply: a BLAS library takes a workspace for each
     is_new: bool  # if not, the first value is a stored plan
 
 
@@ -46,7 +45,7 @@ class _Emitted(NamedTuple):
 
 def _schedule(program: Program, request: _Request) -> Plan:
     launches = enumerate(program.launches if request.sparing else ())
-    return schedule(program, request.limit, {n: _WITH_WORKSPACES for n, each in launches if _BLAS.fullmatch(each.name)})
+    return schedule(program, request.limit, {n: request.sparing for n, each in launches if _BLAS.fullmatch(each.name)})
 
 
 def _plan_memory(plan: Plan, request: _Request) -> Plan:
@@ -96,8 +95,8 @@ class Planner:
         self.measurements: dict[str, Any] = {}
         self.in_cpp: dict[tuple[str, int], Wrapper | str] = {}  # by Python source and device: its twin, or why not
 
-    def wrapper(self, limit: int, captured: bool, sparing: bool = False) -> Wrapper:
-        sparing = sparing and limit > _WITH_WORKSPACES
+    def wrapper(self, limit: int, captured: bool, sparing: int = 0) -> Wrapper:
+        sparing = sparing if limit > sparing else 0
         if (key := (self.ops.generation, limit, captured, sparing)) not in self._wrappers:
             path = self._path(limit, captured, sparing, self.ops.queues_on_host)
             steps = cache.load(path)

@@ -74,6 +74,8 @@ class Formulas:
         self.sized_results = [
             (n, resizable.extents[capacities[name]]) for n, name in enumerate(made) if name in capacities
         ]
+        dtypes = function([], list(resizable.dtypes.values()), namespace)([])
+        self.itemsizes = {name: dtype.itemsize for name, dtype in zip(resizable.dtypes, dtypes)}
         self.unknown_inputs = [position for position, name in enumerate(program.inputs) if name not in known]
         self.sized_inputs = {p: capacities[name] for p, name in enumerate(program.inputs) if name in capacities}
 
@@ -109,6 +111,14 @@ class Ladder:
 
     def load(self, symbols: Sequence[Any]) -> int:
         return self._load(symbols)[0]
+
+    def without_new_libraries(self, peak: int, load: float) -> int:
+        """The variant for a load, or an earlier one if it calls libraries that the peak's does not, for workspaces."""
+        first, wanted = self.variant(peak), self.variant(load)
+        more = (
+            n for n in range(first, wanted + 1) if self.each[n].resizable.padded > self.each[first].resizable.padded
+        )
+        return next(more, wanted + 1) - 1
 
     def variant(self, load: float) -> int:
         return bisect.bisect_left(self._limits, load)  # type: ignore[type-var]

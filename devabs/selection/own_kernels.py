@@ -59,13 +59,16 @@ def fuse_horizontally(selection: Selection, offer: Offer) -> Selection:
 
 def fuse_epilogues(selection: Selection, namespace: Mapping[str, Any], offer: Offer) -> Selection:
     """Offer each call that has a launch to itself with its epilogue, even if it was refused alone."""
+    return with_epilogues(selection, candidates.find(selection.program, selection.calls, namespace), offer)
+
+
+def with_epilogues(selection: Selection, epilogues: Mapping[int, candidates.Epilogue], offer: Offer) -> Selection:
     program, calls, choices = selection.program, selection.calls, dict(selection.choices)
     fused = {member for each in choices.values() if len(each.members) > 1 for member in each.members}
-    for index, epilogue in candidates.find(program, {i: calls[i] for i in calls.keys() - fused}, namespace).items():
+    for index, epilogue in epilogues.items():
         call, members = calls[index], (index, epilogue.launch)
-        if function := offer(
-            f"{call.operator} with tail", [call.tensors], {**call.options, "tail": epilogue.functions}
-        ):
+        options = {**call.options, "tail": epilogue.functions}
+        if index not in fused and (function := offer(f"{call.operator} with tail", [call.tensors], options)):
             name = f"{title(call.operator, 1)} with epilogue {program.launches[epilogue.launch].name}"
             kernel = OwnKernel(function, [call.tensors, epilogue.layouts])
             choices[index] = Choice(members, name, kernel, (call.operands, epilogue.operands))

@@ -7,7 +7,7 @@ once, so that no later call waits for a compiler.
 import contextlib
 import hashlib
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -20,7 +20,8 @@ from devabs.ir.variants import Variant, Variants
 from devabs.passes import merge
 from devabs.runtime.binaries import Binary
 from devabs.selection import own_builds, own_kernels, triton_binaries
-from devabs.selection.own_kernels import Offer, OwnKernel, Selection
+from devabs.selection.epilogue import candidates
+from devabs.selection.own_kernels import Choice, Offer, Selection
 from devabs.selection.own_matmuls import always_aligned
 from devabs.selection.patterns import library_calls
 from devabs.selection.patterns.layouts import FEWEST_ROWS, MATMUL, Call, Layouts
@@ -33,6 +34,7 @@ _EXTENT = 2**30  # elements, which leaves room for a tile's worth of 32-bit indi
 
 class Target(NamedTuple):
     layouts: Layouts
+    namespace: Mapping[str, Any]
     aligned: frozenset[str]
     padded: Container[int]  # the launches that a library can do on padded rows
     example: Mapping[str, Any]  # one call's symbols
@@ -41,15 +43,20 @@ class Target(NamedTuple):
     offer: Offer
 
 
-def with_binaries(program: Program, namespace: Mapping[str, Any]) -> tuple[Program, dict[str, Binary]]:
+def with_binaries(variants: Variants, namespace: Mapping[str, Any]) -> tuple[Variants, dict[str, Binary]]:
     """Inductor's kernels, which have run. One that is no plain binary stays, and is reported for making sizes exact."""
-    launches, binaries = list(program.launches), dict[str, Binary]()
-    for index, launch in enumerate(launches):
+    binaries, extracted = dict[str, Binary](), dict[int, Launch]()
+    for launch in variants.each[-1].program.launches:
         if isinstance(launch.code[0], TritonCall):
             with contextlib.suppress(triton_binaries.NoBinary):
                 found = triton_binaries.extract_binaries(Selection(Program((), (launch,))), namespace)
-                launches[index], binaries = found.program.launches[0], binaries | dict(found.kernels)
-    return replace(program, launches=tuple(launches)), binaries
+                extracted[id(launch)], binaries = found.program.launches[0], binaries | dict(found.kernels)
+
+    def changed(program: Program) -> Program:
+        return replace(program, launches=tuple(extracted.get(id(launch), launch) for launch in program.launches))
+
+    each = tuple(variant._replace(program=changed(variant.program)) for variant in variants.each)
+    return variants._replace(each=each), binaries
 
 
 def variants(program: Program, target: Target) -> tuple[Variants, dict[str, Binary]]:
@@ -61,16 +68,22 @@ def variants(program: Program, target: Target) -> tuple[Variants, dict[str, Bina
     levels = [1 << power for power in range((low - 1).bit_length(), (high - 1).bit_length() + 1)]
     sizing = Sizing([_scaled(target.example, load, level) for level in levels])
     calls = _calls(program, target, sizing)
-    groups, chosen = merge.by_depth(program, calls), []
+    epilogues = candidates.find(program, calls, target.namespace, sizing)
+
+    def offer(operator: str, *rest: Any) -> Any:
+        return target.offer(f"sized {operator}", *rest)
+
+    chosen = []
     for sizing.level in range(len(levels)):
-        chosen.append(list(_chosen(groups, calls, target.offer)))
+        fused = own_kernels.fuse_horizontally(Selection(program, calls), offer)
+        chosen.append(own_kernels.with_epilogues(fused, epilogues, offer).choices.values())
     sizing.is_choosing, common = False, dict(sizing.requirements)
-    own_builds.build_together([kernel for each in chosen for _, kernel in each])
+    own_builds.build_together([choice.kernel for choices in chosen for choice in choices])
     found, binaries, last = list[Variant](), dict[str, Binary](), None
-    for sizing.level, (level, each) in enumerate(zip(levels, chosen)):
+    for sizing.level, (level, choices) in enumerate(zip(levels, chosen)):
         sizing.requirements = dict(common)
-        launches = dict(_launches(each, calls, binaries))
-        taken = {index: calls[index] for group in launches for index in group}
+        launches = dict(_launches(choices, binaries))
+        taken = {index: calls[index] for group in launches for index in group if index in calls}
         if launches == last:  # either level's requirements are enough for these launches
             found[-1] = found[-1]._replace(most=level)
         else:
@@ -108,28 +121,15 @@ def _scaled(example: Mapping[str, Any], load: Operand, level: int) -> dict[str, 
     return [points[0], *(point for point, found in zip(points, values_at(load, points)) if found <= level)][-1]
 
 
-def _chosen(
-    groups: Sequence[list[int]], calls: Mapping[int, Call], offer: Offer
-) -> Iterator[tuple[tuple[int, ...], OwnKernel]]:
-    def sized(operator: str, *rest: Any) -> Any:
-        return offer(f"sized {operator}", *rest)
-
-    for independent in groups:
-        wanted = [n for n in independent if sized(calls[n].operator, [calls[n].tensors], calls[n].options)]
-        for group, function in own_kernels.groups_among(wanted, calls, sized):
-            yield tuple(group), OwnKernel(function, [calls[index].tensors for index in group])
-
-
 def _launches(
-    chosen: Sequence[tuple[tuple[int, ...], OwnKernel]], calls: Mapping[int, Call], binaries: dict[str, Binary]
+    choices: Iterable[Choice], binaries: dict[str, Binary]
 ) -> Iterator[tuple[tuple[int, ...], tuple[str, BinaryCall]]]:
-    for group, kernel in chosen:
-        title = own_kernels.title(calls[group[0]].operator, len(group))
-        operands = dict(zip(map(id, chain(*kernel.calls)), chain(*(calls[index].operands for index in group))))
+    for members, title, kernel, groups in choices:
+        operands = dict(zip(map(id, chain(*kernel.calls)), chain(*groups), strict=True))
         with contextlib.suppress(triton_binaries.NoBinary):  # the library's call stays, and is reported
             binary, passed = triton_binaries.own_launch(title, kernel, operands)
             binaries[name := f"own_{hashlib.sha256(binary.image).hexdigest()[:12]}"] = binary
-            yield group, (title, BinaryCall(name, passed[:3], passed[3:]))
+            yield members, (title, BinaryCall(name, passed[:3], passed[3:]))
 
 
 def _with(

@@ -17,12 +17,23 @@ def test_a_run_checks_times_and_saves(tmp_path):
     assert all(figures["error"] < 0.01 for figures in contenders.values()) and contenders["devabs"]["replays"] > 16
 
 
+@pytest.mark.sim
+@pytest.mark.long
+def test_requests_of_varying_sizes_are_checked_timed_and_saved(tmp_path):
+    pytest.importorskip("transformers")
+    done = command("bench", "--serve", "minilm", "--device", "sim", "--rounds", "2", "--json", tmp_path / "r")
+    assert done.returncode == 0 and "devabs over devabs at one size" in done.stdout, done.stdout
+    ours = json.loads((tmp_path / "r").read_text())["workloads"][0]["contenders"]["devabs"]
+    assert ours["error"] < 0.01 and ours["replays"] == ours["calls"] - 1 and ours["new"]["p99_us"] > 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("resnet", "no workload 'resnet'"),
         ("moe --json no/such/folder.json", "Cannot write"),
         ("--rounds 1", "at least 2"),
+        ("--serve moe", "--serve has no workload 'moe'"),
         ("--train --export", "not allowed with"),
     ],
 )

@@ -17,7 +17,7 @@ def test_one_plan_serves_all_sizes(devabs_device, place):
     fast = devabs.compile(model, dynamic=True, streams=3)
     for rows in [*range(2, 12), 5, 7, 5]:
         same(fast(x := ints(rows, 16, device=place)), model(x))
-    assert fast.stats().graphs == 1 and fast.stats().captures == (0 if devabs_device.type == "cpu" else 2)
+    assert fast.stats().graphs == 1 and fast.stats().replays == {"cpu": 0, "sim": 13}.get(devabs_device.type, 4)
     for rows in (0, 0, 0, 1, 1):
         same(fast(x := ints(rows, 16, device=place)), model(x))
 
@@ -58,7 +58,7 @@ def limit():
 
 @pytest.mark.devabs(capability="capture")
 def test_one_limit_bounds_every_functions_graphs(limit, place):
-    old, new = (devabs.compile(lambda x: x * 2 + 1, dynamic=True) for _ in range(2))
+    old, new = (devabs.compile(lambda x: x * 2 + 1, dynamic=False) for _ in range(2))
 
     def call(fast, size, times):
         for _ in range(times):

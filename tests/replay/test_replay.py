@@ -317,11 +317,10 @@ def test_layers_that_share_a_graph_each_get_a_capture(place):
     assert fast.stats().captures == captures == 6
 
 
-def test_sizes_that_recur_are_captured(model, place):
-    fast = devabs.compile(model, dynamic=True)
+def test_sizes_that_no_graph_serves_are_captured_when_they_recur(place):
+    fast = devabs.compile(lambda x: x.add_(1) * 2, dynamic=True)
     for rows in (3, 5, 3, 9, 5, 3):
-        x = ints(rows, 16, device=place)
-        same(fast(x), model(x))
+        same(fast(x := ints(rows, 16, device=place)), x * 2)
     stats = fast.stats()
     assert (stats.graphs, stats.captures, stats.replays) == (1, 2, 3)
 

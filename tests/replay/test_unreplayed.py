@@ -35,7 +35,7 @@ def test_new_sizes_between_ones_that_recur(place):
 
 
 def test_many_sizes_that_each_recur_are_no_fallback(place):
-    fast = devabs.compile(lambda x: x * 2, dynamic=True, replay="require")
+    fast = devabs.compile(lambda x: x.mul_(2), dynamic=True, replay="require")
     for size in range(2, 40):
         warm(fast, ints(size, device=place), calls=2)
     assert fast.stats().replays == 38

@@ -170,7 +170,7 @@ WRITES = {
     "an integer": "cache[:, at] = x",
     "a negative one": "cache[..., -at, 2] = x[:, 0].double()",
     "a slice": "cache[1, at : at + 2] = x",
-    "past the end": "cache[:1, at + 6 :: 2, ...] = 7",
+    "past the end": "cache[:, at + 6 :: 2, ...] = 7",
     "from itself": "cache[:, at] = cache[:, at - 1] + x[0]",
 }
 

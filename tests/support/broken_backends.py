@@ -192,4 +192,12 @@ class MovesGraphsThatAreInFlight(Simulated):
         return lambda stream, others: [setattr(tensor, "data", other) for tensor, other in zip(tensors, others)]
 
 
+class KeepsTheCapturedSizes(Simulated):
+    blamed = "bind_sizes"
+
+    @hookimpl
+    def bind_sizes(self, graph, sizes, targets, index):
+        return super().bind_sizes(graph, list(sizes), targets, index)
+
+
 BROKEN += [BoundReplayRunsAnywhere, BoundReplayCopiesWholeWordsOnly, MovesGraphsThatAreInFlight]

@@ -81,7 +81,7 @@ def _wanted(example: Example, assumed: Assumed) -> list[Sizes]:
     """``Dim.AUTO`` lets the function fix a size."""
     wanted = example.nearest()
     for number, (each, size) in enumerate(zip(example.dimensions, example.sizes)):
-        fixes = [(Symbol(each.symbol), size), (size, Symbol(each.symbol))]
+        fixes: Any = [(Symbol(each.symbol), size), (size, Symbol(each.symbol))]
         if any(SizeOp("==", sides) in assumed.conditions for sides in fixes):
             if each.name.startswith("AUTO:"):
                 wanted = [sizes for sizes in wanted if sizes[number] == size]

@@ -127,7 +127,7 @@ def resized(tensors: Sequence[torch.Tensor], dimensions: Sequence[Dimension], si
         tensor = found[each.input]
         found[each.input] = tensor.index_select(each.dim, torch.arange(size).to(tensor.device) % tensor.shape[each.dim])
     for number, (tensor, like) in enumerate(zip(found, tensors)):
-        order = sorted(range(like.dim()), key=lambda dim: (-like.stride(dim), like.shape[dim] == 1))
+        order = sorted(range(like.dim()), key=lambda dim: (-like.stride()[dim], like.shape[dim] == 1))
         new = torch.empty_permuted(tensor.shape, order, dtype=like.dtype, device=like.device)
         found[number] = like.clone() if tensor.shape == like.shape else new.copy_(tensor)
     for each in dimensions:

@@ -31,22 +31,19 @@ def choose(
     operator: str, calls: Sequence[Tensors], options: Mapping[str, Any], units: int
 ) -> Callable[..., None] | None:
     """Return what launches these calls together on a device with this many multiprocessors, if that pays."""
-    if operator.startswith("sized "):
-        operator = operator.removeprefix("sized ")
-        if not all(isinstance(size, int) for size in _fixed_sizes(operator, calls[0])):
-            return None
-        return _choose(operator, calls, options, units, 0, is_needed=not options["pads"])
-    if operator not in ("product with tail", "convolution with tail"):
-        return _choose(operator, calls, options, units, 0)
-    launch = _choose(operator.split()[0], calls, options, units, _SAVED_BY_AN_EPILOGUE)
-    return launch and functools.partial(with_epilogue, launch, options["tail"])
+    plain = operator.removeprefix("sized ").removesuffix(" with tail")
+    if not all(isinstance(size, int) for size in _fixed_sizes(plain, calls[0])):
+        return None
+    has_tail, is_needed = operator.endswith(" with tail"), not options.get("pads", True)
+    launch = _choose(plain, calls, options, units, _SAVED_BY_AN_EPILOGUE * has_tail, is_needed)
+    return functools.partial(with_epilogue, launch, options["tail"]) if launch and has_tail else launch
 
 
 def _fixed_sizes(operator: str, call: Tensors) -> Sequence[Any]:
     """Those that a kernel's build depends on."""
     if operator.endswith("convolution"):
         return *call[1].shape, call[0].shape[1], call[2].shape[1]
-    return call[-1].shape[3:]
+    return call[-1].shape[3:] if operator == "attention" else ()
 
 
 def _choose(
@@ -55,7 +52,7 @@ def _choose(
     options: Mapping[str, Any],
     units: int,
     saved: float,
-    is_needed: bool = False,
+    is_needed: bool,
 ) -> Callable[..., None] | None:
     """``is_needed`` says that the library's call would take a capture for each size."""
     tensors = [tensor for call in calls for tensor in call]

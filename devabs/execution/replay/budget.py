@@ -70,7 +70,7 @@ class Budget:
             self._refusals += 1
             if self._refusals >= self._review_at:
                 for served, pool in self._coldest_first():
-                    if served < self._refusals and trimmed(pool):
+                    if served < self._refusals and _trimmed(pool):
                         self._review_at *= 2
                         break
                 self._refusals = 0
@@ -84,7 +84,7 @@ class Budget:
             self._wanted.clear()
             for _, pool in self._coldest_first():
                 if limit is not None and self._used() > limit:
-                    trimmed(pool)
+                    _trimmed(pool)
             return previous
 
     def has_room(self, device: Device, more: int = 0) -> bool:
@@ -132,7 +132,7 @@ class Budget:
             self._wanted[device] = max(size, self._wanted.get(device, 0))
 
 
-def trimmed(pool: Pool) -> bool:
+def _trimmed(pool: Pool) -> bool:
     """Evict a pool, and give its memory back to the device."""
     if evicted := pool.evict():
         ops, index = pool.device

@@ -69,6 +69,8 @@ class StaticInput(NamedTuple):
 class CapturedGraph:
     """Reads the ``static`` arguments where they are, and copies of the ``copied`` ones."""
 
+    arena: torch.Tensor | None = None
+
     def __init__(
         self,
         work: Work,
@@ -80,7 +82,7 @@ class CapturedGraph:
         status: Status,
     ) -> None:
         (ops, index), signature = pool.device, work.signature
-        self.pool, self.static, self.replays = pool, static, 0
+        self.pool, self.static, self.replays, self.signature = pool, static, 0, signature
         self.serial, self.saved, self.status = next(_serials), saved, status
         self._places = addresses.reader(static)
         self._captured_at = self._places(args)

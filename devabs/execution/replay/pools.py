@@ -11,9 +11,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import torch
+
 from devabs.execution.status import Status
 from devabs.overrides import DeviceOpOverrides
 
+_LITTLE = 1 << 20  # bytes, beside a pool, which takes them 2 MiB at a time
 _MAX_POOLS = 4  # calls in flight on more streams than this take turns
 
 
@@ -23,6 +26,7 @@ class Resident(Protocol):
     serial: int  # later captures have higher ones
     replays: int
     status: Status  # its function's
+    arena: Any  # the one that it uses, if any
 
     def is_leased(self) -> bool: ...
     def own_bytes(self) -> int: ...
@@ -71,7 +75,19 @@ class Pool:
 
     def measure(self) -> int:
         self.size = self._ops.pool_bytes(self.handle) or sum(graph.own_bytes() for graph in self.graphs)
+        self.size += sum(arena.nbytes for arena in self.arenas() if not self._ops.queues_on_host)
         return self.size
+
+    def arenas(self) -> set[torch.Tensor]:
+        return {graph.arena for graph in self.graphs if graph.arena is not None}
+
+    def arena_of(self, size: int) -> torch.Tensor:
+        """Scratch for resizable graphs. It is not of the pool itself, which could never give an outgrown one back."""
+        if fitting := [arena for arena in self.arenas() if arena.nbytes >= size]:
+            return max(fitting, key=len)
+        place = torch.device(kind := self._ops.info.torch_device, None if kind == "cpu" else self._index)
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=torch.uint8, device=place).set_(torch.UntypedStorage(size, device=place))
 
     def replays(self) -> int:
         return sum(graph.replays for graph in list(self.graphs))
@@ -121,6 +137,12 @@ class Pools:
         if pool is None and len(self.serving(status)) < _MAX_POOLS:
             self._pools.append(pool := Pool(self, stream))
         return pool
+
+    def free_bytes(self) -> int:
+        """How large an arena can be without adding much: as one that there is, or as a part of a pool."""
+        arenas = [arena.nbytes for pool in self._pools for arena in pool.arenas()]
+        pools = [self.ops.pool_bytes(pool.handle) // 4 for pool in self._pools]
+        return 0 if self.ops.queues_on_host else max([_LITTLE, *arenas, *pools])
 
     def serving(self, status: Status) -> list[Pool]:
         return [pool for pool in self._pools if pool.serves(status)]

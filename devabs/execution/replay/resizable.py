@@ -1,14 +1,15 @@
 """A captured graph that is told its sizes at each replay."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from devabs.compat.tensors import flat, not_owning, unfilled
+from devabs.compat.tensors import at_address, flat, not_owning
 from devabs.errors import DeviceError
 from devabs.execution.replay.graph import CapturedGraph
 from devabs.execution.replay.outputs import NotReplayable, Outputs, input_storages
+from devabs.execution.replay.pools import Pool
 from devabs.execution.replay.sizes import Sized
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.tasks import Tasks
@@ -30,13 +31,30 @@ class _Sizes(list[Any]):
         self.kernels.append((self._ops.last_kernel(self._ops.current_stream(self._index)), grid, parameters))
 
 
+class _Bounds(list[int]):
+    """What the wrapper reads its bounds from, and takes its buffers from."""
+
+    def __init__(self, work: Sized, arena: torch.Tensor, offsets: Mapping[Any, int]) -> None:
+        super().__init__(work.bounds)
+        self._capacities: dict[Any, int] = {**work.formulas.resizable.capacities, **work.formulas.sized_inputs}
+        self._arena, self._offsets = arena, offsets
+
+    def buffer(self, key: Any, dtype: torch.dtype) -> torch.Tensor:
+        """With a storage of its own, by which a result is told from the others."""
+        part = self._arena[self._offsets[key] :][: self[self._capacities[key]] * dtype.itemsize].view(dtype)
+        return at_address(part, part.data_ptr())
+
+
 class ResizableGraph(CapturedGraph):
-    """It holds none of its pool's memory, so that all of a function's rungs lie in the same."""
+    """Buffers whose sizes vary lie in its pool's arena. It holds no memory to itself, so all rungs use the same."""
 
     _work: Sized
 
-    def __init__(self, work: Sized, args: list[Any], *rest: Any) -> None:
-        super().__init__(work, args, *rest)
+    def __init__(self, work: Sized, args: list[Any], static: Any, copied: Any, pool: Pool, *rest: Any) -> None:
+        offsets, size = work.placed(args)
+        self.arena = pool.arena_of(max(size, work.arena_bytes))
+        self._bounds = _Bounds(work, self.arena, offsets)
+        super().__init__(work, args, static, copied, pool, *rest)
         formulas, ops = work.formulas, self._ops
         if any(target.device.index not in (None, self._index) for target in self._targets):
             raise NotReplayable("it takes a tensor on another device")
@@ -50,14 +68,14 @@ class ResizableGraph(CapturedGraph):
         self.bound = ops.bind_sizes(self._graph, self._sizes, self._sizes.kernels, targets, self._index)
 
     def _input(self, position: int, like: torch.Tensor) -> torch.Tensor:
-        if (capacity := self._work.formulas.sized_inputs.get(position)) is None:
+        if position not in self._work.formulas.sized_inputs:
             return super()._input(position, like)
-        self._buffers[position] = unfilled(self._work.bounds[capacity], like)
+        self._buffers[position] = self._bounds.buffer(position, like.dtype)
         return self._buffers[position]
 
     def _given(self, inputs: list[Any]) -> list[Any]:
         self._sizes = _Sizes(self._work.values, self._ops, self._index)
-        return [*inputs, self._sizes, self._work.bounds]
+        return [*inputs, self._sizes, self._bounds]
 
     def _why_fixed(self) -> str | None:
         has_offsets = any(base for _, _, parameters in self._sizes.kernels for _, base, _, _ in parameters)
@@ -95,7 +113,14 @@ class ResizableGraph(CapturedGraph):
         live = {made[n].data_ptr(): values[slot] * made[n].element_size() for n, slot in formulas.sized_results}
         return flag, Outputs(results, storages, self._ops.info.torch_device, (), False, (), live)
 
+    def drop(self) -> None:
+        if self._homes and not self._ops.queues_on_host:
+            self._ops.record_stream(self.arena, self.pool.stream)
+        super().drop()
+
     def own_bytes(self) -> int:
+        if not self._ops.queues_on_host:
+            return 0
         results = self._results.results if isinstance(self._results, Tasks) else self._results
         storages = {t.data_ptr(): t.untyped_storage() for t in (*self._targets, *results) if torch.is_tensor(t)}
         inputs = {each.address for each in self.static_inputs.values()}

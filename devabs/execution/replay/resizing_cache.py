@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from devabs.execution.replay.budget import SHORT, budget, trimmed
+from devabs.execution.replay.budget import SHORT, budget
 from devabs.execution.replay.cache import WARM_UP, GraphCache, Shape
 from devabs.execution.replay.graph import CapturedGraph
 from devabs.execution.replay.pools import Pools
@@ -79,12 +79,10 @@ class ResizingCache(GraphCache):
         return shape
 
     def _drop_outgrown(self) -> None:
-        """With their pools, since larger buffers would not fit where theirs were."""
         self._generation = self._sizer.generation
         for key in [key for key in self._shapes if isinstance(key, Sized.Key)]:
             for graph in list(self._shapes.pop(key).graphs):
-                if graph in graph.pool.graphs and not trimmed(graph.pool):
-                    graph.drop()
+                graph.drop()
 
     def _new_graph(self, work: Work, *rest: Any) -> CapturedGraph:
         return ResizableGraph(work, *rest) if isinstance(work, Sized) else CapturedGraph(work, *rest)

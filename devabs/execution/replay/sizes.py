@@ -17,13 +17,13 @@ import torch
 from devabs.execution.replay.outputs import Outputs
 from devabs.execution.status import Status
 from devabs.execution.work import ResizableWork, Signature
+from devabs.passes.arena import aligned
 from devabs.pipeline.resize import Formulas, Ladder
 
 REMEMBERED = 2048  # sets of sizes
-_HEADROOM, _MOST_HEADROOM = 1.4, 4
-_SEGMENT = 1 << 19  # elements that cost nothing in a device's pool, which takes memory 2 MiB at a time
+_HEADROOM, _MOST_HEADROOM = 1.4, 16
+_SMALL = 8  # a buffer that is so many times smaller than the largest gets its headroom twice
 _FEWEST_ROWS = 16
-_ELEMENT = 4  # bytes, about
 _NEGLIGIBLE, _WASTEFUL = 5e8, 2e10  # operations on padding: not worth a rung, and worth a capture in the midst of calls
 
 
@@ -52,6 +52,7 @@ class Sized:
     ) -> None:
         self.work, self.formulas, self.values, self.bounds, self.key = work, formulas, values, bounds, key
         self.why_exact: str | None = None  # why its graph is not among those that the first call brought
+        self.arena_bytes = 0  # that serve all rungs
         self.signature: Signature = work.signature
         self.outputs: tuple[int, Outputs] | None = None  # by the serial of the graph that last served it
 
@@ -59,27 +60,33 @@ class Sized:
     def streams(self) -> int:
         return self.work.streams
 
+    def placed(self, args: Sequence[Any]) -> tuple[dict[Any, int], int]:
+        return _placed(self.work, self.formulas, self.bounds, args)
+
     def measure(self, args: list[Any]) -> bool:
         return False
 
     def fit_streams(self, args: list[Any], pool: Any) -> None:
-        self.work.fit_to_buffers(_ELEMENT * max(self.bounds, default=0))
+        """``placed`` does that."""
 
     def record(self, args: list[Any], streams: Sequence[Any]) -> Any:
         return self.work.record(args, streams)
 
 
 class Sizer:
-    """One function's, for one partition. ``prepare`` takes a call's arguments, once the partition has run."""
+    """One function's, for one partition. ``prepare`` takes a call's arguments, once the partition has run.
+
+    ``free_bytes`` says how large the buffers can be at next to no cost.
+    """
 
     def __init__(
         self,
         prepare: Callable[[list[Any]], tuple[Ladder, Sequence[ResizableWork]]],
         keyed: Sequence[int],
         status: Status,
-        has_pools: bool,
+        free_bytes: Callable[[], int],
     ) -> None:
-        self._slack, self._headroom = _SEGMENT * has_pools, _HEADROOM
+        self._free_bytes, self._headroom = free_bytes, _HEADROOM
         self._prepare, self._keyed, self._status = prepare, keyed, status
         self._ladder: Ladder
         self._works: Sequence[ResizableWork] = ()
@@ -89,6 +96,8 @@ class Sizer:
         self._rungs: list[tuple[float, Rung]] = []
         self._unknown: dict[int, list[object]] = {}  # the first layouts of the inputs that have no formulas
         self._first_key: object = None
+        self._arena_bytes = 0
+        self._peak = 0  # their greatest load
         self._too_large, self._refusal = math.inf, ""
         self.generation = 0
 
@@ -114,6 +123,8 @@ class Sizer:
             self._first = self._ladder.symbols(args)
         ladder, symbols = self._ladder, self._ladder.symbols(args)
         variant = ladder.variant(load := ladder.load(symbols))
+        if load <= self._peak * _HEADROOM:
+            variant = next((rung.variant for most, rung in self._rungs if load <= most), variant)
         formulas = ladder.each[variant]
         if formulas.is_fixed:
             return next(iter(formulas.exact.values()))
@@ -124,11 +135,19 @@ class Sizer:
             return "there is no memory for buffers that would serve larger ones too"
         capacities, most_rows = self._limits_of(variant)
         fits = bool(self._peaks) and all(map(operator.le, [*needs, *rows], capacities + most_rows))
-        if not (fits and all(need <= capacities[number] for number, need in formulas.reaches(symbols, most_rows))):
+        has_a_rung = load <= self._peak * _HEADROOM or any(rung.variant == variant for _, rung in self._rungs)
+        if not (
+            fits
+            and has_a_rung
+            and all(need <= capacities[number] for number, need in formulas.reaches(symbols, most_rows))
+        ):
             if self._status.frozen:
                 return "they outgrow the buffers of a frozen function"
-            self._grow([*self._peaks, symbols])
+            self._grow(symbols, args)
+            return self._fit(args)
         rung = next((rung for most, rung in self._rungs if rung.variant == variant and load <= most), None)
+        if rung and not all(map(operator.le, rows, rung.rows)):
+            rung = None
         useful = formulas.flops(symbols, rows)
         if rung is None or formulas.flops(symbols, rung.rows) - useful > max(_WASTEFUL, useful / 8):
             rung = Rung(variant, tuple(map(min, map(_finely, rows), self._limits_of(variant)[1])))
@@ -140,6 +159,7 @@ class Sizer:
         unknown = [key_of(args[position]) for position in formulas.unknown_inputs if position in self._keyed]
         bounds = [*self._limits_of(rung.variant)[0], *rung.rows]
         sized = Sized(self._works[rung.variant], formulas, values, bounds, Sized.Key(rung, (*fixed, *unknown)))
+        sized.arena_bytes = self._arena_bytes
         if changed := [n for n in formulas.exact_symbols if key_of(symbols[n]) != key_of(self._first[n])]:
             sized.why_exact = formulas.exact_symbols[changed[0]]
         elif self._unknown.setdefault(rung.variant, unknown) != unknown:
@@ -150,33 +170,40 @@ class Sizer:
         """Its buffers' capacities, and the most rows that they can be padded to."""
         if variant not in self._limits:
             formulas = self._ladder.each[variant]
-            capacities, rows = (
-                [math.ceil(max(column) * self._headroom) for column in zip(*map(needs, self._peaks))]
-                for needs in (formulas.extents, formulas.rows)
-            )
+            extents, most = (list(map(max, zip(*map(of, self._peaks)))) for of in (formulas.extents, formulas.rows))
+            small = max(extents, default=0) / _SMALL  # such as masks, which grow with the square of a length
+            capacities = [math.ceil(each * self._headroom * (_HEADROOM if each < small else 1)) for each in extents]
+            rows = [math.ceil(each * self._headroom) for each in most]
             for peak in self._peaks:
                 for number, need in formulas.reaches(peak, rows):
                     capacities[number] = max(capacities[number], need)
             self._limits[variant] = capacities, rows
         return self._limits[variant]
 
-    def _grow(self, peaks: list[tuple[Any, ...]]) -> None:
+    def _grow(self, symbols: tuple[Any, ...], args: list[Any]) -> None:
         ladder = self._ladder
-        self._peaks, self._limits, self._rungs = peaks, {}, []
-        self._known.clear()
-        self.generation += 1
-        elements = max((sum(ladder.each[-1].extents(peak)) for peak in peaks), default=0)
-        self._headroom = min(max(_HEADROOM, self._slack / max(elements, 1)), _MOST_HEADROOM)
-        top = max((ladder.load(peak) for peak in peaks), default=0) * self._headroom
-        for level in reversed(list(_levels(top)) if peaks else []):
-            variant = ladder.variant(level)
+        self._start_over([*self._peaks, symbols])
+        self._peak = peak = max(map(ladder.load, self._peaks))
+        self._headroom, variant = 1.0, ladder.variant(peak)
+        self._headroom = min(max(_HEADROOM, self._free_bytes() / self._bytes_of(variant, args)), _MOST_HEADROOM)
+        self._limits, top = {}, peak * self._headroom
+        for level in reversed(list(_levels(top))):
+            variant = ladder.without_new_libraries(peak, min(level, top))
             rung = Rung(variant, tuple(min(level, most) for most in self._limits_of(variant)[1]))
-            above, flops = (
-                self._rungs[0][1] if self._rungs else None,
-                functools.partial(ladder.each[variant].flops, peaks[-1]),
-            )
+            flops = functools.partial(ladder.each[variant].flops, symbols)
+            above = self._rungs[0][1] if self._rungs else None
             if not (above and above.variant == variant and flops(above.rows) - flops(rung.rows) < _NEGLIGIBLE):
                 self._rungs.insert(0, (level, rung))
+        variants = {rung.variant for _, rung in self._rungs if not ladder.each[rung.variant].is_fixed}
+        self._arena_bytes = max((self._bytes_of(variant, args) for variant in variants), default=0)
+
+    def _start_over(self, peaks: list[tuple[Any, ...]]) -> None:
+        self._peaks, self._limits, self._rungs, self._peak = peaks, {}, [], 0
+        self._known.clear()
+        self.generation += 1
+
+    def _bytes_of(self, variant: int, args: list[Any]) -> int:
+        return _placed(self._works[variant], self._ladder.each[variant], self._limits_of(variant)[0], args)[1] or 1
 
     def others(self, args: list[Any]) -> Iterator[Sized]:
         """The rungs to capture beside this call's, with its sizes. Their replays will set their own."""
@@ -199,7 +226,19 @@ class Sizer:
     def shrink(self, sized: Sized) -> None:
         """There was no room for this call's graph. Smaller calls start afresh."""
         self._too_large = sum(sized.values[slot] for slot in sized.formulas.resizable.extents)
-        self._grow([])
+        self._start_over([])
+
+
+def _placed(
+    work: ResizableWork, formulas: Formulas, bounds: list[int], args: Sequence[Any]
+) -> tuple[dict[Any, int], int]:
+    """Where in the arena its buffers lie, by name, and its inputs' copies, by position. Also the bytes of all."""
+    capacities = formulas.resizable.capacities
+    offsets, end = work.placed({name: size * bounds[capacities[name]] for name, size in formulas.itemsizes.items()})
+    found = dict[Any, int](offsets)
+    for position, number in formulas.sized_inputs.items():
+        found[position], end = end, end + aligned(bounds[number] * args[position].itemsize)
+    return found, end
 
 
 def _levels(top: float) -> Iterator[int]:

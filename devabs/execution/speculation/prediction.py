@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,14 @@ class Shortcut(NamedTuple):
 
     entry: object
     route: Route
+
+
+@dataclass
+class Entrance:
+    """What a graph's predictions have learnt, at any of its sizes."""
+
+    may_shorten: bool
+    shortcut: Shortcut | None = None
 
 
 class Launched:
@@ -73,9 +82,9 @@ class Prediction:
         self._lifeline, self._wait = graph.lifeline, None if self._ops.queues_on_host else _waiter(graph.pool)
         self._is_readable = still_there(static)
         self._numbers = [position for position, value in enumerate(args) if isinstance(value, int | float)]
-        self._weights_fit = layout_check(static) if self._numbers else None
-        self.shortcut: Shortcut | None = None
-        self.may_shorten = not (self._numbers or joins)
+        self._varying = [p for p in graph.static if graph.signature.symbolic and p in graph.signature.sized]
+        self._weights_fit = layout_check([args[position] for position in self._varying])
+        self.entrance = Entrance(may_shorten=not joins)
 
     def serves(self, call: Call, site: object, args: list[Any]) -> bool:
         """Whether it would be made the same again, for a later call that has replayed its graph."""
@@ -166,10 +175,9 @@ class Prediction:
                     return None
             if settings.current() != self._settings:
                 return None
-            if self._weights_fit and not (
-                [_number(args[position]) for position in self._numbers] == self._expected
-                and self._weights_fit(*map(args.__getitem__, graph.static))
-            ):
+            if self._numbers and [_number(args[position]) for position in self._numbers] != self._expected:
+                return None
+            if self._varying and not self._weights_fit(*map(args.__getitem__, self._varying)):
                 return None
             launched.confirmed, self._lifeline.wait_for_launch = True, None
             graph.replays += 1
@@ -179,7 +187,7 @@ class Prediction:
                 graph.pool.mark_done()
                 for other in launched.others:
                     self._ops.wait_event(other, graph.pool.done)
-            if self.may_shorten:
+            if self.entrance.may_shorten:
                 launched.passed = list(args), list(results)
             return results
 

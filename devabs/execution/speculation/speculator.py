@@ -68,7 +68,7 @@ class Speculator:
     @staticmethod
     def confirm_at_entry(call: Call, entry: object, args: list[Any]) -> list[Any] | None:
         """``confirm`` for a call's first graph after a launch, without a trip through AOTAutograd's wrappers."""
-        shortcut = (prediction := call.launched.prediction).shortcut
+        shortcut = (prediction := call.launched.prediction).entrance.shortcut
         if not shortcut or shortcut.entry is not entry or not shortcut.route.is_taken(call.frame):
             return None
         if (results := prediction.results(call, args)) is not None:
@@ -83,12 +83,15 @@ class Speculator:
         launched: Launched = call.launched
         if not (launched.passed and _same(args, launched.passed[0]) and _same(results, launched.passed[1])):
             return
-        launched.prediction.may_shorten, taken = False, {tensor.untyped_storage() for tensor in device_tensors(args)}
+        launched.prediction.entrance.may_shorten, taken = (
+            False,
+            {tensor.untyped_storage() for tensor in device_tensors(args)},
+        )
         are_new = all(
             type(t) is torch.Tensor and not t.requires_grad and t.untyped_storage() not in taken for t in results
         )
         if are_new and (found := route()):
-            launched.prediction.shortcut = Shortcut(entry, found)
+            launched.prediction.entrance.shortcut = Shortcut(entry, found)
 
     def observe(
         self,

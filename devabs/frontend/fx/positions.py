@@ -54,7 +54,7 @@ def _read(node: Any, at: int, dim: int) -> bool:
     return True
 
 
-def _can_index(node: Node) -> bool:
+def _can_index(node: Any) -> bool:
     """Whether it writes an input, with no streams about, a value that ``index_put_`` takes in the same way."""
     target, _, value = map_arg(node.args, value_of)
     inputs = (tensor for each in node.graph.find_nodes(op="placeholder") for tensor in tensors_of(each))

@@ -14,6 +14,7 @@ from devabs.ir.statements import TritonCall, variables
 from devabs.passes import merge
 from devabs.selection.epilogue import functions
 from devabs.selection.patterns.layouts import MATMUL, Call
+from devabs.selection.symbolic import Sizing
 
 _DTYPES = {"*bf16": torch.bfloat16, "*fp16": torch.float16, "*fp32": torch.float32, "*fp64": torch.float64}
 _DTYPES |= {"*i1": torch.bool, "*u8": torch.uint8, "*i8": torch.int8, "*i32": torch.int32, "*i64": torch.int64}
@@ -24,10 +25,12 @@ class Epilogue(NamedTuple):
     launch: int
     functions: tuple[Any, Any]  # ``fetch`` and ``finish``
     operands: tuple[Operand, ...]  # their ``more``
-    layouts: tuple[torch.Tensor | int, ...]
+    layouts: tuple[Any, ...]
 
 
-def find(program: Program, calls: Mapping[int, Call], namespace: Mapping[str, Any]) -> dict[int, Epilogue]:
+def find(
+    program: Program, calls: Mapping[int, Call], namespace: Mapping[str, Any], sizing: Sizing | None = None
+) -> dict[int, Epilogue]:
     """The epilogues, by the index of their call."""
     users = Counter(name for launch in program.launches for name in launch.uses.union(launch.defines))
     users.update([*program.inputs, *program.result_uses])
@@ -37,7 +40,8 @@ def find(program: Program, calls: Mapping[int, Call], namespace: Mapping[str, An
         if (shape := _as_matrix(call)) and (buffer := _start_of(out)) and buffer not in viewed:
             candidates = (n for n in followers if _can_join(program.launches[index], program.launches[n]))
             epilogues = (
-                _epilogue(n, program.launches[n], buffer, shape, users[buffer] > 2, namespace) for n in candidates
+                _epilogue(n, program.launches[n], buffer, shape, users[buffer] > 2, namespace, sizing)
+                for n in candidates
             )
             if epilogue := next(filter(None, epilogues), None):
                 found[index] = epilogue
@@ -46,9 +50,11 @@ def find(program: Program, calls: Mapping[int, Call], namespace: Mapping[str, An
 
 def _as_matrix(call: Call) -> tuple[int, int] | None:
     out = call.tensors[-1]
+    if out.dim() < 2 or not isinstance(out.shape[1], int):
+        return None
     if call.operator == "convolution" and out.dim() == 4 and out.is_contiguous(memory_format=torch.channels_last):
         return out.numel() // max(out.shape[1], 1), out.shape[1]
-    return (len(out), out.shape[1]) if call.operator == MATMUL and out.dim() == 2 and out.is_contiguous() else None
+    return (out.shape[0], out.shape[1]) if call.operator == MATMUL and out.dim() == 2 and out.is_contiguous() else None
 
 
 def _start_of(operand: Operand) -> str | None:
@@ -68,7 +74,13 @@ def _can_join(first: Launch, second: Launch) -> bool:
 
 
 def _epilogue(
-    index: int, launch: Launch, buffer: str, shape: tuple[int, int], keep: bool, namespace: Mapping[str, Any]
+    index: int,
+    launch: Launch,
+    buffer: str,
+    shape: tuple[int, int],
+    keep: bool,
+    namespace: Mapping[str, Any],
+    sizing: Sizing | None,
 ) -> Epilogue | None:
     run, kernel = launch.code[0], namespace.get(launch.name)
     if not isinstance(run, TritonCall) or getattr(kernel, "custom_kernel", True):
@@ -77,16 +89,22 @@ def _epilogue(
     *pointers, count = [name for name, kind in meta["signature"].items() if name != "XBLOCK"]
     if count != "xnumel" or len(run.args) != len(pointers) + 1:
         return None
-    dtypes = [_DTYPES.get(meta["signature"][name]) for name in pointers]
-    if None in dtypes or any(meta.get(option, ours) != ours for option, ours in _COMPILED_AS_OURS.items()):
+    sizes = {p: sizing.size(run.args[p]) for p, name in enumerate(pointers) if sizing and functions.is_size(name)}
+    if (sizing.size(run.args[-1]) if sizing else run.args[-1]) != shape[0] * shape[1]:
+        return None
+    if any(meta["signature"][pointers[position]] != "i64" for position in sizes):
+        return None
+    dtypes = {p: _DTYPES.get(meta["signature"][name]) for p, name in enumerate(pointers) if p not in sizes}
+    if None in dtypes.values() or any(meta.get(option, ours) != ours for option, ours in _COMPILED_AS_OURS.items()):
         return None
     taken = [position for position, argument in enumerate(run.args) if buffer in variables(argument)]
     if len(taken) != 1 or _start_of(run.args[taken[0]]) != buffer:
         return None
-    if not (made := functions.rewrite(source, pointers, taken[0], shape, keep)):
+    if not (made := functions.rewrite(source, pointers, taken[0], shape[1], keep)):
         return None
     aligned = meta["configs"][0]
-    layouts = [torch.empty(2, dtype=dtypes[p], device="meta")[(p,) not in aligned :] for p in made.pointers]
+    given = sizes | {p: torch.empty(2, dtype=of, device="meta")[(p,) not in aligned :] for p, of in dtypes.items()}
+    layouts = [given[position] for position in made.pointers]
     operands = [run.args[position] for position in made.pointers]
     return Epilogue(index, _loaded(made.text), (*operands, *made.numbers), (*layouts, *made.numbers))
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from devabs.frontend.reader.expressions import callee, names
 
 _HEADER = re.compile(
-    r"\s*xnumel = (\d+)\n"
+    r"(?:\s*xnumel = \d+\n)?"
     r"\s*xoffset = tl\.program_id\(0\) \* XBLOCK\n"
     r"\s*xindex = xoffset \+ tl\.arange\(0, XBLOCK\)\[:\]\n"
     r"\s*xmask = (?:xindex < xnumel|tl\.full\(\[XBLOCK\], True, tl\.int1\)(?:\[:\])?)\n"
@@ -47,7 +47,7 @@ def finish(total, fetched, row, column, m, n, out, more):
 
 class Rewritten(NamedTuple):
     text: str
-    pointers: list[int]  # the kernel's arguments that ``more`` begins with
+    pointers: list[int]  # the kernel's arguments that ``more`` begins with, its sizes too
     numbers: list[int]  # what follows them
 
 
@@ -55,13 +55,12 @@ class _NeedsItsGrid(Exception):
     """The kernel cannot be an epilogue."""
 
 
-def rewrite(kernel: str, pointers: Sequence[str], taken: int, shape: tuple[int, int], keep: bool) -> Rewritten | None:
-    """For a kernel whose argument ``taken`` is a dense matrix. With ``keep``, that matrix is stored too."""
-    header = _HEADER.search(kernel)
-    if not header or int(header[1]) != shape[0] * shape[1]:
+def rewrite(kernel: str, pointers: Sequence[str], taken: int, width: int, keep: bool) -> Rewritten | None:
+    """For a kernel over the dense matrix that is its argument ``taken``. With ``keep``, that matrix is stored too."""
+    if not (header := _HEADER.search(kernel)):
         return None
     block: Any = ast.parse(f"if True:\n{kernel[header.end() :]}").body[0]
-    rewriter = _Rewriter(pointers, taken, shape[1])
+    rewriter = _Rewriter(pointers, taken, width)
     try:
         for statement in block.body:
             rewriter.statement(statement)
@@ -74,6 +73,10 @@ def rewrite(kernel: str, pointers: Sequence[str], taken: int, shape: tuple[int, 
         rest="\n    ".join(kept + rewriter.rest),
     )
     return Rewritten(text, [pointers.index(name) for name in rewriter.others], rewriter.numbers)
+
+
+def is_size(parameter: str) -> bool:
+    return bool(re.fullmatch(r"ks\d+", parameter))
 
 
 def _parsed(text: str) -> ast.expr:
@@ -137,7 +140,10 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in (self._taken, "XBLOCK"):
             raise _NeedsItsGrid
-        return _parsed(f"more[{self.others.index(node.id)}]") if node.id in self.others else node
+        if node.id not in self.others:
+            return node
+        item = f"more[{self.others.index(node.id)}]"
+        return _parsed(f"tl.cast({item}, tl.int64)" if is_size(node.id) else item)
 
     def visit_List(self, node: ast.List) -> ast.expr:
         if ast.unparse(node) not in ("[1]", "[XBLOCK]"):
