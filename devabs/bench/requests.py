@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -45,7 +45,7 @@ def _minilm() -> nn.Module:
 
 def _with_mask(name: str) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
-        model = workloads.find(name)()[0].model
+        model: Any = workloads.find(name)()[0].model
         return Pick(model.encoder if name == "t5" else model.base_model, _TEXT, "last_hidden_state")
 
     return build

@@ -52,7 +52,7 @@ def data_dependent(x, y):
 
 
 def writing(x, y):
-    x[1:].add_(y[:-1] @ y[:4, :4])
+    x.add_(y @ y[:4, :4])
     return x.view(torch.int32) + 1, x.t()
 
 

@@ -15,6 +15,7 @@ import torch
 
 from devabs.execution.status import Status
 from devabs.overrides import DeviceOpOverrides
+from devabs.runtime.device import name_of
 
 _LITTLE = 1 << 20  # bytes, beside a pool, which takes them 2 MiB at a time
 _MAX_POOLS = 4  # calls in flight on more streams than this take turns
@@ -85,7 +86,7 @@ class Pool:
         """Scratch for resizable graphs. It is not of the pool itself, which could never give an outgrown one back."""
         if fitting := [arena for arena in self.arenas() if arena.nbytes >= size]:
             return max(fitting, key=len)
-        place = torch.device(kind := self._ops.info.torch_device, None if kind == "cpu" else self._index)
+        place = name_of(self._ops, self._index).torch_device
         with torch.inference_mode(False):
             return torch.empty(0, dtype=torch.uint8, device=place).set_(torch.UntypedStorage(size, device=place))
 

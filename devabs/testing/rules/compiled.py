@@ -77,7 +77,7 @@ def replayed_branches_agree_with_eager(p: Probe) -> None:
     agrees(p, _branches(), streams=3)
 
 
-@rule("bind_sizes", needs="compile capture resizing")
+@rule("bind_sizes last_kernel resizes_library_calls", needs="compile capture resizing")
 def one_graph_serves_many_sizes(p: Probe) -> None:
     """Replays at other sizes than the capture's give eager's results, also when several are in flight."""
     weight = torch.nn.Parameter(fresh(p), requires_grad=False)
