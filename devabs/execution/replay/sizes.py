@@ -108,6 +108,8 @@ class Sizer:
             self._known.move_to_end(key)
             return self._known[key]
         self._first_key = key if self._first_key is None else self._first_key
+        if not (self._works or self._refusal):
+            self._set_up(args)
         found = self._refusal or self._fit(args)
         reason = found if isinstance(found, str) else found.why_exact
         if reason and key != self._first_key:
@@ -117,10 +119,15 @@ class Sizer:
         self._known[key] = None if isinstance(found, str) else found
         return self._known[key]
 
-    def _fit(self, args: list[Any]) -> Sized | str:
-        if not self._works:
+    def _set_up(self, args: list[Any]) -> None:
+        try:
             self._ladder, self._works = self._prepare(args)
+        except (ArithmeticError, TypeError, AttributeError, OSError) as error:  # a formula, or a backend's launcher
+            self.refuse(f"building for other sizes failed with {type(error).__name__}: {error}".partition("\n")[0])
+        else:
             self._first = self._ladder.symbols(args)
+
+    def _fit(self, args: list[Any]) -> Sized | str:
         ladder, symbols = self._ladder, self._ladder.symbols(args)
         variant = ladder.variant(load := ladder.load(symbols))
         if load <= self._peak * _HEADROOM:

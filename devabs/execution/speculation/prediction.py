@@ -59,6 +59,7 @@ class Prediction:
     _sized: Any
     _values: tuple[Any, ...]
     _expected: list[object]
+    _layouts: list[object] | None
 
     def __init__(
         self,
@@ -95,13 +96,18 @@ class Prediction:
         is_spelled_alike = found is not None and all(args[p] is tensor for p, tensor in zip(graph.copied, found))
         return is_spelled_alike and self._is_readable() and not self.joins
 
-    def at(self, inputs: list[Any], args: list[Any], sized: Any) -> "Prediction":
-        """A copy to launch, for calls with these inputs' layouts. Make it under the caller's autocast mode."""
-        found = copy.copy(self)
-        found._has_layout, found._sized = layout_check(inputs), sized
-        found._values = (sized.values,) if sized else ()
+    def at(self, args: list[Any], sized: Any) -> "Prediction":
+        """A copy for calls of this one's sizes, which can be launched once it has been told to ``expect`` them."""
+        found, graph = copy.copy(self), self._graph()
+        found._sized, found._values = sized, (sized.values,) if sized else ()
         found._expected = [key_of(args[position]) for position in self._numbers]
+        found._layouts = [_layout(args[position]) for position in graph.copied] if graph else None
         return found
+
+    def expect(self, inputs: list[Any]) -> bool:
+        """Under the caller's autocast mode. False if the rest of the call has changed an input's layout."""
+        self._has_layout = layout_check(inputs)
+        return list(map(_layout, inputs)) == self._layouts
 
     def launch(self, call: Call, backend: object) -> None:
         """Launch it if the call's arguments fit. ``backend`` is the one that the call has chosen, or is about to."""
@@ -195,6 +201,10 @@ class Prediction:
         with self._lock:
             if (graph := self._graph()) and graph.pool.speculating is call:
                 graph.pool.mark_done()
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return key_of(tensor), tensor.dtype, tensor.device
 
 
 def _number(value: Any) -> object:

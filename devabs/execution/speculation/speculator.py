@@ -124,14 +124,13 @@ class Speculator:
             if by_size:
                 by_size.of_graph[graph] = prediction
             inputs, key = [args[position] for position in graph.copied], by_size and by_size.key_of(call)
-            call.learnt = functools.partial(self._predict, prediction, inputs, list(args), sized, by_size, key)
+            call.learnt = functools.partial(self._predict, prediction.at(args, sized), inputs, by_size, key)
 
-    def _predict(
-        self, prediction: Prediction, inputs: Any, args: Any, sized: Any, by_size: BySize | None, key: object
-    ) -> None:
+    def _predict(self, prediction: Prediction, inputs: Any, by_size: BySize | None, key: object) -> None:
         """At the call's end, where the dispatch modes are the caller's again, as they will be at a launch."""
+        if not prediction.expect(inputs):
+            return
         with self._lock:
-            prediction = prediction.at(inputs, args, sized)
             if by_size:
                 by_size.learn(key, prediction)
             self._prediction = by_size or prediction
