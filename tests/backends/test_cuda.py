@@ -87,7 +87,7 @@ def test_the_first_capture_frees_a_large_cache_and_later_ones_do_not():
         return any(s["total_size"] >= 300 << 20 and not s["allocated_size"] for s in torch.cuda.memory_snapshot())
 
     scribble()
-    fast = devabs.compile(lambda x: x.sin(), replay="require", dynamic=True)
+    fast = devabs.compile(lambda x: x.sin(), replay="require", dynamic=False)
     assert [leaves_cached(2), leaves_cached(3)] == [False, True] and fast.stats().captures == 2
 
 

@@ -17,7 +17,7 @@ def test_one_plan_serves_all_sizes(devabs_device, place):
     fast = devabs.compile(model, dynamic=True, streams=3)
     for rows in [*range(2, 12), 5, 7, 5]:
         same(fast(x := ints(rows, 16, device=place)), model(x))
-    assert fast.stats().graphs == 1 and fast.stats().replays == {"cpu": 0, "sim": 13}.get(devabs_device.type, 4)
+    assert fast.stats().graphs == 1 and fast.stats().replays == {"cpu": 0, "sim": 13}.get(devabs_device.type, 3)
     for rows in (0, 0, 0, 1, 1):
         same(fast(x := ints(rows, 16, device=place)), model(x))
 

@@ -251,7 +251,8 @@ def test_calls_in_flight_each_get_their_own_sizes(libraries, place):
 
 def test_threads_and_streams_with_sizes_of_their_own(devabs_device, place):
     model = Tokens().to(place)
-    fast = warm(devabs.compile(model, device=devabs_device, dynamic=True), *tokens(3, 5, place))
+    fast = devabs.compile(model, device=devabs_device)  # under dynamic=True, threads would race on torch's settings
+    fast(*tokens(2, 7, place)), fast(*tokens(3, 5, place))
 
     def serve(seed):
         draw = random.Random(seed).randint

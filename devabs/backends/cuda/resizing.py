@@ -4,7 +4,6 @@ That adds about 10 µs to a replay of 150 kernels on an H200. To set them from t
 """
 
 import ctypes
-import operator
 import struct
 import weakref
 from collections.abc import Callable, Sequence
@@ -39,11 +38,10 @@ def bind(
     executables[graph], launch = bound_replay.launcher(graph.raw_cuda_graph(), gather, launches, index)
     upload(graph, index)
     counts = [(3 * n + 2, slot, target.element_size()) for n, (target, slot) in enumerate(targets) if slot is not None]
-    pack, pick = struct.Struct(f"{len(slots)}q").pack_into, operator.itemgetter(*slots, 0, 0)
-    copies, used, streams = gather.table, len(slots), set[int]()
+    pack, copies, streams = struct.Struct(f"{len(slots)}q").pack_into, gather.table, set[int]()
 
     def replay(stream: torch.cuda.Stream, addresses: list[int], values: Sequence[Any]) -> bool:
-        pack(numbers, 0, *pick(values)[:used])
+        pack(numbers, 0, *map(values.__getitem__, slots))
         for place, slot, size in counts:
             copies[place] = values[slot] * size
         if not launch(stream, addresses):
