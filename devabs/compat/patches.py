@@ -33,6 +33,7 @@ _BUILDER = "torch._dynamo.variables.builder:VariableBuilder"
 _GUARDS = "torch._dynamo.guards:"
 _OPCODES = "torch._dynamo.symbolic_convert:{Inlining,}InstructionTranslator.dispatch_table"
 _JUMPS = f"{_OPCODES}.(POP_)?JUMP_[A-Z_]*IF_(TRUE|FALSE)(_OR_POP)?"
+_GRAD_HAS_NO_SOURCE = "A .grad that the trace has set gets no source, which Dynamo would leave on its one None."
 
 PATCHES = {
     # torch's own ways in: jit/torch_compile.py, jit/checkpoints.py, frontend/dynamo/convert.py
@@ -49,7 +50,9 @@ PATCHES = {
         "The stances that start in eager find our backend.",
     ),
     # Tracing: frontend/dynamo/bytecode.py
-    "wrap": Patch(f"{_BUILDER}._wrap", "self value", "Streams, events and their contexts get variables of ours."),
+    "wrap": Patch(
+        f"{_BUILDER}._wrap", "self value", "Streams, events, optimizers and schedulers get variables of ours."
+    ),
     "call_function": Patch(
         _VARIABLES + "{UserFunction,SkipFunction,TorchInGraphFunction,UserDefinedClass,TorchCtxManagerClass}"
         "Variable.call_function",
@@ -60,7 +63,13 @@ PATCHES = {
         f"{_VARIABLES}BuiltinVariable.call_function", "self tx args kwargs", "Streams can be compared."
     ),
     "call_tensor_method": Patch(
-        f"{_VARIABLES}TensorVariable.call_method", "self tx name args kwargs", "record_stream becomes a marker."
+        f"{_VARIABLES}TensorVariable.call_method", "self tx name args kwargs", "record_stream and backward are traced."
+    ),
+    "tensor_attribute": Patch(
+        f"{_VARIABLES}TensorVariable.var_getattr", "self tx name", _GRAD_HAS_NO_SOURCE, "torch<2.14"
+    ),
+    "tensor_getattro": Patch(
+        f"{_VARIABLES}TensorVariable.tp_getattro_impl", "self tx name", _GRAD_HAS_NO_SOURCE, "torch>=2.14"
     ),
     "enter_with": Patch(
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.setup_or_before_with",

@@ -9,7 +9,7 @@ import torch
 
 from devabs.compat.versions import why_untested
 from devabs.execution.options import Options
-from devabs.frontend.dynamo import bytecode
+from devabs.frontend.dynamo import bytecode, training
 from devabs.frontend.fx import cutting, data_writes
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
@@ -20,6 +20,7 @@ from devabs.jit.entry import entry
 from devabs.jit.home import Home
 from devabs.jit.segment import Segment
 from devabs.jit.settings import Settings
+from devabs.jit.step import Steps, is_training
 from devabs.jit.user_streams.runner import StreamRunner
 from devabs.runtime.device import backend_running, chosen_backend
 
@@ -35,13 +36,16 @@ class Backend:
     options: Options | None = None  # for graphs that have no compiled function of ours around them
 
     __name__ = "devabs"
-    traces_devabs_streams = True
+    traces_devabs_streams = traces_training = True
 
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         freezing.guard_folded_weights(module)
         data_writes.drop_idle_assignments(module)
         read = settings_of(module, self.inductor)
-        compiled = self._compiled(module, inputs, Home(self.options))
+        if is_training(module) and (cutting.has_native_streams(module) or cutting.needs_cutting(module, inputs)):
+            training.restart_without("its graph would be cut, at a stream operation or a write to part of a tensor")
+        steps = Steps(module, inputs)
+        compiled = steps.around(self._compiled(steps.module, steps.inputs, Home(self.options)))
         if read:  # as they are now, since torch sets its order of attention kernels on first use
             guard("___torch_backends() == ___as_compiled", ___torch_backends=read, ___as_compiled=read())
         return compiled

@@ -386,6 +386,8 @@ def test_pretrained_distilgpt2_gives_eagers_logits(devabs_device, distilgpt2):
 
 @pytest.mark.sim
 def test_a_setting_prints_the_result_of_each_pass(monkeypatch, capsys):
+    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)  # a stored plan needs no passes
+
     def fn(x, side):
         side.wait_stream(devabs.current_stream())
         with side:

@@ -45,6 +45,8 @@ def test_kernels_and_plans_are_reused_and_damage_is_repaired(devabs_device, tmp_
         whole = first[path][1]
         damage = [whole[:-9], first[paths[number - 1]][1], whole.replace(b"0", b"1"), b"\xff"]
         path.write_bytes(damage[number % 4])
-    assert "damaged" in start() and [text for _, text in entries().values()] == [text for _, text in first.values()]
+    reported, now = start(), entries()
+    read = [path for path in paths if f"{path} is damaged" in reported]  # not one that only the other process chose
+    assert len(read) >= 2 and all(now[path][1] == first[path][1] for path in read)
     if is_long:
         assert "compiled 1" in start(width=32) and len(entries()) > len(first)

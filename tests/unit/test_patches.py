@@ -41,7 +41,8 @@ def test_compiling_makes_the_tables_patches_and_no_others():
     devabs.compile(Branches(), device="cpu")(ints(4, 16)).sum().backward()
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("torch.") and module]
     classes = [value for module in modules for value in vars(module).values() if issubclass(type(value), type)]
-    members = (value for owner in modules + classes for value in vars(owner).values())
+    named = (item for owner in modules + classes for item in vars(owner).items())
+    members = (value for name, value in named if not name.startswith("__compiled_fn"))  # Dynamo's, for torch's frames
     ours = {value.__code__.co_filename for value in members if type(value) is types.FunctionType}
     assert {path for path in ours if path.startswith(devabs.__path__[0])} == {patches.__file__}
     assert patches._installed >= set(NEEDED) - NEED_A_GPU_BUILD - {"kernel_prologue"}

@@ -11,7 +11,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 
 from devabs.compat import patches
-from devabs.frontend.dynamo import traced_api, weights
+from devabs.frontend.dynamo import backward, traced_api, training, weights
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant
 from devabs.frontend.fx import facts, positions
 from devabs.frontend.guards import hooks, state_guards
@@ -29,6 +29,8 @@ def _is_traced(value: object) -> bool:
 
 
 def _wrap(original: Any, builder: Any, value: Any) -> Any:
+    if (stepped := training.variable_for(builder, value)) is not None:
+        return stepped
     kind = type(value)
     is_context = issubclass(kind, streams.stream | device.device_guard)
     is_native_context = kind.__name__ == "StreamContext" and traced_api.handler_for(kind) is not None
@@ -85,7 +87,16 @@ def _holds_object(variable: Any) -> bool:
 def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name == "record_stream" and is_ours(tx.output):
         return traced_api.record_stream(tx, None, tensor, *args, *kwargs.values())
+    if name == "backward" and training.is_on(tx):
+        return backward.trace(tx, args, kwargs, lambda: original(tensor, tx, name, args, kwargs))
     return original(tensor, tx, name, args, kwargs)
+
+
+def _tensor_attribute(original: Any, tensor: Any, tx: Any, name: str) -> Any:
+    effects = tx.output.side_effects
+    if name == "grad" and is_ours(tx.output) and effects.has_pending_mutation_of_attr(tensor, name):
+        return effects.load_attr(tensor, name)
+    return original(tensor, tx, name)
 
 
 def _entered(tx: Any) -> Any:
@@ -167,6 +178,8 @@ def install(entry: Callable[..., Any]) -> None:
         call_function=_call_function,
         call_builtin=_call_builtin,
         call_tensor_method=_call_tensor_method,
+        tensor_attribute=_tensor_attribute,
+        tensor_getattro=_tensor_attribute,
         enter_with=_enter_with,
         load_special=_load_special,
         jump_on_data=_jump_on_data,

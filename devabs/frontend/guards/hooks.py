@@ -10,12 +10,16 @@ from devabs.compat import patches
 from devabs.frontend.guards import float_guards, module_guards, order_guards, state_guards
 
 
-def is_ours(output: Any) -> bool:
-    """Whether devabs is the backend of a trace."""
+def backend_of(output: Any) -> Any:
     backend = getattr(output, "compiler_fn", None)
     while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None):
         backend = inner
-    return getattr(backend, "traces_devabs_streams", False) is True
+    return backend
+
+
+def is_ours(output: Any) -> bool:
+    """Whether devabs is the backend of a trace."""
+    return getattr(backend_of(output), "traces_devabs_streams", False) is True
 
 
 def _call_module(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:

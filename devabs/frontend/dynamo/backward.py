@@ -1,0 +1,80 @@
+"""Has Dynamo trace ``loss.backward()``, where that does all that autograd would."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo import config
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import TensorVariable
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils.hooks import RemovableHandle
+
+from devabs.frontend.dynamo.training import check_place, refuse
+from devabs.frontend.guards.conditions import guard
+
+_CALL = "backward()"
+_UNSET = "_backward_hooks", "_post_accumulate_grad_hooks", "grad_fn"
+_SPARSE = {  # where the flag is among the arguments of each function that can give a sparse gradient
+    torch.nn.functional.embedding: 6,
+    torch.nn.functional.embedding_bag: 7,
+    torch.embedding: 4,
+    torch.embedding_bag: 5,
+}
+
+
+def trace(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], as_torch_does: Callable[[], Any]) -> Any:
+    """torch's own tracing would skip the leaves' hooks, and do nothing for a loss that is the graph's input."""
+    check_place(tx, _CALL)
+    create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph")
+    if create_graph is not None and not (create_graph.is_python_constant() and not create_graph.as_python_constant()):
+        refuse(_CALL, "it creates a graph")
+    if tx.output.side_effects.tensor_hooks:
+        refuse(_CALL, "the function has put a hook on a tensor")
+    if any(map(_has_sparse_gradient, tx.output.graph.nodes)):
+        refuse(_CALL, "a gradient is sparse")
+    given = tx.output.input_source_to_var.items()
+    leaves = {source: each for source, each in given if isinstance(each, TensorVariable) and each.requires_grad}
+    for source, leaf in leaves.items():
+        if leaf.has_grad_fn:
+            refuse(_CALL, "its forward began before this graph")
+        if _has_hooks(leaf.get_real_value()):
+            refuse(_CALL, f"{source.name} has hooks")
+        install_guard(*(AttrSource(source, name).make_guard(GuardBuilder.NONE_MATCH) for name in _UNSET))
+    if names := [source.name for source in leaves]:
+        unhooked, name = _Unhooked(), f"___devabs_unhooked_{len(tx.output.graph.nodes)}"
+        guard(f"{name}.still({names[0]}) or {name}.check({', '.join(names)})", **{name: unhooked})
+    with config.patch(trace_autograd_ops=True):
+        return as_torch_does()
+
+
+def _has_sparse_gradient(node: torch.fx.Node) -> bool:
+    by_position = node.args[_SPARSE[node.target] :][:1] if node.target in _SPARSE else ()
+    return bool(any(by_position) or node.kwargs.get("sparse") or node.kwargs.get("sparse_grad"))
+
+
+class _Unhooked:
+    """The guard on the nodes that accumulate gradients. It looks again only once a hook has been put on anything."""
+
+    _checked = 0, 0
+
+    def still(self, first: torch.Tensor) -> bool:
+        return self._checked == (RemovableHandle.next_id, id(first))
+
+    def check(self, *leaves: torch.Tensor) -> bool:
+        if any(map(_has_hooks, leaves)):
+            return False
+        self._checked = RemovableHandle.next_id, id(leaves[0])
+        return True
+
+
+def _has_hooks(leaf: torch.Tensor) -> bool:
+    """Those on the node that accumulates its gradient cannot be seen, but whoever has put one there holds the node."""
+    if not leaf.requires_grad or any(getattr(leaf, name) is not None for name in _UNSET):
+        return True
+    with unset_fake_temporarily(), torch.enable_grad():
+        fresh = torch.zeros(1, device="cpu", requires_grad=True)
+        node, unheld = (torch.autograd.graph.get_gradient_edge(each).node for each in (leaf, fresh))
+    return sys.getrefcount(node) > sys.getrefcount(unheld)

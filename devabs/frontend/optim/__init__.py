@@ -1,0 +1,1 @@
+"""torch's optimizers, as part of a graph."""

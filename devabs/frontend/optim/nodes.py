@@ -1,0 +1,21 @@
+"""The nodes that stand for an optimizer's or a scheduler's step in a Dynamo graph, until the backend takes them."""
+
+from typing import Any
+
+import torch
+
+STEP = "devabs_step"  # the key of an optimizer's ``Step`` and the traced optimizer, in its node's meta
+
+
+@torch.fx.node.has_side_effect
+def optimizer_step(optimizer: Any, weights: list[torch.Tensor], grads: list[torch.Tensor]) -> None:
+    raise AssertionError("the backend replaces this")
+
+
+@torch.fx.node.has_side_effect
+def scheduler_step(scheduler: Any) -> None:
+    raise AssertionError("the backend replaces this")
+
+
+def is_step(node: torch.fx.Node) -> bool:
+    return node.op == "call_function" and (node.target is optimizer_step or node.target is scheduler_step)

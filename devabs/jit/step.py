@@ -1,0 +1,100 @@
+"""Puts the updates of a traced training step into its graph, and has the host do the rest around each call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.source import LocalSource
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from devabs.frontend.fx import facts
+from devabs.frontend.optim import nodes
+from devabs.frontend.optim.step import Step
+
+Run = Callable[..., Any]
+
+
+def is_training(module: GraphModule) -> bool:
+    return any(nodes.is_step(node) or node.target is torch.autograd.grad for node in module.graph.nodes)
+
+
+class Steps:
+    """Takes the optimizers and schedulers out of a graph's inputs, and adds what the updates need."""
+
+    def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
+        self.module = module = _copied(module) if any(map(nodes.is_step, module.graph.nodes)) else module
+        graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
+        steps = list(filter(nodes.is_step, graph.nodes))
+        self._steps: list[tuple[int, Step | None]] = []  # where the object is among the inputs. None is a scheduler's.
+        self._kept = [
+            n for n, node in enumerate(placeholders) if not any(map(nodes.is_step, node.users)) or _is_tensor(node)
+        ]
+        self.inputs = [inputs[position] for position in self._kept]
+        for node in steps:
+            subject, (step, examples) = node.all_input_nodes[0], node.meta.get(nodes.STEP, (None, []))
+            self._steps.append((placeholders.index(subject), step))
+            if step and examples:
+                self._add_update(node, step, examples)
+            graph.erase_node(node)
+            if not subject.users:
+                graph.erase_node(subject)
+        if steps:
+            module.recompile()
+
+    def _add_update(self, node: Any, step: Step, examples: list[torch.Tensor]) -> None:
+        graph, (_, weights, grads), added = node.graph, node.args, []
+        weight = facts.value_of(weights[0])
+        mode: Any = TracingContext.get().fake_mode
+        with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
+            for like in examples:
+                added.append(placeholder := graph.placeholder(f"optimizer_input_{len(self.inputs)}"))
+                with mode:
+                    fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=weight.device)
+                placeholder.meta["example_value"], placeholder._dynamo_source = fake, LocalSource(placeholder.name)
+                self.inputs.append(fake)
+
+        def optimizer_update(*args: Any) -> None:
+            step.update(*args)
+
+        with graph.inserting_before(node):
+            update = graph.call_function(optimizer_update, (weights, grads, added))
+        written = {*weights, *added[1:]}
+        update.meta[facts.WRITTEN] = tuple(n for n, each in enumerate(update.all_input_nodes) if each in written)
+
+    def around(self, compiled: Run) -> Run:
+        """No step on the host waits for the device. So those that an update follows can come before the graph."""
+        last = max((number for number, (_, step) in enumerate(self._steps) if step), default=-1)
+
+        def run(*given: Any) -> Any:
+            args = list(map(given.__getitem__, self._kept))
+            for number, (position, step) in enumerate(self._steps[: last + 1]):
+                args += step.inputs(given[position]) if step and step.cohorts else ()
+                if number < last:
+                    _on_host(given[position], step)
+            results = compiled(*args)
+            for position, step in self._steps[max(last, 0) :]:
+                _on_host(given[position], step)
+            return results
+
+        return run if self._steps else compiled
+
+
+def _copied(module: GraphModule) -> GraphModule:
+    """Dynamo still reads its own graph, to write the call."""
+    graph, twins = torch.fx.Graph(), dict[Node, Node]()
+    graph.output(graph.graph_copy(module.graph, twins))
+    for node in module.graph.find_nodes(op="placeholder"):
+        twins[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    copy = GraphModule(module, graph)
+    copy.meta.update(module.meta)
+    vars(copy).update({name: value for name, value in vars(module).items() if name not in vars(copy)})
+    return copy
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(facts.value_of(node), torch.Tensor)
+
+
+def _on_host(subject: Any, step: Step | None) -> None:
+    step.taken(subject) if step else subject.step()
