@@ -17,7 +17,8 @@ def code_of(*pages):
 
 
 def test_the_users_pages_run():
-    output = run_python(code_of("README.md", "docs/compile.md", "docs/streams.md", "docs/export.md", "docs/native.md"))
+    pages = (f"docs/{name}.md" for name in ("compile", "training", "streams", "export", "native"))
+    output = run_python(code_of("README.md", *pages))
     assert "3 launches on 2 streams" in output and "with nothing to order them" in output
 
 

@@ -66,6 +66,25 @@ def fsdp_inside(place):
     assert fast.stats().replays >= 6, fast.stats()
 
 
+def whole_steps(place):
+    def step(model, optimizer, *xs):
+        optimizer.zero_grad()
+        (sum(model(x).square().mean() for x in xs) / len(xs)).backward()
+        optimizer.step()
+
+    mesh = init_device_mesh(place.type, (dist.get_world_size(),))
+    for spread in (torch.nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)):
+        torch._dynamo.reset(), torch.manual_seed(0)
+        reference = torch.nn.Linear(16, 4, bias=False, device=place, dtype=torch.float64)
+        model, fast = spread(copy.deepcopy(reference)), devabs.compile(step)
+        ours, theirs = (torch.optim.SGD(each.parameters(), 0.01, momentum=0.9) for each in (model, reference))
+        for _ in range(4):
+            xs = [x.double() for x in batches(place)]
+            fast(model, ours, xs[dist.get_rank()]), step(reference, theirs, *xs)
+        whole = [getattr(p, "full_tensor", p.clone)() for p in model.parameters()]
+        torch.testing.assert_close(whole, list(reference.parameters()))
+
+
 def overlap(place):
     group = dist.group.WORLD
 

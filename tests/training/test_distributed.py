@@ -8,7 +8,7 @@ import pytest
 
 @pytest.mark.devabs(backend=["sim", "cuda"])
 def test_ranks(devabs_device):
-    checks = "ddp", "fsdp", "fsdp_inside", "overlap"
+    checks = "ddp", "fsdp", "fsdp_inside", "whole_steps", "overlap"
     ranks = 2 if devabs_device.type == "sim" else 1
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
