@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import warnings
 
 import pytest
@@ -169,6 +170,18 @@ def test_a_change_between_steps_is_seen(name, place):
     CHANGES[name](ours), CHANGES[name](twin)
     train(fast, twin, Trainer.step, 3, tolerance=1e-6)
     agree(ours, twin, 1e-6)
+    assert not re.search(r"torch.optim.\w+\.py|autograd\.py", str(fast.stats().fallbacks))  # whose frames stay eager
+
+
+@pytest.mark.long("sim")
+def test_a_step_that_is_compiled_by_itself(place):
+    ours, twin = (Trainer(place, functools.partial(optim.Adagrad, lr=0.01)) for _ in range(2))
+    fast, (x, y) = devabs.compile(ours.optimizer.step), twin.batch()
+    for each, step in [(ours, fast), (twin, twin.optimizer.step)]:
+        F.mse_loss(each.model(x), y).backward()
+        step()
+    torch.testing.assert_close(ours.model.state_dict(), twin.model.state_dict(), rtol=1e-6, atol=1e-6)
+    assert fast.stats().graphs
 
 
 @pytest.mark.parametrize("before", [pytest.param(0, marks=pytest.mark.long("sim")), 2])

@@ -17,6 +17,10 @@ from torch._inductor.exc import InvalidCxxCompiler
 from devabs.compat import native, patches
 from devabs.errors import CompileError, DevabsError, ExportError
 
+# Modules whose frames follow a graph break at backward() or step(). Tracing an optimizer's would make it capturable.
+_UNTRACED = "torch.optim.", "devabs.frontend.inductor.autograd", "devabs.jit.autograd."
+_IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
 
 class Watcher(Protocol):
     def may_compile(self, where: str) -> bool:
@@ -44,7 +48,8 @@ def optimize(
     if not hasattr(context, "callback"):
         watcher.gave_up("Dynamo is switched off by TORCHDYNAMO_DISABLE")
         return fn
-    context.callback = _Gate(context.callback, watcher)
+    is_asked_for = getattr(fn, "__globals__", {}).get("__name__", "").startswith(_UNTRACED)
+    context.callback = _Gate(context.callback, watcher, () if is_asked_for else _UNTRACED)
     if isinstance(fn, eval_frame.OptimizedModule):  # Dynamo would go round its hooks
         return context(wrap_inline(fn.__call__))
     if fn is module:
@@ -67,7 +72,7 @@ def why_switched_off() -> str | None:
 def _delayed_compile(original: Any, callback: Any, stance: str) -> Any:
     if not isinstance(callback, _Gate):
         return original(callback, stance)
-    return _Gate(original(callback._torchdynamo_orig_backend, stance), callback._watcher)
+    return _Gate(original(callback._torchdynamo_orig_backend, stance), callback._watcher, callback._untraced)
 
 
 def whole(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
@@ -93,16 +98,18 @@ def whole(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
 class _Gate:
     """Dynamo calls this for each frame that it has no code for."""
 
-    def __init__(self, convert: Any, watcher: Watcher) -> None:
-        self._torchdynamo_orig_backend, self._watcher = convert, watcher
+    def __init__(self, convert: Any, watcher: Watcher, untraced: tuple[str, ...]) -> None:
+        self._torchdynamo_orig_backend, self._watcher, self._untraced = convert, watcher, untraced
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         code = frame.f_code
+        if str(frame.f_globals.get("__name__")).startswith(self._untraced):
+            return _IN_EAGER
         if trace_rules.check(code) or torch._dynamo.config.disable:
             return self._torchdynamo_orig_backend(frame, *args, **kwargs)
         where = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
         if not self._watcher.may_compile(where):
-            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+            return _IN_EAGER
         native.start_building()
         unfinished, breaks = _unfinished_frames(), dict(counters["graph_break"])
         refusals = dict(counters["unimplemented"])

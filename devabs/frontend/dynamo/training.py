@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import torch
-from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis, unimplemented
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
@@ -28,7 +26,7 @@ _GETATTR = "var_getattr" if hasattr(UserDefinedObjectVariable, "var_getattr") el
 
 
 def is_on(tx: Any) -> bool:
-    """Not in torch's own frames, which run when a step could not be traced."""
+    """Not in torch's own frames, which are traced only when the user compiles ``optimizer.step`` itself."""
     root = tx.output.root_tx
     is_torchs_frame = root.f_globals.get("__name__", "").startswith("torch.optim")
     return getattr(backend_of(tx.output), "traces_training", False) is True and not is_torchs_frame
@@ -67,20 +65,6 @@ def _stale(tx: Any) -> dict[int, Any]:
     return vars(tx.output).setdefault("_devabs_stale", {})
 
 
-@torch.compiler.disable
-def in_eager(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return method(*args, **kwargs)
-
-
-class _Method(GetAttrVariable):
-    def reconstruct(self, codegen: Any) -> None:
-        """After a graph break. Traced in torch's way, a step would make the optimizer capturable and move its state."""
-        codegen.add_push_null(lambda: codegen.load_import_from("functools", "partial"))
-        codegen.load_import_from(__name__, in_eager.__name__)
-        super().reconstruct(codegen)
-        codegen.extend_output(create_call_function(2, False))
-
-
 class _Stepped(UserDefinedObjectVariable):
     own: tuple[str, ...] = ("step",)
     asked: frozenset[str] = frozenset()
@@ -88,7 +72,7 @@ class _Stepped(UserDefinedObjectVariable):
 
     def _getattr(self, tx: Any, name: str) -> VariableTracker:
         if name in self.own:
-            return _Method(self, name)
+            return GetAttrVariable(self, name)
         stale = _stale(tx).get(id(self.value), ())
         if stale is None or name in stale:
             refuse(f"reading {name}", "a step in this graph changes it")
