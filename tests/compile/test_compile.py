@@ -386,8 +386,6 @@ def test_pretrained_distilgpt2_gives_eagers_logits(devabs_device, distilgpt2):
 
 @pytest.mark.sim
 def test_a_setting_prints_the_result_of_each_pass(monkeypatch, capsys):
-    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)  # a stored plan needs no passes
-
     def fn(x, side):
         side.wait_stream(devabs.current_stream())
         with side:
@@ -397,7 +395,8 @@ def test_a_setting_prints_the_result_of_each_pass(monkeypatch, capsys):
 
     fast, x = devabs.compile(fn, device="sim"), ints(4, 4)
     monkeypatch.setenv("DEVABS_DUMP", "1")
-    same(fast(x, devabs.Stream("sim")), x @ x)
+    with torch.compiler.config.patch(force_disable_caches=True):  # a stored plan needs no passes
+        same(fast(x, devabs.Stream("sim")), x @ x)
     printed = dict(re.findall(r"(?ms)^==== (\w+), [\d.]+ ms\n(.*?)(?=^====|\Z)", capsys.readouterr().err))
     order = ["place", "repair_races", "read_wrapper", "drop_guarded_checks", "partition", "schedule", "verify"]
     assert [name for name in printed if name in order] == order
