@@ -87,10 +87,14 @@ def outside_the_range(dimensions: Sequence[Dimension], sizes: Sequence[int]) -> 
     return None
 
 
+def dim_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """From the outermost in memory. Tracing and loading must agree on it."""
+    return sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
+
+
 def _resized(example: Layout, shape: Sequence[int]) -> Layout:
     """Dense, with its dimensions in the same order."""
     if tuple(shape) == example.shape:
         return example
-    order = sorted(range(len(shape)), key=lambda dim: (-example.strides[dim], example.shape[dim] == 1))
-    strides = torch.empty_permuted(shape, order, device="meta").stride()
+    strides = torch.empty_permuted(shape, dim_order(example.shape, example.strides), device="meta").stride()
     return example._replace(shape=tuple(shape), strides=strides)

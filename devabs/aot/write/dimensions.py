@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from devabs.aot.contents import Dimension
-from devabs.aot.load.sizes import outside_the_range
+from devabs.aot.load.sizes import dim_order, outside_the_range
 from devabs.errors import UsageError
 
 Sizes = tuple[int, ...]  # one for each dimension
@@ -127,7 +127,7 @@ def resized(tensors: Sequence[torch.Tensor], dimensions: Sequence[Dimension], si
         tensor = found[each.input]
         found[each.input] = tensor.index_select(each.dim, torch.arange(size).to(tensor.device) % tensor.shape[each.dim])
     for number, (tensor, like) in enumerate(zip(found, tensors)):
-        order = sorted(range(like.dim()), key=lambda dim: (-like.stride()[dim], like.shape[dim] == 1))
+        order = dim_order(like.shape, like.stride())
         new = torch.empty_permuted(tensor.shape, order, dtype=like.dtype, device=like.device)
         found[number] = like.clone() if tensor.shape == like.shape else new.copy_(tensor)
     for each in dimensions:

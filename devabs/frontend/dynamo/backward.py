@@ -44,8 +44,8 @@ def trace(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], as_torch_does
             refuse(_CALL, f"{source.name} has hooks")
         install_guard(*(AttrSource(source, name).make_guard(GuardBuilder.NONE_MATCH) for name in _UNSET))
     if names := [source.name for source in leaves]:
-        unhooked, name = _Unhooked(), f"___devabs_unhooked_{len(tx.output.graph.nodes)}"
-        guard(f"{name}.still({names[0]}) or {name}.check({', '.join(names)})", **{name: unhooked})
+        condition = f"___devabs_unhooked.still({names[0]}) or ___devabs_unhooked.check({', '.join(names)})"
+        guard(condition, ___devabs_unhooked=_Unhooked())
     with config.patch(trace_autograd_ops=True):
         return as_torch_does()
 

@@ -82,9 +82,12 @@ class Step:
     def _weights(optimizer: Any, cohort: Cohort) -> Iterator[Tensor]:
         return map(optimizer.param_groups[cohort.group]["params"].__getitem__, cohort.members)
 
+    def _counts_on_host(self, cohort: Cohort) -> bool:
+        return self._rule.counts and not cohort.counts_on_device
+
     def _count(self, cohort: Cohort, state: Any) -> float:
         """The steps that a parameter has taken, or 1 for any where the host does not count them."""
-        if self._rule.counts and not cohort.counts_on_device:
+        if self._counts_on_host(cohort):
             return state["step"].item() if state else 0
         return bool(state) and all(state.get(key) is not None for key in self._keys(cohort))
 
@@ -103,7 +106,7 @@ class Step:
                 continue
             if not all(states):
                 return _UNEVEN
-            if self._rule.counts and not cohort.counts_on_device:
+            if self._counts_on_host(cohort):
                 steps = [state.get("step") for state in states]
                 if not all(type(step) is Tensor and step.is_cpu for step in steps):
                     return "its steps are not counted on the host"
@@ -164,7 +167,7 @@ class Step:
         """The host's part, once the graph is launched."""
         if "step" in vars(optimizer):  # a scheduler's wrapper would note this, to warn of the wrong order
             optimizer._opt_called = True
-        counted = [cohort for cohort in self.cohorts if self._rule.counts and not cohort.counts_on_device]
+        counted = [cohort for cohort in self.cohorts if self._counts_on_host(cohort)]
         if steps := [optimizer.state[w]["step"] for cohort in counted for w in self._weights(optimizer, cohort)]:
             torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1)
 
