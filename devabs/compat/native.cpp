@@ -180,11 +180,56 @@ struct Snapshot {
     Py_XDECREF(answer);
     return answer == Py_True;
   }
+
+  bool is_current(PyObject* first) const {
+    if (objects[0].object != first) return false;
+    for (const Object& then : objects) {
+      if (!then.is_current()) return false;
+    }
+    for (const Class& then : classes) {
+      if (!then.is_current()) return false;
+    }
+    for (const Layout& then : tensors) {
+      if (memcmp(then.words, words(then.tensor), sizeof then.words)) return false;
+      if (then.requires_grad != requires_grad(then.tensor)) return false;
+    }
+    return true;
+  }
 };
 
 template <class T>
 void destroy(PyObject* capsule) {
   delete static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+// Returns a snapshot of the values, or None where that would not show each change.
+PyObject* noted(const std::vector<PyObject*>& values, PyObject* plan, bool in_any_order) {
+  static PyObject* name = PyUnicode_InternFromString("__init__");
+  auto fields = reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 2)));
+  auto tensor_type = reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(plan, 3));
+  auto snapshot = new Snapshot{fields[0], fields[1], PyTuple_GET_ITEM(plan, 4), {}, {}, {}};
+  bool is_whole = is_trusted;
+  for (PyObject* value : values) {
+    if (!PyDict_Check(value) && !PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE)) continue;  // it cannot change
+    _PyType_Lookup(Py_TYPE(value), name);  // gives the class a version, which is zero until then
+    snapshot->objects.push_back(Object::of(value));
+    bool has_no_order = PyDict_CheckExact(value) || (PyODict_CheckExact(value) && !PyDict_GET_SIZE(value));
+    is_whole &= in_any_order || PyDict_Check(value) == has_no_order;
+    if (!snapshot->objects.back().version) {
+      is_whole &= Class::is_needed;
+      auto is_its = [value](const Class& known) { return known.type == Py_TYPE(value); };
+      auto& classes = snapshot->classes;
+      if (std::none_of(classes.begin(), classes.end(), is_its)) classes.push_back(Class::of(Py_TYPE(value)));
+    }
+    if (PyObject_TypeCheck(value, tensor_type)) {
+      Layout& layout = snapshot->tensors.emplace_back(Layout{value, snapshot->requires_grad(value), {}});
+      memcpy(layout.words, snapshot->words(value), sizeof layout.words);
+    }
+  }
+  PyErr_Clear();
+  if (is_whole) return PyCapsule_New(snapshot, nullptr, destroy<Snapshot>);
+  delete snapshot;
+  return Py_NewRef(Py_None);
 }
 
 }  // namespace
@@ -234,57 +279,42 @@ extern "C" PyObject* devabs_follow(PyObject* given, PyObject* plan) {
   return Py_NewRef(Py_None);
 }
 
-// Follows a plan's steps from a module, and notes what it finds. Returns None where that would not show each change.
+// Follows a plan's steps from a module, and notes what it finds.
 extern "C" PyObject* devabs_snapshot(PyObject* module, PyObject* plan) {
   PyObject *given = PyTuple_Pack(1, module), *keys = PyTuple_GET_ITEM(plan, 0);
   if (!given) return nullptr;
-  static PyObject* name = PyUnicode_InternFromString("__init__");
-  auto fields = reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 2)));
-  auto tensor_type = reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(plan, 3));
-  auto snapshot = new Snapshot{fields[0], fields[1], PyTuple_GET_ITEM(plan, 4), {}, {}, {}};
   Memory memory;
   int collects = PyGC_Disable();
   walk(memory, given, keys, reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 1))));
-  bool is_whole = is_trusted && memory.is_whole;
-  for (PyObject* value : memory.values) {
-    if (!PyDict_Check(value) && !PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE)) continue;  // it cannot change
-    _PyType_Lookup(Py_TYPE(value), name);  // gives the class a version, which is zero until then
-    snapshot->objects.push_back(Object::of(value));
-    bool has_no_order = PyDict_CheckExact(value) || (PyODict_CheckExact(value) && !PyDict_GET_SIZE(value));
-    is_whole &= PyDict_Check(value) == has_no_order;
-    if (!snapshot->objects.back().version) {
-      is_whole &= Class::is_needed;
-      auto is_its = [value](const Class& known) { return known.type == Py_TYPE(value); };
-      auto& classes = snapshot->classes;
-      if (std::none_of(classes.begin(), classes.end(), is_its)) classes.push_back(Class::of(Py_TYPE(value)));
-    }
-    if (PyObject_TypeCheck(value, tensor_type)) {
-      Layout& layout = snapshot->tensors.emplace_back(Layout{value, snapshot->requires_grad(value), {}});
-      memcpy(layout.words, snapshot->words(value), sizeof layout.words);
-    }
-  }
+  PyErr_Clear();
+  PyObject* taken = memory.is_whole ? noted(memory.values, plan, false) : Py_NewRef(Py_None);
   if (collects) PyGC_Enable();
   Py_DECREF(given);
-  PyErr_Clear();
-  if (is_whole) return PyCapsule_New(snapshot, nullptr, destroy<Snapshot>);
-  delete snapshot;
-  return Py_NewRef(Py_None);
+  return taken;
 }
 
-extern "C" PyObject* devabs_is_as(PyObject* taken, PyObject* module) {
+// Notes the objects in a list. The order of their items plays no part.
+extern "C" PyObject* devabs_snapshot_of(PyObject* objects, PyObject* plan) {
+  int collects = PyGC_Disable();
+  PyObject** items = PySequence_Fast_ITEMS(objects);
+  PyObject* taken = noted({items, items + PyList_GET_SIZE(objects)}, plan, true);
+  if (collects) PyGC_Enable();
+  return taken;
+}
+
+extern "C" PyObject* devabs_is_as(PyObject* taken, PyObject* first) {
+  return PyBool_FromLong(static_cast<const Snapshot*>(PyCapsule_GetPointer(taken, nullptr))->is_current(first));
+}
+
+// Returns a list of a snapshot's last tensors, or None if anything has changed.
+extern "C" PyObject* devabs_last_tensors(PyObject* taken, PyObject* first, Py_ssize_t count) {
   auto& snapshot = *static_cast<const Snapshot*>(PyCapsule_GetPointer(taken, nullptr));
-  if (snapshot.objects[0].object != module) Py_RETURN_FALSE;
-  for (const Object& then : snapshot.objects) {
-    if (!then.is_current()) Py_RETURN_FALSE;
+  PyObject* result = PyList_New(count);  // first, since it may start a collection
+  if (result && !snapshot.is_current(first)) Py_SETREF(result, Py_NewRef(Py_None));
+  for (Py_ssize_t i = 0; result && result != Py_None && i < count; i++) {
+    PyList_SET_ITEM(result, i, Py_NewRef(snapshot.tensors.end()[i - count].tensor));
   }
-  for (const Class& then : snapshot.classes) {
-    if (!then.is_current()) Py_RETURN_FALSE;
-  }
-  for (const Layout& then : snapshot.tensors) {
-    if (memcmp(then.words, snapshot.words(then.tensor), sizeof then.words)) Py_RETURN_FALSE;
-    if (then.requires_grad != snapshot.requires_grad(then.tensor)) Py_RETURN_FALSE;
-  }
-  Py_RETURN_TRUE;
+  return result;
 }
 
 // Returns what data_ptr() gives for some items of a sequence, as 64-bit words. Where a tensor has one of the

@@ -98,6 +98,16 @@ def is_persistent(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
 
 
+def mark_set_late(tensor: torch.Tensor) -> torch.Tensor:
+    """Say that it stays where it is, and that it is written during each call, after any speculative launch."""
+    tensor._dynamo_static_input_type = tensor._devabs_is_set_late = "unguarded"  # type: ignore[attr-defined]
+    return tensor
+
+
+def is_set_late(value: object) -> bool:
+    return hasattr(value, "_devabs_is_set_late")
+
+
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
     """The identity of a tensor's storage. It keeps no memory alive, and equals no later storage."""
     return StorageWeakRef(tensor.untyped_storage())

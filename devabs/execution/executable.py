@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,25 +12,30 @@ import torch
 from devabs.compat import settings
 from devabs.compat.tensors import check_indices
 from devabs.execution.call import current_call
+from devabs.execution.draws import UntilRefused, with_draws
 from devabs.execution.options import Options
 from devabs.execution.partition import BoundPartition, ToCpp
 from devabs.execution.replay.cache import GraphCache
 from devabs.execution.replay.resizing_cache import ResizingCache
 from devabs.execution.replay.sizes import Sizer
+from devabs.execution.staged_graph import StagedCache
+from devabs.execution.stages import Staged
 from devabs.execution.state import FunctionState
 from devabs.execution.status import Status
-from devabs.execution.work import Signature
-from devabs.ir.printer import python
+from devabs.execution.work import Run, Signature
+from devabs.ir.printer import listed, python
 from devabs.ir.program import Partition, Program
 from devabs.ir.sizes import checked_shapes
 from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
 from devabs.passes.dependences import has_branches
+from devabs.passes.partition import Fits, without_draws
 from devabs.passes.saved import only_saved
-from devabs.pipeline.plan import Planner, Stored, partitions
+from devabs.passes.stages import Stages
+from devabs.pipeline.loader import load
+from devabs.pipeline.plan import Planner, Stored, partitions, stages
 from devabs.pipeline.resize import Ladder, reader_of_symbols, symbols_of
 
-Run = Callable[[list[Any]], Sequence[Any]]
 # Given a backend, an index and whether C++ will launch it: a program with own kernels, and what it calls them by.
 Select = Callable[[Program, DeviceOpOverrides, int, bool], tuple[Program, Mapping[str, Any]]]
 # Given a partition, the whole, a backend, an index, one call's symbols and whether own kernels are wanted.
@@ -57,6 +63,7 @@ class Executable:
     to_cpp: ToCpp | None = None
     stored: Stored | None = None
     vary: Vary | None = None  # None in training, where a graph serves one set of sizes
+    late: frozenset[str] | None = None  # for a whole training step, the inputs that get their values during a call
     # What only a file does, by the fingerprints of its partitions.
     measurements: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     _planners: dict[tuple[Any, ...], Planner] = field(default_factory=dict)
@@ -64,40 +71,66 @@ class Executable:
 
     def bind(self, state: FunctionState, ops: DeviceOpOverrides) -> Run:
         """Return what runs it for one function, under torch's present settings. That does not hold the state."""
+        program, owner = self.program, weakref.ref(state)
+        is_resized = self.vary and program.scalars  # such a graph is launched without torch, which sets the seeds
+        if "draws" not in ops.capabilities or is_resized or not any(launch.random for launch in program.launches):
+            return self._bind(state, ops, without_draws, [])
+        inside = self._bind(state, ops, with_draws(program, self.late is not None), caches := list[GraphCache]())
+        return UntilRefused(inside, caches, lambda: self._bind(owner(), ops, without_draws, []))  # type: ignore[arg-type]
+
+    def _bind(self, state: FunctionState, ops: DeviceOpOverrides, fits: Fits, caches: list[GraphCache]) -> Run:
         index, program = ops.current_device() if self.device.index is None else self.device.index, self.program
-        parts = partitions(program) if _can_replay(program, state.status, ops) else [Partition(program, False)]
-        runs = [self._bind_partition(part, number, state, ops, index) for number, part in enumerate(parts)]
+        can_replay = _can_replay(program, state.status, ops, fits)
+        parts, runs = partitions(program, fits) if can_replay else [Partition(program, False)], list[Run]()
+        is_one_step = self.late is not None and [part.capturable for part in parts] == [True]
+        if is_one_step and (found := stages(program, self.late or frozenset())):
+            caches.append(cache := StagedCache(state.memory.on(ops, index), state.status))
+            return _replayed(self._staged(found, state, ops, index), cache, ops, index)
+        for number, part in enumerate(parts):
+            work, planner = self._bind_partition(part, (number, fits is without_draws), state, ops, index)
+            if part.capturable:
+                caches.append(self._cache(work, planner, state, index))
+            runs.append(_replayed(work, caches[-1], ops, index) if part.capturable else work.run_uncaptured)
         run = runs[0] if len(runs) == 1 else _in_turn(program, parts, runs)
         return _asserting_flag(run, len(program.results)) if program.returns_flag else run
 
     def all_measurements(self) -> dict[str, Mapping[str, Any]]:
         return {_fingerprint(planner.program): planner.measurements for planner in self._planners.values()}
 
+    def _staged(self, found: Stages, state: FunctionState, ops: DeviceOpOverrides, index: int) -> Staged:
+        parts = {"head": found.head, "tail": found.tail}
+        head, tail = (self._bind_partition(Partition(each, True), k, state, ops, index)[0] for k, each in parts.items())
+        whole = self._signature(self.program, self.program, ops, True)
+        new_results = load(f"def call():\n    return [{listed(found.fresh)}]\n", self.namespace)
+        signature = replace(whole, speculable=True, draws=head.signature.draws)
+        return Staged(signature, head, tail, new_results, (found.head.used_inputs(), found.tail.used_inputs()))
+
     def _bind_partition(
-        self, part: Partition, number: int, state: FunctionState, ops: DeviceOpOverrides, index: int
-    ) -> Run:
-        options, planner = state.options, self._planner(part, number, state.options, ops, index)
+        self, part: Partition, name: object, state: FunctionState, ops: DeviceOpOverrides, index: int
+    ) -> tuple[BoundPartition, Planner]:
+        options, planner = state.options, self._planner(part, name, state.options, ops, index)
         limits = _stream_limits(planner.program, part.capturable, state.status, ops)
         aligned = [position for position, name in enumerate(part.program.inputs) if name in self.aligned]
         to_cpp = self.to_cpp if options.wrapper == "cpp" and part.program.launches else None
-        work = BoundPartition(
-            planner, self._signature(part.program, planner.program, ops), index, limits, aligned, state.status, to_cpp
-        )
+        signature = self._signature(part.program, planner.program, ops, part.capturable)
+        work = BoundPartition(planner, signature, index, limits, aligned, state.status, to_cpp)
         if part.program.launches or part.program is self.program:
-            state.shown[id(self), number] = functools.partial(work.shown, part.capturable)
-        if not part.capturable:
-            return work.run_uncaptured
-        pools, status = state.memory.on(ops, index), state.status
+            state.shown[id(self), name] = functools.partial(work.shown, part.capturable)
+        return work, planner
+
+    def _cache(self, work: BoundPartition, planner: Planner, state: FunctionState, index: int) -> GraphCache:
+        ops, status = planner.ops, state.status
+        pools = state.memory.on(ops, index)
         if not work.signature.symbolic:
-            return _replayed(work, GraphCache(pools, status), ops, index)
-        keyed = [position for position in range(len(part.program.inputs)) if position in work.signature.sized]
-        prepare = functools.partial(self._resizable, planner, work, options.own_kernels, index)
+            return GraphCache(pools, status)
+        keyed = [position for position in range(len(planner.program.inputs)) if position in work.signature.sized]
+        prepare = functools.partial(self._resizable, planner, work, state.options.own_kernels, index)
         sizer = Sizer(prepare, keyed, status, pools.free_bytes)
         if not self.vary:
             sizer.refuse("the graph is part of training")
         elif "resizing" not in ops.capabilities:
             sizer.refuse(f"the {ops.name} backend has no bind_sizes hook")
-        return _replayed(work, ResizingCache(pools, status, sizer), ops, index)
+        return ResizingCache(pools, status, sizer)
 
     def _resizable(
         self, planner: Planner, work: BoundPartition, own_kernels: bool, index: int, args: list[Any]
@@ -114,19 +147,19 @@ class Executable:
         ladder, planners = self._ladders[key]
         return ladder, [work.variant(each, not formulas.is_fixed) for each, formulas in zip(planners, ladder.each)]
 
-    def _planner(self, part: Partition, number: int, options: Options, ops: DeviceOpOverrides, index: int) -> Planner:
+    def _planner(self, part: Partition, name: object, options: Options, ops: DeviceOpOverrides, index: int) -> Planner:
         select, in_cpp = self.select if options.own_kernels else None, options.wrapper == "cpp" and not options.replay
         select = select if part.capturable or in_cpp else None
         # A backend chooses its own kernels by torch's settings, and C++ holds them as loaded on one device.
         chosen_by = (settings.current(), index if in_cpp else None) if select else None
-        if (key := (ops, ops.generation, part.program is self.program, number, chosen_by)) not in self._planners:
+        if (key := (ops, ops.generation, part.program is self.program, name, chosen_by)) not in self._planners:
             program, kernels = select(part.program, ops, index, in_cpp) if select else (part.program, {})
             self._planners[key] = planner = Planner(program, {**self.namespace, **kernels}, ops, self.stored)
             if self.measurements:
                 planner.measurements.update(self.measurements.get(_fingerprint(program), {}))
         return self._planners[key]
 
-    def _signature(self, part: Program, selected: Program, ops: DeviceOpOverrides) -> Signature:
+    def _signature(self, part: Program, selected: Program, ops: DeviceOpOverrides, captured: bool) -> Signature:
         whole, saved, inputs = self.program, self.saved, list(enumerate(part.inputs))
         mutated, has_effects = (
             selected.written_inputs(),
@@ -145,6 +178,7 @@ class Executable:
             repeatable=not (mutated or has_effects or self.is_backward),  # a backward frees its arguments as it goes
             returns_flag=part.returns_flag,
             is_backward=self.is_backward,
+            draws=captured and any(launch.random for launch in part.launches),
             runs_host_code=any(launch.on_host for launch in part.launches),
             # Where launches are queued, each replay runs the operators again, and they allocate anew.
             saved=lambda: only_saved(whole, saved.count, part, ops.queues_on_host),
@@ -157,7 +191,7 @@ def _fingerprint(program: Program) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _can_replay(program: Program, status: Status, ops: DeviceOpOverrides) -> bool:
+def _can_replay(program: Program, status: Status, ops: DeviceOpOverrides, fits: Fits) -> bool:
     if not status.options.replay or not program.launches:
         return False
     if "capture" not in ops.capabilities:
@@ -166,8 +200,10 @@ def _can_replay(program: Program, status: Status, ops: DeviceOpOverrides) -> boo
     for reason in dict.fromkeys(launch.uncapturable for launch in program.launches):
         if reason:
             status.fall_back("no replay", f"{reason}, so it is left out of the captured graphs")
-    if all(launch.random for launch in program.launches):
-        status.fall_back("no replay", "all of its kernels draw random numbers, and those stay outside graphs")
+    if all(launch.random and not fits(launch) for launch in program.launches):
+        status.fall_back("no replay", "all of its kernels draw random numbers, and those stay outside its graphs")
+    elif left := next((each for each in program.launches if not (each.uncapturable or fits(each))), None):
+        status.note("split graph", f"{left.name} draws random numbers, and is launched between graphs")
     return True
 
 
@@ -184,7 +220,7 @@ def _stream_limits(program: Program, capturable: bool, status: Status, ops: Devi
     return direct, replayed
 
 
-def _replayed(work: BoundPartition, cache: GraphCache, ops: DeviceOpOverrides, index: int) -> Run:
+def _replayed(work: BoundPartition | Staged, cache: GraphCache, ops: DeviceOpOverrides, index: int) -> Run:
     def run(args: list[Any]) -> Sequence[Any]:
         call = current_call.get()
         if not call.is_enclosed:

@@ -109,7 +109,7 @@ class BoundPartition:
         def held(width: int) -> int:
             wrapper = self._captured(width)
             record = functools.partial(self._call, wrapper.call, list(inputs), streams[1 : wrapper.sides + 1])
-            recorded(ops, record, streams, self._index, pool)
+            recorded(ops, record, streams, self._index, pool, self.signature.draws)
             return ops.pool_bytes(pool)
 
         if not (alone := held(1)):

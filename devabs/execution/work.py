@@ -5,6 +5,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+Run = Callable[[list[Any]], Sequence[Any]]
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -18,6 +20,7 @@ class Signature:
     repeatable: bool = False  # it can be started again after it has failed midway
     returns_flag: bool = False  # its last result is to be asserted, and is not the caller's
     is_backward: bool = False
+    draws: bool = False  # random numbers, inside its graphs
     runs_host_code: bool = False  # which would notice being recorded twice
     saved: Callable[[], frozenset[int]] = frozenset  # results that only a backward sees, known after the first call
 

@@ -21,6 +21,11 @@ class Origin(NamedTuple):
     line: str
 
 
+def has_seed_on_host(operator: str) -> bool:
+    """Outside a capture, that is. Inside one it is on the device, so the forward and the backward must agree."""
+    return "efficient_attention" in operator
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel or operator call, with the host statements that name and check its results."""
@@ -33,7 +38,7 @@ class Launch:
     defines: tuple[str, ...] = ()  # variables that the code assigns
     barrier: bool = False  # runs on the caller's stream, after everything before it and before everything after
     on_host: bool = False  # must run on the calling thread, where launches are otherwise queued to others
-    random: bool = False  # draws from a generator, so it is launched afresh beside a replay
+    random: bool = False  # draws from a generator, so only a capture of draws can hold it
     cannot_fault: bool = False  # no values in its inputs can make it fail, hang or leave its buffers
     collective: Literal["start", "wait"] | None = None
     uncapturable: str | None = None  # why it cannot be part of a captured graph
@@ -102,6 +107,10 @@ class Program:
     def is_speculable(self) -> bool:
         """Whether it has no effect but its results, whatever its inputs hold."""
         return not self.written_inputs() and all(launch.cannot_fault for launch in self.launches)
+
+    def used_inputs(self) -> frozenset[int]:
+        used = self.result_uses.union(*(launch.uses for launch in self.launches))
+        return frozenset(position for position, name in enumerate(self.inputs) if name in used)
 
     def written_inputs(self) -> tuple[int, ...]:
         written = {region.buffer for launch in self.launches for region in launch.writes}

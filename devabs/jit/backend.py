@@ -20,7 +20,7 @@ from devabs.jit.entry import entry
 from devabs.jit.home import Home
 from devabs.jit.segment import Segment
 from devabs.jit.settings import Settings
-from devabs.jit.step import Steps, is_training
+from devabs.jit.step import Run, Steps, is_training
 from devabs.jit.user_streams.runner import StreamRunner
 from devabs.runtime.device import backend_running, chosen_backend
 
@@ -42,20 +42,22 @@ class Backend:
         freezing.guard_folded_weights(module)
         data_writes.drop_idle_assignments(module)
         read = settings_of(module, self.inductor)
-        if is_training(module) and (cutting.has_native_streams(module) or cutting.needs_cutting(module, inputs)):
+        if (is_step := is_training(module)) and (
+            cutting.has_native_streams(module) or cutting.needs_cutting(module, inputs)
+        ):
             training.restart_without("its graph would be cut, at a stream operation or a write to part of a tensor")
         steps = Steps(module, inputs)
-        compiled = steps.around(self._compiled(steps.module, steps.inputs, Home(self.options)))
+        compiled = steps.around(self._compiled(steps.module, steps.inputs, Home(self.options), is_step))
         if read:  # as they are now, since torch sets its order of attention kernels on first use
             guard("___torch_backends() == ___as_compiled", ___torch_backends=read, ___as_compiled=read())
         return compiled
 
-    def _compiled(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home) -> Callable[..., Any]:
+    def _compiled(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home, is_step: bool) -> Run:
         if cutting.has_native_streams(module):
             return _in_eager(module, home, "torch traced its streams itself, because DDP split the graph")
         if cutting.needs_cutting(module, inputs):
             return self._streamed(module, inputs, home)
-        return Segment(module, inputs, self.inductor, home, defer_checks=defers_index_checks(inputs)).entry
+        return Segment(module, inputs, self.inductor, home, defers_index_checks(inputs), is_step=is_step).entry
 
     def _streamed(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home) -> StreamRunner:
         compile_segment = functools.partial(Segment, options=self.inductor, home=home)

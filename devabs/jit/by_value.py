@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from devabs.execution.executable import Run
 from devabs.execution.status import Status
+from devabs.execution.work import Run
 from devabs.ir.operands import Operand, Symbol
 from devabs.ir.program import Program
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from devabs.compat import settings
-from devabs.compat.tensors import ALIGNMENT, in_memory, plain_modes
+from devabs.compat.tensors import ALIGNMENT, in_memory, is_set_late, plain_modes
 from devabs.cpp import build
 from devabs.execution.call import current_call
-from devabs.execution.executable import Executable, Run, Saved
+from devabs.execution.executable import Executable, Saved
 from devabs.execution.replay.leases import is_leased
 from devabs.execution.speculation.speculator import Speculator
 from devabs.execution.state import FunctionState
+from devabs.execution.work import Run
 from devabs.frontend.inductor.compile import cache_folder
 from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.reader import host_numbers
@@ -114,7 +115,8 @@ class GraphRunner:
             is_backward=lowered.is_backward,
             saved=self.saved,
             select=select,
-            vary=None if lowered.saves or lowered.is_backward else select.variants,
+            vary=None if lowered.saves or lowered.is_backward or lowered.is_step else select.variants,
+            late=frozenset(n for n, value in zip(inputs, args) if is_set_late(value)) if lowered.is_step else None,
             to_cpp=build.to_cpp,
             stored=Stored(folder, lowered.source) if folder else None,
         )

@@ -40,13 +40,15 @@ class Segment:
         home: Home,
         defer_checks: bool = False,
         new_runner: Callable[[Lowered], GraphRunner] | None = None,
+        is_step: bool = False,
     ) -> None:
-        self._options, self._home = options, home
+        self._options, self._home, self._is_step = options, home, is_step
         self._new_runner = new_runner or functools.partial(GraphRunner, home=home)
         self.runners: list[GraphRunner] = []
         self._module, self._returns_view = _copied(module), facts.returns_a_view(module)
         self.compiled: Callable[..., Any] = self._module
-        self.written = frozenset[int]()
+        results = (tensor for node in module.graph.output_node().all_input_nodes for tensor in facts.tensors_of(node))
+        self.written, records = frozenset[int](), not is_step or any(tensor.requires_grad for tensor in results)
         self.why_eager = (
             _LAZY
             if any(isinstance(value, torch.Tensor) and (is_lazy(value) or value.is_mkldnn) for value in inputs)
@@ -63,7 +65,7 @@ class Segment:
                 raise
             self.why_eager = reason
             warnings.warn(f"devabs runs a graph in eager, because {reason}", RuntimeWarning, stacklevel=1)
-        self._records_grad, self._has_run, self._has_variants = records_grad(inputs), False, False
+        self._records_grad, self._has_run, self._has_variants = records_grad(inputs) and records, False, False
         self._variants: dict[object, Callable[..., Any] | str] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         self._overlap = Overlap(self.written, self._symbolic)
@@ -71,7 +73,7 @@ class Segment:
     def _compiled(
         self, module: torch.fx.GraphModule, inputs: Sequence[Any], defer: bool = False, prologue: Prologue | None = None
     ) -> tuple[Callable[..., Any], frozenset[int]]:
-        return compile_graph(module, inputs, self._options, self._runner, separated, defer, prologue)
+        return compile_graph(module, inputs, self._options, self._runner, separated, defer, prologue, self._is_step)
 
     def _runner(self, lowered: Lowered) -> GraphRunner:
         self.runners.append(self._new_runner(lowered))

@@ -1,5 +1,6 @@
 """Puts the updates of a traced training step into its graph, and has the host do the rest around each call."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,10 @@ class Steps:
             n for n, node in enumerate(placeholders) if not any(map(nodes.is_step, node.users)) or _is_tensor(node)
         ]
         self.inputs = [inputs[position] for position in self._kept]
+        weights = {weight for node in steps if node.args[1:] for weight in node.args[1]}  # type: ignore[union-attr]
+        self._replaced = [  # the weights whose gradients go unread
+            n for n, node in enumerate(placeholders) if node in weights and nodes.OLD_GRADIENT_IS_READ not in node.meta
+        ]
         for node in steps:
             subject, (step, examples) = node.all_input_nodes[0], node.meta.get(nodes.STEP, (None, []))
             self._steps.append((placeholders.index(subject), step))
@@ -45,6 +50,8 @@ class Steps:
     def _add_update(self, node: Any, step: Step, examples: list[torch.Tensor]) -> None:
         graph, (_, weights, grads), added = node.graph, node.args, []
         weight = facts.value_of(weights[0])
+        is_gathered = all(any("_foreach" in facts.name_of(user) for user in grad.users) for grad in grads)
+        are_own = all(grad.target in (torch.empty_like, operator.add) for grad in grads)  # as a backward makes them
         mode: Any = TracingContext.get().fake_mode
         with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
             for like in examples:
@@ -54,8 +61,12 @@ class Steps:
                 placeholder.meta["example_value"], placeholder._dynamo_source = fake, LocalSource(placeholder.name)
                 self.inputs.append(fake)
 
-        def optimizer_update(*args: Any) -> None:
-            step.update(*args)
+        def optimizer_update(weights: Any, grads: Any, inputs: Any) -> None:
+            # Inductor fuses what follows a foreach operator into a few kernels, in place of one for each weight.
+            with torch.no_grad():
+                if not is_gathered:
+                    grads = (torch._foreach_mul_ if are_own else torch._foreach_mul)(grads, 1)
+                step.update(weights, grads, inputs)
 
         with graph.inserting_before(node):
             update = graph.call_function(optimizer_update, (weights, grads, added))
@@ -68,6 +79,8 @@ class Steps:
 
         def run(*given: Any) -> Any:
             args = list(map(given.__getitem__, self._kept))
+            for position in self._replaced:  # as zero_grad has in eager, so that the new ones can take their memory
+                given[position].grad = None
             for number, (position, step) in enumerate(self._steps[: last + 1]):
                 args += step.inputs(given[position]) if step and step.cohorts else ()
                 if number < last:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import NO_EPILOGUE, Tiling, take_turn, tile
+from devabs.kernels.tiles import NO_EPILOGUE, Tiling, pick, take_turn, tile
 
 MOST = 32  # in one launch
 _PREFETCHED = 8 << 20  # bytes of weights; more are bound by bandwidth, and asking twice slows them
@@ -36,14 +36,6 @@ def launch(tiling: Tiling, *calls: Sequence[Tensor], epilogue: Sequence[Any] = N
         *epilogue,
         **tiling.options(),
     )
-
-
-@triton.jit
-def _pick(values, which):
-    value = values[0]
-    for position in tl.static_range(1, len(values)):
-        value = tl.where(which == position, values[position], value)
-    return value
 
 
 @triton.jit(do_not_specialize=["m", "batches", "ahead"])
@@ -74,16 +66,16 @@ def matmuls(
 ):
     """``out = left @ right + bias`` for each member of the tuples, and each batch of it."""
     member, batch = tl.program_id(2) // batches, tl.program_id(2) % batches
-    n = _pick(widths, member)
+    n = pick(widths, member)
     if tl.program_id(0) * COLUMNS >= n:
         return
-    left, right = _pick(lefts, member) + batch * left_batch, _pick(rights, member) + batch * right_batch
+    left, right = pick(lefts, member) + batch * left_batch, pick(rights, member) + batch * right_batch
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     line: tl.constexpr = 1024 // right.dtype.element_ty.primitive_bitwidth
     take_turn(right + tl.minimum(columns, n - 1) * right_column, tl.where(tl.program_id(1) == 0, ahead, 0), line)
     if biases is not None:
-        bias = tl.load(_pick(biases, member) + columns, columns < n).to(tl.float32)
+        bias = tl.load(pick(biases, member) + columns, columns < n).to(tl.float32)
     if more is not None:
         fetched = FETCH(rows[:, None], columns[None, :], m, n, more)
     if ROWS == 1:
@@ -109,5 +101,5 @@ def matmuls(
     if more is not None:
         FINISH(total, fetched, rows[:, None], columns[None, :], m, n, outs[0], more)
     else:
-        out = _pick(outs, member) + batch * out_batch + rows[:, None] * _pick(out_rows, member) + columns[None, :]
+        out = pick(outs, member) + batch * out_batch + rows[:, None] * pick(out_rows, member) + columns[None, :]
         tl.store(out, total, (rows[:, None] < m) & (columns[None, :] < n))

@@ -33,6 +33,14 @@ def with_epilogue(launch: Callable[..., None], functions: Sequence[Any], call: S
 
 
 @triton.jit
+def pick(values, which):
+    value = values[0]
+    for position in tl.static_range(1, len(values)):
+        value = tl.where(which == position, values[position], value)
+    return value
+
+
+@triton.jit
 def take_turn(weights, count, LINE: tl.constexpr):
     """Prefetch ``count`` elements from each pointer, then wait for the kernel before and let the next one start."""
     for start in range(0, count, 16 * LINE):

@@ -39,6 +39,7 @@ CAPABILITIES = {
     "record_stream": ("record_stream",),
     "native": ("native_types",),
     "capture": ("capture", "replay", "is_capturing"),
+    "draws": ("capture_draws", "replay_ahead"),
     "bound_replay": ("bind_replay",),
     "relocation": ("bind_addresses",),
     "resizing": ("bind_sizes",),

@@ -223,6 +223,25 @@ def replay(ops: Ops, graph: Any, stream: Any) -> None:
 
 
 @hookspec
+def capture_draws(ops: Ops, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: Any) -> Any:
+    """As ``capture``, for work that draws from the device's default generator, which the capture leaves as it is.
+
+    Each ``replay`` of the graph draws what calling ``fn`` would, and moves the generator as far. If this raises, or
+    the backend lacks it, random kernels are launched between graphs.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def replay_ahead(ops: Ops, graph: Any, stream: Any) -> Callable[[], bool]:
+    """As ``replay``, for a graph from ``capture_draws``, but leave the generator as it is.
+
+    Return a function that says whether it is still so, and if it is, moves it past the replay's draws.
+    """
+    raise NotImplementedError
+
+
+@hookspec
 def bind_replay(ops: Ops, graph: Any, targets: Sequence[Any], index: int) -> Callable[[Any, list[int]], bool] | None:
     """Return a quicker way to fill a graph's inputs and replay it, or None to leave that to ``copy_`` and ``replay``.
 
@@ -352,7 +371,8 @@ def own_kernel(
     the current stream. A ``"product"`` is a matmul: ``(left, right, out)`` or ``(bias, left, right, out)``, as in
     ``mm``, ``bmm`` and ``addmm``. A ``"convolution"`` is ``(image, weight, out)``, with ``stride`` and ``padding`` in
     ``options``. An ``"attention"`` is ``(query, key, value, out)`` or ``(bias, query, key, value, out)``, with
-    ``scale`` and ``causal``, as in ``scaled_dot_product_attention`` with ``enable_gqa``.
+    ``scale`` and ``causal``, as in ``scaled_dot_product_attention`` with ``enable_gqa``. ``"square sums"`` is
+    ``(*tensors, out)``: fill that float32 vector with any numbers that add up to the squares of all their elements.
 
     A ``"product with tail"`` or ``"convolution with tail"`` is one call and its epilogue, the pointwise kernel that
     takes its result. ``options["tail"]`` holds that as two Triton functions, and your function gets a second tuple,

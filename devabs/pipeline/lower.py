@@ -9,7 +9,7 @@ from devabs.frontend.reader.wrapper import Reading
 from devabs.ir.program import Program
 from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
-from devabs.passes.checks import defer_index_check, drop_guarded_checks
+from devabs.passes.checks import check_before_writes, defer_index_check, drop_guarded_checks
 from devabs.passes.collectives import sink_collective_waits
 from devabs.passes.padding import freely, paddings
 from devabs.passes.table import Pass, run_passes
@@ -25,9 +25,11 @@ LOWER = [
     Pass("read_wrapper", lambda reading, _: reading.program),
     Pass("drop_guarded_checks", lambda program, of: drop_guarded_checks(program, of.static)),
     Pass("sink_collective_waits", lambda program, _: sink_collective_waits(program)),
-    # Not in training, whose results are autograd's, and which is never speculated.
+    # Not in a forward or a backward, whose results are autograd's, and which are never speculated.
     Pass(
-        "defer_index_check", lambda program, _: defer_index_check(program), lambda of: not (of.saves or of.is_backward)
+        "defer_index_check",
+        lambda program, _: (check_before_writes if program.written_inputs() else defer_index_check)(program),
+        lambda of: not (of.saves or of.is_backward),
     ),
 ]
 

@@ -15,8 +15,9 @@ from devabs.ir.printer import python
 from devabs.ir.program import Launch, Partition, Program
 from devabs.overrides import DeviceOpOverrides
 from devabs.passes.memory import plan_memory
-from devabs.passes.partition import partition
+from devabs.passes.partition import Fits, partition, without_draws
 from devabs.passes.schedule import schedule
+from devabs.passes.stages import Stages, cut
 from devabs.passes.table import Pass, run_passes
 from devabs.passes.verify import verify
 from devabs.pipeline import cache
@@ -55,7 +56,8 @@ def _plan_memory(plan: Plan, request: _Request) -> Plan:
 
 
 # Once for a program that will be replayed.
-PARTITION = [Pass("partition", lambda program, _: partition(program))]
+PARTITION = [Pass("partition", partition)]
+STAGE = [Pass("cut_before_writes", cut)]  # in its place, for a training step that one graph could hold
 
 # For each partition and count of streams, captured or not.
 PLAN = [
@@ -66,8 +68,12 @@ PLAN = [
 ]
 
 
-def partitions(program: Program) -> list[Partition]:
-    return run_passes(PARTITION, program)
+def partitions(program: Program, fits: Fits = without_draws) -> list[Partition]:
+    return run_passes(PARTITION, program, fits)
+
+
+def stages(program: Program, late: frozenset[str]) -> Stages | None:
+    return run_passes(STAGE, program, late)
 
 
 class Wrapper(NamedTuple):

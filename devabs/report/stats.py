@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal[
-    "one stream", "no replay", "new capture", "split graph", "eager", "eager op", "graph break", "python wrapper"
+    "one stream",
+    "no replay",
+    "new capture",
+    "copy",
+    "split graph",
+    "eager",
+    "eager op",
+    "graph break",
+    "python wrapper",
 ]
 
 

@@ -88,7 +88,7 @@ def substitute(selection: Selection, device_type: str, programmatic: bool) -> Se
 
 
 def _word(operator: str) -> str:
-    return "matmul" if operator == MATMUL else operator
+    return "matmul" if operator == MATMUL else operator.replace(" ", "_")
 
 
 def title(operator: str, count: int) -> str:

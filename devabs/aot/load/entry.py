@@ -22,8 +22,9 @@ from devabs.compat.tensors import (
 from devabs.errors import DeviceError, ExportError, UsageError
 from devabs.execution.aliasing import Overlap, overlaps_a_mutated
 from devabs.execution.call import Call, current_call
-from devabs.execution.executable import Executable, Run
+from devabs.execution.executable import Executable
 from devabs.execution.state import FunctionState
+from devabs.execution.work import Run
 from devabs.ir.program import Program
 from devabs.ir.variants import Variant, Variants
 from devabs.overrides import DeviceOpOverrides

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from devabs.backends.cuda import addresses, bound_replay, driver, graphs, resizing, synchronizes, workspaces
+from devabs.backends.cuda import addresses, bound_replay, draws, driver, graphs, resizing, synchronizes, workspaces
 from devabs.backends.torch_device import TorchDeviceBackend
 from devabs.overrides import BackendInfo, BackendUnavailable, hookimpl
 
@@ -125,6 +125,16 @@ class CudaBackend(TorchDeviceBackend):
     @hookimpl
     def replay(self, graph: Any) -> None:
         graph.replay()
+
+    @hookimpl
+    def capture_draws(self, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool) -> Any:
+        with (drawing := draws.DrawingGraph(index)).capturing():
+            drawing.graph = graphs.capture(fn, streams, pool, draws=True)
+        return drawing
+
+    @hookimpl
+    def replay_ahead(self, graph: draws.DrawingGraph) -> Callable[[], bool]:
+        return graph.replay_ahead()
 
     @hookimpl
     def bind_replay(self, graph: Any, targets: Sequence[torch.Tensor], index: int) -> Callable[..., bool] | None:

@@ -60,7 +60,8 @@ class TorchGraph:
         pool.holder = pool.holder or self.graph
 
     def capture_begin(self) -> None:
-        self.graph.capture_begin(pool=self._pool.id, capture_error_mode="thread_local")
+        with torch.inference_mode(False):  # each replay writes the generator's tensors, which this makes
+            self.graph.capture_begin(pool=self._pool.id, capture_error_mode="thread_local")
 
     def capture_end(self) -> None:
         try:
@@ -117,7 +118,7 @@ def start_early(stream: int) -> Iterator[None]:
         driver.depend_on(stream, before[0], programmatic=False)
 
 
-def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool: Pool) -> Any:
+def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool: Pool, draws: bool = False) -> Any:
     if (allocator := torch.cuda.get_allocator_backend()) == "cudaMallocAsync":
         # Its graphs own their memory, and freeing a tensor of one that has not run aborts the process.
         raise NotImplementedError(f"replay needs torch's own allocator, and PYTORCH_CUDA_ALLOC_CONF chose {allocator}")
@@ -126,7 +127,7 @@ def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool
     pool.make_room()
     try:
         with synchronizes.held_back():
-            if USE_TORCH_GRAPH:
+            if USE_TORCH_GRAPH or draws:
                 graph = capture_with(TorchGraph(pool), torch.cuda, fn, streams).graph
             else:
                 graph = capture_with(DriverGraph(pool), torch.cuda, fn, streams)

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from devabs.kernels import attention, convolution, depthwise, matmul
+from devabs.compat.tensors import is_dense
+from devabs.kernels import attention, convolution, depthwise, matmul, square_sums
 from devabs.kernels.tiles import Tiling, with_epilogue
 
 Tensors = Sequence[torch.Tensor]
@@ -31,6 +32,9 @@ def choose(
     operator: str, calls: Sequence[Tensors], options: Mapping[str, Any], units: int
 ) -> Callable[..., None] | None:
     """Return what launches these calls together on a device with this many multiprocessors, if that pays."""
+    if operator == "square sums":
+        fits = len(calls) == 1 and all(is_dense(tensor) and 0 < tensor.numel() < 2**30 for tensor in calls[0])
+        return square_sums.launch if fits else None
     plain = operator.removeprefix("sized ").removesuffix(" with tail")
     if not all(isinstance(size, int) for size in _fixed_sizes(plain, calls[0])):
         return None

@@ -56,6 +56,7 @@ class GraphCache:
     """One function's captured graphs of one piece of work. That is passed in, since it may hold this."""
 
     def __init__(self, pools: Pools, status: Status, refusal: Kind = "no replay") -> None:
+        self.refuses_draws = False
         self._pools, self._status, self._refusal = pools, status, refusal
         self._device = self._ops, self._index = pools.ops, pools.index
         self._shapes: OrderedDict[object, Shape] = OrderedDict()
@@ -230,6 +231,8 @@ class GraphCache:
             shape.refusal = str(error).strip().partition("\n")[0]
             if not isinstance(error, NotReplayable):
                 shape.refusal = f"the capture failed with {type(error).__name__}: {shape.refusal}"
+            if work.signature.draws:
+                self.refuses_draws, shape.refusal = True, f"random kernels stay outside graphs, since {shape.refusal}"
             return shape.refusal
         self._status.warmed_once.pop(self, None)
         graph.file_in(shape.graphs, pool.graphs)

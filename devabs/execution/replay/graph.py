@@ -26,7 +26,7 @@ from devabs.execution.replay.leases import Lease, is_leased
 from devabs.execution.replay.lifeline import Lifeline
 from devabs.execution.replay.outputs import Outputs, input_storages
 from devabs.execution.replay.pools import Pool
-from devabs.execution.replay.relocation import relocation_for
+from devabs.execution.replay.relocation import Relocation, relocation_for
 from devabs.execution.side_streams import side_streams
 from devabs.execution.status import Status
 from devabs.execution.work import Work
@@ -49,9 +49,11 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def recorded(ops: DeviceOpOverrides, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: Any) -> Any:
+def recorded(
+    ops: DeviceOpOverrides, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: Any, draws: bool
+) -> Any:
     with _one_at_a_time, _no_collection():
-        return ops.capture(fn, streams, index, pool)
+        return (ops.capture_draws if draws else ops.capture)(fn, streams, index, pool)
 
 
 class StaticInput(NamedTuple):
@@ -70,6 +72,7 @@ class CapturedGraph:
     """Reads the ``static`` arguments where they are, and copies of the ``copied`` ones."""
 
     arena: torch.Tensor | None = None
+    take_draws: Callable[[], bool]
 
     def __init__(
         self,
@@ -102,7 +105,7 @@ class CapturedGraph:
         self.is_queued = False  # a replay is on its way, and its results do not exist yet
 
         streams = side_streams(ops, index, "capture", work.streams)
-        self.relocation = relocation = relocation_for(ops, signature, args, static)
+        self.relocation = relocation = self._relocation(args)
         trials = relocation.trials(lambda given: self._recorded(given, streams)[0], args) if relocation else []
         storages = {p: storage_of(args[p]) for p in static}  # swap_tensors refuses weak references to tensors
         before = {p: holders(storage) for p, storage in storages.items()}
@@ -122,6 +125,9 @@ class CapturedGraph:
         self._copy_in, self._copy_back = copier(self._targets), copier(self._changed)
         self._outputs = self._first_outputs()
 
+    def _relocation(self, args: list[Any]) -> Relocation | None:
+        return relocation_for(self._ops, self.signature, args, self.static)
+
     def _first_outputs(self) -> Outputs | None:
         return None if isinstance(self._results, Tasks) else self._recipe(self._results)
 
@@ -139,7 +145,7 @@ class CapturedGraph:
             self._storages = input_storages(inputs)
             self._results = self._work.record(self._given(inputs), streams)
 
-        return recorded(self._ops, record, streams, self._index, self.pool.handle), inputs
+        return recorded(self._ops, record, streams, self._index, self.pool.handle, self.signature.draws), inputs
 
     def _why_fixed(self) -> str | None:
         return None
@@ -183,14 +189,21 @@ class CapturedGraph:
 
     def start(self, inputs: list[torch.Tensor], stream: Any, sized: Any) -> None:
         """Copy the inputs in, and launch. ``sized`` is None unless the graph is resizable."""
-        if self._flattened:
-            inputs = list(map(self._side, self.copied, inputs))
-        self._copy_in(self._targets, inputs)
+        self._fill(inputs)
         self._ops.replay(self._graph, stream)
+
+    def start_ahead(self, inputs: list[torch.Tensor], stream: Any) -> None:
+        """``start``, with no effect on the generator until ``take_draws``."""
+        self._fill(inputs)
+        self.take_draws = (self._ops.replay_ahead if self.signature.draws else self._ops.replay)(self._graph, stream)
+
+    def _fill(self, inputs: list[torch.Tensor]) -> None:
+        self._copy_in(self._targets, list(map(self._side, self.copied, inputs)) if self._flattened else inputs)
 
     def bind(self) -> None:
         """Take the backend's quicker way to launch. It copies bytes, so it needs a prediction's check of layouts."""
-        if not self._ops.replay_is_wrapped and all(t.device.index in (None, self._index) for t in self._targets):
+        is_plain = not (self._ops.replay_is_wrapped or self.signature.draws)
+        if is_plain and all(t.device.index in (None, self._index) for t in self._targets):
             self.bound = self._ops.bind_replay(self._graph, self._targets, self._index)
 
     def run(self, args: list[Any], stream: Any, sized: Any) -> list[Any]:

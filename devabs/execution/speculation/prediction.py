@@ -85,7 +85,7 @@ class Prediction:
         self._numbers = [position for position, value in enumerate(args) if isinstance(value, int | float)]
         self._varying = [p for p in graph.static if graph.signature.symbolic and p in graph.signature.sized]
         self._weights_fit = layout_check([args[position] for position in self._varying])
-        self.entrance = Entrance(may_shorten=not joins)
+        self.entrance = Entrance(may_shorten=not (joins or graph.signature.mutated))
 
     def serves(self, call: Call, site: object, args: list[Any]) -> bool:
         """Whether it would be made the same again, for a later call that has replayed its graph."""
@@ -165,9 +165,9 @@ class Prediction:
         if torch.is_grad_enabled():
             inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
         if self._ops.queues_on_host:
-            self._ops.launch(stream, lambda: graph.start(inputs, stream, None))
+            self._ops.launch(stream, lambda: graph.start_ahead(inputs, stream))
         else:
-            graph.start(inputs, stream, None)
+            graph.start_ahead(inputs, stream)
 
     def results(self, call: Call, args: list[Any]) -> list[Any] | None:
         """Return the results of the launch, if it was with these arguments. Its stream is still current."""
@@ -184,6 +184,8 @@ class Prediction:
             if self._numbers and [_number(args[position]) for position in self._numbers] != self._expected:
                 return None
             if self._varying and not self._weights_fit(*map(args.__getitem__, self._varying)):
+                return None
+            if graph.signature.draws and not graph.take_draws():
                 return None
             launched.confirmed, self._lifeline.wait_for_launch = True, None
             graph.replays += 1

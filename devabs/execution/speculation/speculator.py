@@ -1,7 +1,7 @@
 """Launches the graph that the last calls ran before Dynamo has checked its guards, so the two overlap.
 
 The results are used only if the call then comes straight to that graph with those inputs. A wrong prediction costs
-device time and has no other effect: the graph writes only its own memory, draws no random numbers, holds no check that
+device time and has no other effect: the graph writes only its own memory, moves no generator, holds no check that
 data could trip, and is launched only while all that it reads is alive.
 
 A function calls ``begin`` and ``end``. In between, each graph calls ``confirm`` and, if it had to run, ``observe``.

@@ -12,7 +12,7 @@ from torch.fx.traceback import get_current_meta
 from torch.nn import functional as F
 
 from devabs.compat import versions
-from devabs.frontend.aten.index_checks import add_call
+from devabs.frontend.aten.editing import add_call
 from devabs.frontend.fx.facts import buffer_of, is_inside_transform, tensors_of
 
 aten = torch.ops.aten

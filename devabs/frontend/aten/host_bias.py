@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph
 
-from devabs.frontend.aten.index_checks import add_call
+from devabs.frontend.aten.editing import add_call
 
 aten = torch.ops.aten
 

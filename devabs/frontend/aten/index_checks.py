@@ -5,20 +5,23 @@ can use its results. A graph can then be speculated: if the prediction is wrong,
 """
 
 import operator
+from collections.abc import Container
 from typing import Any
 
 import torch
-from torch._inductor.virtualized import V
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from devabs.compat.tensors import check_indices
+from devabs.frontend.aten.editing import add_call
 from devabs.frontend.fx import facts
 from devabs.runtime import declarations
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Size = int | Node
 _WHOLE = "devabs_whole_graph"
+_BY_LISTS, _ALONG = (aten.index.Tensor, aten.index_put.default), (aten.gather.default, aten.scatter_add.default)
+_WRITES = aten.copy_.default, aten.index_put.default, aten.scatter_add.default
 
 
 # Declared to write its argument, so that no pass takes it for dead code.
@@ -38,9 +41,18 @@ def mark_whole(module: GraphModule) -> None:
     module.meta[_WHOLE] = True
 
 
-def defer_checks(graph: Graph) -> None:
-    is_whole = graph.owning_module is not None and _WHOLE in graph.owning_module.meta
-    if not is_whole or not all(_is_pure(node) for node in graph.nodes if node.op == "call_function"):
+def is_whole(graph: Graph) -> bool:
+    return graph.owning_module is not None and _WHOLE in graph.owning_module.meta
+
+
+def defer_checks_of_a_step(graph: Graph) -> None:
+    """It stores its inputs last, and its backward adds to the places that its forward has read."""
+    defer_checks(graph, _WRITES)
+
+
+def defer_checks(graph: Graph, writes: Container[Any] = ()) -> None:
+    calls = [node for node in graph.nodes if node.op == "call_function" and node.target not in writes]
+    if not is_whole(graph) or not all(map(_is_pure, calls)):
         return
     from_data = set(graph.find_nodes(op="placeholder"))
     faults: dict[str, Node] = {}  # by shape, so that indices of one shape share a reduction
@@ -48,7 +60,7 @@ def defer_checks(graph: Graph) -> None:
         # Inductor proves indices by itself only if they follow from sizes in whole numbers, with no choice on the way.
         if not from_data.isdisjoint(node.all_input_nodes) or _has_floats(node) or node.target is aten.where.self:
             from_data.add(node)
-        if (indices := _indices(node)) is None or from_data.isdisjoint(indices):
+        if (indices := _indices(node, writes)) is None or from_data.isdisjoint(indices):
             continue
         with graph.inserting_before(node):
             ranges = _ranges(graph, node, indices)
@@ -60,7 +72,7 @@ def defer_checks(graph: Graph) -> None:
                 shape = str(index.meta["val"].shape)
                 faults[shape] = _either(graph, [below, above, *filter(None, [faults.get(shape)])])
             clamped = [span and _clamped(graph, *span) for span in ranges]
-            from_data.add(_read_unchecked(graph, node, clamped))
+            from_data.add(_unchecked(graph, node, clamped))
     if faults:
         with graph.inserting_before(graph.output_node()):
             failed = _either(graph, [add_call(graph, aten.any.default, fault) for fault in faults.values()])
@@ -79,16 +91,18 @@ def _is_pure(node: Node) -> bool:
     return op is operator.getitem or hasattr(op, "_inductor_lowering_function") or is_size
 
 
-def _indices(node: Node) -> list[Node | None] | None:
-    """For a read by integer tensors from a tensor that is not empty, the index of each dimension."""
+def _indices(node: Node, writes: Container[Any]) -> list[Node | None] | None:
+    """For a read or one of ``writes`` by integer tensors in a tensor that is not empty, the index of each dimension."""
     args: Any = node.args
+    if node.target in _WRITES and node.target not in writes:
+        return None
     if not all(isinstance(source.meta.get("val"), torch.Tensor) for source in node.all_input_nodes):
         return None
     if node.target is aten.embedding.default:
         indices = [args[1]]
-    elif node.target is aten.index.Tensor:
+    elif node.target in _BY_LISTS:
         indices = list(args[1])
-    elif node.target is aten.gather.default and args[0].meta["val"].dim():
+    elif node.target in _ALONG and args[0].meta["val"].dim():
         indices = [None] * (args[1] % args[0].meta["val"].dim()) + [args[2]]
     else:
         return None
@@ -101,7 +115,9 @@ def _indices(node: Node) -> list[Node | None] | None:
             is_held = size < 2**31 if isinstance(size, int) else value.dtype == torch.int64
             if not (is_held and statically_known_true(size > 0)):
                 return None
-    if node.target is aten.gather.default and not _fits(args[2].meta["val"].shape, source.shape, len(indices) - 1):
+    if node.target is aten.scatter_add.default and str(args[2].meta["val"].shape) != str(args[3].meta["val"].shape):
+        return None
+    if node.target in _ALONG and not _fits(args[2].meta["val"].shape, source.shape, len(indices) - 1):
         return None
     return indices
 
@@ -116,7 +132,7 @@ def _ranges(graph: Graph, node: Node, indices: list[Node | None]) -> list[tuple[
 
     def of(dim: int, index: Node) -> tuple[Node, Size, Size]:
         size = _size(graph, node.all_input_nodes[0], dim)
-        return index, _minus(graph, 0, size) if node.target is aten.index.Tensor else 0, size
+        return index, _minus(graph, 0, size) if node.target in _BY_LISTS else 0, size
 
     return [of(dim, index) if index else None for dim, index in enumerate(indices)]
 
@@ -137,9 +153,9 @@ def _clamped(graph: Graph, index: Node, low: Size, size: Size) -> Node:
     return add_call(graph, aten.clamp_max.default, raised, _minus(graph, size, 1))
 
 
-def _read_unchecked(graph: Graph, node: Node, indices: list[Any]) -> Node:
+def _unchecked(graph: Graph, node: Node, indices: list[Any]) -> Node:
     source = node.all_input_nodes[0]
-    if node.target is aten.gather.default:  # its other dimensions are read in order
+    if node.target in _ALONG:  # its other dimensions are read in order
         given, like = dict(enumerate(indices)), indices[-1].meta["val"]
         ramp = {"start": 0, "step": 1, "dtype": like.dtype, "device": like.device, "requires_grad": False}
         index, indices = indices[-1], []
@@ -149,18 +165,15 @@ def _read_unchecked(graph: Graph, node: Node, indices: list[Any]) -> Node:
                 steps = add_call(graph, prims.iota.default, _size(graph, index, dim), **ramp)
                 given[dim] = add_call(graph, aten.view.default, steps, shape)
             indices.append(given[dim])
-    read = graph.call_function(aten._unsafe_index.Tensor, (source, indices))
+    if node.target in _WRITES:
+        rest = node.args[2:] if node.target in _BY_LISTS else (node.args[3], True)
+        read = graph.call_function(aten._unsafe_index_put.default, (source, indices, *rest), node.kwargs)
+    else:
+        read = graph.call_function(aten._unsafe_index.Tensor, (source, indices))
     read.meta.update(node.meta)
     node.replace_all_uses_with(read)
     graph.erase_node(node)
     return read
-
-
-def add_call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
-    node = graph.call_function(op, args, kwargs)
-    with V.fake_mode:
-        node.meta["val"] = op(*map_arg(args, lambda source: source.meta["val"]), **kwargs)
-    return node
 
 
 def _either(graph: Graph, flags: list[Node]) -> Node:

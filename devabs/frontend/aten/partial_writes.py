@@ -12,7 +12,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from devabs.frontend.aten.index_checks import add_call
+from devabs.frontend.aten.editing import add_call
 from devabs.frontend.fx.facts import buffer_of, tensors_of
 from devabs.runtime.store_part import store_part
 

@@ -94,8 +94,10 @@ def _call_tensor_method(original: Any, tensor: Any, tx: Any, name: str, args: An
 
 def _tensor_attribute(original: Any, tensor: Any, tx: Any, name: str) -> Any:
     effects = tx.output.side_effects
-    if name == "grad" and is_ours(tx.output) and effects.has_pending_mutation_of_attr(tensor, name):
-        return effects.load_attr(tensor, name)
+    if name == "grad" and is_ours(tx.output):
+        if effects.has_pending_mutation_of_attr(tensor, name):
+            return effects.load_attr(tensor, name)
+        training.note_old_gradient(tensor)
     return original(tensor, tx, name)
 
 

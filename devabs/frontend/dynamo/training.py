@@ -50,6 +50,11 @@ def check_place(tx: Any, call: str) -> None:
         refuse(call, "it is inside a branch, a loop or a region")
 
 
+def note_old_gradient(tensor: Any) -> None:
+    """The frame may load it again after its graph."""
+    tensor.as_proxy().node.meta[nodes.OLD_GRADIENT_IS_READ] = True
+
+
 def variable_for(builder: Any, value: Any) -> Any:
     """Ours for an optimizer, or for a scheduler whose step can join the graph. Otherwise None."""
     is_scheduler = issubclass(type(value), LRScheduler) and type(vars(value).get("optimizer")) in RULES

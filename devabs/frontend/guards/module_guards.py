@@ -21,8 +21,8 @@ from torch._dynamo.guards import guards_log
 from torch._dynamo.source import AttrSource
 from torch.nn import Module
 
+from devabs.compat import snapshots
 from devabs.compat.tensors import is_plain
-from devabs.frontend.guards import snapshots
 
 _ROOT = re.compile(r"([LG])\['(\w+)'\]")
 _STEP = re.compile(r"\.(\w+)|\['([^'\\]*)'\]")

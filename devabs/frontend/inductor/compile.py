@@ -77,12 +77,13 @@ def compile_graph(
     separate: Callable[[Sequence[Any]], Sequence[Any]],
     defer_checks: bool = False,
     kernel_prologue: prologue.Prologue | None = None,
+    is_step: bool = False,
 ) -> tuple[Callable[..., Any], frozenset[int]]:
     """Compile a graph, and return it with the positions of the inputs that it may write.
 
     ``runner`` supplies what runs in place of each wrapper, the backward's included. A backward that only hands
     on its inputs has no wrapper, and its results go through ``separate``. ``defer_checks`` moves the checks of indices
-    to the end of a graph that writes no input.
+    to the end of a graph that writes no input, and ahead of the writes of a training step.
     """
     patches.install(adopt_cache_hit=_adopt_cache_hit)
     if not os.access(os.path.expanduser("~/."), os.W_OK):  # Triton builds its driver there, before Inductor says where
@@ -105,9 +106,8 @@ def compile_graph(
             same = is_forward and len(input_names(graph.source_code)) == len(nodes)
             if graph.mutated_input_idxs and is_forward:
                 written.update(graph.mutated_input_idxs if same else (p for p, buffers in enumerate(given) if buffers))
-            graph.current_callable = runner(
-                replace(lowered(graph, origins), partly_written=partly if same else frozenset())
-            )
+            found = replace(lowered(graph, origins), partly_written=partly if same else frozenset())
+            graph.current_callable = runner(replace(found, is_step=is_step and is_forward and not found.saves))
 
     def inner_compile(whole: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         index_checks.mark_whole(whole)
@@ -134,7 +134,7 @@ def compile_graph(
 
     known = config.get_config_copy()
     chosen = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
-    chosen |= passes.settings(options, defer_checks and not written and index_checks.has_integers(module))
+    chosen |= passes.settings(options, defer_checks and not written and index_checks.has_integers(module), is_step)
     if _has_varying_convolutions(module):
         chosen.setdefault("force_layout_optimization", True)
     with config.patch(chosen):

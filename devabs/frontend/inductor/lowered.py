@@ -28,6 +28,7 @@ class Lowered:
     arity: int  # fewer than the graph's inputs if AOTAutograd has merged some
     is_backward: bool = False
     saves: bool = False  # it is a forward, some of whose results go to its backward
+    is_step: bool = False  # it holds a forward and its backward, or an update
     static: frozenset[int] = frozenset()  # parameters and buffers
     realigned: frozenset[int] = frozenset()
     partly_written: frozenset[int] = frozenset()
@@ -52,6 +53,7 @@ class Lowered:
         return replace(
             self,
             function=name,
+            is_step=False,
             stock=self.namespace[name],
             static=none,
             realigned=none,

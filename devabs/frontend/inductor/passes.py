@@ -10,7 +10,16 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch.fx import Graph, GraphModule
 
 from devabs.compat import patches
-from devabs.frontend.aten import decompositions, fresh_results, host_bias, index_checks, partial_writes
+from devabs.frontend.aten import (
+    casts,
+    decompositions,
+    fresh_results,
+    host_bias,
+    index_checks,
+    norms,
+    partial_writes,
+    statistics,
+)
 from devabs.passes.table import Pass, run_passes
 
 
@@ -24,31 +33,41 @@ _BY_SETTING = {
     "joint_custom_post_pass": [_pass(fresh_results.drop_needless_copies)],
     "post_grad_custom_post_pass": [_pass(index_checks.defer_checks)],
 }
+# In place of the last, for a whole training step.
+_FOR_A_STEP = [
+    _pass(index_checks.defer_checks_of_a_step),
+    _pass(norms.sum_squares_in_place),
+    _pass(statistics.store_statistics_last),
+    _pass(casts.cast_inputs_together),
+]
 # After all of Inductor's, where no setting offers a place. The context says whether an input is written in part.
 _LAST = [_pass(host_bias.unfuse_host_bias), _pass(partial_writes.narrow_stores, bool)]
 
 _writes_parts: ContextVar[bool | None] = ContextVar("devabs_last_passes", default=None)
 
 
-def settings(options: Mapping[str, Any], defer_checks: bool) -> dict[str, CustomGraphPass]:
-    names = [name for name in _BY_SETTING if defer_checks or name != "post_grad_custom_post_pass"]
-    return {name: _After(options.get(name, getattr(config, name)), name) for name in names}
+def settings(options: Mapping[str, Any], defer_checks: bool, is_step: bool) -> dict[str, CustomGraphPass]:
+    tables = dict(_BY_SETTING, post_grad_custom_post_pass=_FOR_A_STEP) if is_step else dict(_BY_SETTING)
+    if not (defer_checks or is_step):
+        del tables["post_grad_custom_post_pass"]
+    return {name: _After(options.get(name, getattr(config, name)), table) for name, table in tables.items()}
 
 
 class _After(CustomGraphPass):
-    def __init__(self, theirs: Any, setting: str) -> None:
+    def __init__(self, theirs: Any, table: list[Pass]) -> None:
         self._theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] * (theirs is not None)
-        self._setting = setting
+        self._table = table
 
     def __call__(self, graph: Graph) -> None:
         for step in self._theirs:
             step(graph)
-        run_passes(_BY_SETTING[self._setting], graph)
+        if self._table is not _FOR_A_STEP or index_checks.is_whole(graph):
+            run_passes(self._table, graph)
 
     def uuid(self) -> Any:
         """None, which keeps the graph out of the caches, if one of the user's passes has no identity."""
         theirs = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in self._theirs]
-        return (get_hash_for_files((__file__,)), *theirs) if all(theirs) else None
+        return (get_hash_for_files((__file__,)), *(each.name for each in self._table), *theirs) if all(theirs) else None
 
 
 def running_last(writes_parts: bool) -> contextlib.AbstractContextManager[None]:

@@ -5,6 +5,7 @@ made on the first call, outside the graph, so that call needs no compile of its 
 """
 
 import numbers
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import optimizer as base
 
-from devabs.compat.tensors import is_dense, is_plain, layout_check
+from devabs.compat.tensors import is_dense, is_plain
+from devabs.frontend.optim.memory import Counts, Known, Table
 from devabs.frontend.optim.rules import RULES, Flags, Rule
 
 _UNEVEN = "its parameters have taken different numbers of steps"
@@ -55,7 +57,7 @@ def is_torchs(function: Any, module: str) -> bool:
 
 
 def _flags(rule: Rule, group: Any) -> Flags:
-    return frozenset(name for name in rule.switches if group.get(name))
+    return frozenset(filter(group.get, rule.switches))
 
 
 class Step:
@@ -72,7 +74,8 @@ class Step:
         weights = [weight for cohort in self.cohorts for weight in self._weights(optimizer, cohort)]
         self._device = weights[0].device if weights else None
         self._dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
-        self._has_layouts: Any = None
+        self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
+        self._tables: weakref.WeakKeyDictionary[Any, Table] = weakref.WeakKeyDictionary()
 
     def _keys(self, cohort: Cohort) -> list[str]:
         """Of the state that is among the graph's inputs."""
@@ -95,32 +98,32 @@ class Step:
         """The guard. Dynamo's own cover the parameters and the gradients."""
         if reason := why_not_traced(optimizer):
             return reason
-        if [len(group["params"]) for group in optimizer.param_groups] != self._sizes:
+        groups = optimizer.param_groups
+        if [len(group["params"]) for group in groups] != self._sizes:
             return "its groups have changed"
-        tensors = []
         for cohort in self.cohorts:
-            if _flags(self._rule, optimizer.param_groups[cohort.group]) != cohort.flags:
+            if _flags(self._rule, groups[cohort.group]) != cohort.flags:
                 return "a setting has changed"
-            states, keys = list(map(optimizer.state.get, self._weights(optimizer, cohort))), self._keys(cohort)
-            if not any(states):
+        if not ((known := self._known.get(optimizer)) and known.tensors(optimizer) is not None):
+            self._known.pop(optimizer, None)
+            return self._why_state_unfit(optimizer)
+        return _UNEVEN if any(counts and counts.common() is None for counts in known.counts) else None
+
+    def _why_state_unfit(self, optimizer: Any) -> str | None:
+        for cohort in self.cohorts:
+            if not any(states := list(map(optimizer.state.get, self._weights(optimizer, cohort)))):
                 continue
             if not all(states):
                 return _UNEVEN
             if self._counts_on_host(cohort):
                 steps = [state.get("step") for state in states]
-                if not all(type(step) is Tensor and step.is_cpu for step in steps):
+                if not all(_is_a_count(step) and step.dtype == steps[0].dtype for step in steps):
                     return "its steps are not counted on the host"
-                if len(set(map(Tensor.item, steps))) > 1:
+                if len({step.data_ptr() for step in steps}) < len(steps) or Counts(steps).common() is None:
                     return _UNEVEN
-            tensors += [state.get(key) for state in states for key in keys]
-        if set(map(type, tensors)) - {Tensor}:
-            return "its state is incomplete"
-        if not (self._has_layouts and self._has_layouts[0] == len(tensors) and self._has_layouts[1](*tensors)):
-            if reason := self._why_unlike(optimizer):
-                return reason
-            is_whole = len(tensors) == sum(len(cohort.members) * len(self._keys(cohort)) for cohort in self.cohorts)
-            self._has_layouts = (len(tensors), layout_check(tensors)) if is_whole else None
-        return None
+            if any(type(state.get(key)) is not Tensor for state in states for key in self._keys(cohort)):
+                return "its state is incomplete"
+        return self._why_unlike(optimizer)
 
     def _why_unlike(self, optimizer: Any) -> str | None:
         for cohort in self.cohorts:
@@ -150,37 +153,55 @@ class Step:
 
     def inputs(self, optimizer: Any) -> list[Tensor]:
         """A row of hyperparameters for each cohort, then the state, which is made if it is not there."""
-        rows, found = [], list[Tensor]()
+        known, are_new = self._known.get(optimizer), set[Cohort]()
+        if not known or (tensors := known.tensors(optimizer)) is None:
+            are_new = {c for c in self.cohorts if not optimizer.state.get(next(self._weights(optimizer, c)))}
+            known, tensors = self._learn(optimizer)
+        rows, groups = [], optimizer.param_groups
+        for cohort, counts in zip(self.cohorts, known.counts):
+            taken = counts.common() or 0 if counts else not (are_new and cohort in are_new)
+            rows.append(self._rule.row(groups[cohort.group], taken + 1))
+        if (table := self._tables.get(optimizer)) is None:
+            table = self._tables[optimizer] = Table(self._dtype, self._device)
+        return [table.holding(rows), *tensors]
+
+    def _learn(self, optimizer: Any) -> tuple[Known, list[Tensor]]:
+        states, tensors, steps = [], list[Tensor](), list[list[Tensor]]()
         for cohort in self.cohorts:
-            keys, weights = self._keys(cohort), list(self._weights(optimizer, cohort))
-            count = self._count(cohort, optimizer.state.get(weights[0]))
-            rows.append(self._rule.row(optimizer.param_groups[cohort.group], count + 1))
-            for weight in weights if keys else ():
+            keys, own = self._keys(cohort), []
+            for weight in self._weights(optimizer, cohort) if keys else ():
                 if not (state := optimizer.state[weight]):
                     for key in ["step"] * self._rule.counts + self._rule.state(cohort.flags):
                         state[key] = self._new(key, cohort, weight, weight.device)
-                found += map(state.__getitem__, keys)
-        table = torch.tensor(rows, dtype=self._dtype, device="cpu")
-        return [table.to(self._device, non_blocking=True), *found]
+                own.append(state)
+                tensors += map(state.__getitem__, keys)
+            states += own
+            steps.append([state["step"] for state in own if self._counts_on_host(cohort)])
+        known = self._known[optimizer] = Known(optimizer, states, tensors, steps)
+        return known, tensors
 
     def taken(self, optimizer: Any) -> None:
         """The host's part, once the graph is launched."""
         if "step" in vars(optimizer):  # a scheduler's wrapper would note this, to warn of the wrong order
             optimizer._opt_called = True
-        counted = [cohort for cohort in self.cohorts if self._counts_on_host(cohort)]
-        if steps := [optimizer.state[w]["step"] for cohort in counted for w in self._weights(optimizer, cohort)]:
-            torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1)
+        for counts in filter(None, self._known[optimizer].counts) if self.cohorts else ():
+            counts.advance()
 
     def update(self, weights: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        """The graph's part. The weights are in the order of the cohorts."""
+        """The graph's part, without gradients. The weights are in the order of the cohorts."""
         pairs, given, work = zip(weights, grads), iter(inputs[1:]), list[tuple[Any, ...]]()
         for cohort, row in zip(self.cohorts, inputs[0]):
             work += [(cohort.flags, *next(pairs), dict(zip(self._keys(cohort), given)), *row) for _ in cohort.members]
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch._C._DisableAutocast():
             if steps := [each[3]["step"] for each in work if "step" in each[3]]:
                 torch._foreach_add_(steps, 1)
             for each in work:
                 self._rule.update(*each)
+
+
+def _is_a_count(step: Any) -> bool:
+    is_float = type(step) is Tensor and step.dtype in (torch.float32, torch.float64)
+    return is_float and step.is_cpu and step.numel() == 1
 
 
 def _layout(tensor: Tensor, device: torch.device | None = None) -> object:

@@ -44,8 +44,9 @@ def describe_call(
     if isinstance(op := look_up(name, namespace), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         constants = {key: constant(value) for key, value in keywords.items()}
         described = behaviour(op, [constant(argument) for argument in positional], constants, device_type)
-        # Passing a generator makes the draw depend on an object that is no tensor.
-        return replace(described, random=described.random or "generator" in keywords), arguments
+        if constants.get("generator") is not None:
+            described = replace(described, random=True, uncapturable=f"{described.name} is given a generator")
+        return described, arguments
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 
+from devabs.ir.program import has_seed_on_host
 from devabs.runtime.declarations import declaration_of, why_not_captured
 
 # Ordering that no tensor carries is modelled as a write to one of these buffers.
@@ -17,9 +18,9 @@ _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_", "aten::lift", "aten:
 _RESHAPE_STORAGE = ("aten::set_", "aten::resize_", "inductor::resize_storage_bytes_", "aten::set_data")
 _CHECK_ON_HOST = ("aten::_linalg_check_errors", "aten::_assert_scalar", "aten::_print")
 _CANNOT_FAULT = re.compile(
-    r"(aten::)?(mm|bmm(_dtype)?|addmm|bias_addmm|baddbmm|convolution|cat|cumsum"
-    r"|_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?"
-    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?)"
+    r"(aten::)?(mm|bmm(_dtype)?|addmm|bias_addmm|baddbmm|convolution(_backward)?|cat|cumsum|sort|topk|randint|_foreach_norm"
+    r"|_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?|_?(adaptive_)?avg_pool\dd_backward"
+    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?)|devabs::square_sums"
 )
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 
@@ -64,15 +65,16 @@ def behaviour(op: Any, args: Sequence[object], kwargs: Mapping[str, object], dev
         if a.name == "dropout_p"
     ]
     random = any(rate != 0 for rate in rates) if rates else "nondeterministic_seeded" in tags
+    unused = frozenset() if random else keys([(p, a) for p, a in parameters if a.name.startswith("philox_")])
     return Behaviour(
         name=name,
         written=written,
-        unused=frozenset() if random else keys([(p, a) for p, a in parameters if a.name.startswith("philox_")]),
+        unused=unused,
         returns_views=collective
         or name.startswith(_UNDECLARED_VIEWS)
         or any(result.alias_info for overload in overloads for result in overload._schema.returns),
         changes_storage="inplace_view" in tags or name in _RESHAPE_STORAGE,
-        random=random,
+        random=random and (not name.endswith("_backward") or has_seed_on_host(name)),
         cannot_fault=cannot_fault(name),
         collective=None if not collective else "wait" if name.endswith("wait_tensor") else "start",
         hidden_state=not declaration_of(name).overlap or name in _CHECK_ON_HOST,

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from devabs.compat.tensors import is_dense, is_plain, sharing_versions
-from devabs.execution.executable import Run
 from devabs.execution.replay.leases import leased_storages
+from devabs.execution.work import Run
 from devabs.ir.operands import Buffer
 from devabs.ir.program import Program
 from devabs.passes.saved import result_buffers

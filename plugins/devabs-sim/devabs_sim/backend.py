@@ -185,6 +185,28 @@ class SimBackend:
         self.launch(stream, lambda: graph.run(self.machine, stream))
 
     @hookimpl
+    def capture_draws(self, fn: Callable[[], object], streams: Sequence[Stream], index: int) -> Graph:
+        return self.capture(fn, streams, index)
+
+    @hookimpl
+    def replay_ahead(self, graph: Graph, stream: Stream) -> Callable[[], bool]:
+        states = []
+
+        def run() -> None:
+            with torch.random.fork_rng([]):
+                states.append(torch.get_rng_state())
+                graph.run(self.machine, stream)
+                states.append(torch.get_rng_state())
+
+        def take() -> bool:
+            if is_unmoved := torch.get_rng_state().equal(states[0]):
+                torch.set_rng_state(states[1])
+            return is_unmoved
+
+        self.launch(stream, run)
+        return take
+
+    @hookimpl
     def bind_addresses(self, tensors: Sequence[torch.Tensor]) -> Callable[[Stream, list[torch.Tensor]], None]:
         def point(others: list[torch.Tensor]) -> None:
             for tensor, other in zip(tensors, others):  # which the captured launches hold

@@ -6,6 +6,7 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -31,7 +32,7 @@ def taker(steps: Sequence[Step]) -> Callable[[torch.nn.Module], Snapshot | None]
     There is none where a step leads through anything but plain attributes and dicts.
     """
     keys, parents = tuple(sys.intern(key) for _, key in steps), array.array("i", [parent for parent, _ in steps])
-    plan = keys, parents.tobytes(), _fields(), torch.Tensor, vars(torch._C.TensorBase)["requires_grad"]
+    plan = keys, parents.tobytes(), *_of_tensors()
     library = native()
     assert library
 
@@ -40,6 +41,21 @@ def taker(steps: Sequence[Step]) -> Callable[[torch.nn.Module], Snapshot | None]
         return taken and functools.partial(library.devabs_is_as, taken)
 
     return take
+
+
+def of_objects(holders: list[Any], tensors: list[torch.Tensor]) -> Callable[[Any], list[torch.Tensor] | None]:
+    """Return what gives the tensors back, if it is given the first holder and none of them all has changed.
+
+    Each must be in a dict among the holders before it. It keeps nothing alive, and may always give None.
+    """
+    library, fits = native(), available() and all(tensor.dim() <= MAX_RANK for tensor in tensors)
+    if not (library and fits and (taken := library.devabs_snapshot_of([*holders, *tensors], (0, 0, *_of_tensors())))):
+        return lambda first: None
+    return lambda first: library.devabs_last_tensors(taken, first, len(tensors))
+
+
+def _of_tensors() -> tuple[Any, ...]:
+    return _fields(), torch.Tensor, vars(torch._C.TensorBase)["requires_grad"]
 
 
 @functools.cache

@@ -1,0 +1,50 @@
+"""Stores a training step's statistics last, so that its forward writes no input, and can be speculated.
+
+Inductor would fuse each such store into the kernel that computes it.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from devabs.compat.tensors import copier
+from devabs.frontend.aten.editing import add_call, has_fixed_sizes
+from devabs.runtime import declarations
+
+_SMALL = 1 << 16  # elements
+
+
+def _store(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    copier(targets)(targets, sources)
+
+
+_library = torch.library.Library("devabs", "FRAGMENT")
+_library.define("store_all(Tensor(a!)[] targets, Tensor[] sources) -> ()")
+_library.impl("store_all", _store, "CompositeExplicitAutograd")
+_library.impl("store_all", lambda targets, sources: None, "Meta")
+declarations.declare("devabs::store_all", declarations.Declaration(overlap=True, capture=True))
+
+
+def store_statistics_last(graph: Graph) -> None:
+    updates: set[Node] = set()  # an optimizer's all follow a foreach operator
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "").startswith("_foreach") or not updates.isdisjoint(node.all_input_nodes):
+            updates.add(node)
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    written = {node.args[0].meta["val"].untyped_storage()._cdata for node in copies}
+    stores = [node for node in copies if node not in updates and _can_wait(node, written)]
+    if stores:
+        with graph.inserting_before(graph.output_node()):
+            add_call(graph, torch.ops.devabs.store_all.default, *map(list, zip(*(node.args[:2] for node in stores))))
+        for node in stores:
+            graph.erase_node(node)
+
+
+def _can_wait(store: Node, written: set[int]) -> bool:
+    if store.users or len(store.all_input_nodes) != 2 or store.all_input_nodes[0].op != "placeholder":
+        return False
+    target, source = (node.meta["val"] for node in store.all_input_nodes)
+    is_alike = (target.shape, target.dtype, target.device) == (source.shape, source.dtype, source.device)
+    is_apart = source.untyped_storage()._cdata not in written
+    return has_fixed_sizes(target) and has_fixed_sizes(source) and is_alike and is_apart and target.numel() <= _SMALL

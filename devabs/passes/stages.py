@@ -1,0 +1,58 @@
+"""Cuts a training step before its first write, so that the head can be launched ahead of the guards."""
+
+from collections.abc import Container
+from dataclasses import replace
+from typing import NamedTuple
+
+from devabs.ir.operands import Empty
+from devabs.ir.program import Launch, Program
+from devabs.ir.statements import variables
+from devabs.passes.dependences import dependences
+
+
+class Stages(NamedTuple):
+    """Both take all of the whole's inputs. The tail then takes the ``fresh`` buffers, and the head's results."""
+
+    head: Program
+    tail: Program
+    fresh: tuple[Empty, ...]  # results that only the tail touches, which it can write where the caller gets them
+
+
+def cut(program: Program, late: Container[str]) -> Stages | None:
+    """``late`` are inputs that get their values during the call."""
+    inputs, early = set(program.inputs), set[int]()
+    for index, (launch, needs) in enumerate(zip(program.launches, dependences(program))):
+        is_pure = launch.cannot_fault and not any(region.buffer in inputs for region in launch.writes)
+        if is_pure and needs <= early and not any(name in late for name in launch.uses):
+            early.add(index)
+    first, last = (
+        tuple(launch for index, launch in enumerate(program.launches) if (index in early) == is_early)
+        for is_early in (True, False)
+    )
+    made, needed = _variables(first) - inputs - program.scalars, _variables(last) | program.result_uses
+    passed = tuple(sorted(made & needed))
+    if not (first and last) or any(not inputs.isdisjoint(program.buffers_of(name)) for name in passed):
+        return None
+    own = {name: each for name, each in program.allocations.items() if name in needed - made}
+    results = {name: each.value for name, each in own.items() if name in program.result_uses}
+    fresh = {name: value for name, value in results.items() if isinstance(value, Empty) and not variables(value)}
+    head = replace(
+        program,
+        launches=first,
+        results=tuple(map(program.variable, passed)),
+        result_uses=frozenset(passed),
+        allocations={name: each for name, each in program.allocations.items() if name in made},
+        aliases={name: buffers for name, buffers in program.aliases.items() if name in made},
+    )
+    tail = replace(
+        program,
+        inputs=(*program.inputs, *fresh, *passed),
+        launches=last,
+        allocations={name: each for name, each in own.items() if name not in fresh},
+        aliases={name: buffers for name, buffers in program.aliases.items() if name in needed},
+    )
+    return Stages(head, tail, tuple(fresh.values()))
+
+
+def _variables(launches: tuple[Launch, ...]) -> set[str]:
+    return {name for launch in launches for name in (*launch.uses, *launch.defines)}
