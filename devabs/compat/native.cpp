@@ -165,7 +165,7 @@ struct Layout {
 // It holds no references either. Each object comes after those that keep it alive, and the tensors are among them.
 struct Snapshot {
   int pointer, start;  // where a tensor's object points to its TensorImpl, and where the words start in that
-  PyObject* getter;    // of requires_grad
+  PyObject* getter;    // of requires_grad, or null if that plays no part
   std::vector<Object> objects;
   std::vector<Layout> tensors;
   std::vector<Class> classes;  // those of the objects that have no version
@@ -181,17 +181,19 @@ struct Snapshot {
     return answer == Py_True;
   }
 
+  bool holds(PyObject* first) const {
+    auto is_same = [](const Object& then) { return then.is_current(); };
+    return objects[0].object == first && std::all_of(objects.begin(), objects.end(), is_same);
+  }
+
   bool is_current(PyObject* first) const {
-    if (objects[0].object != first) return false;
-    for (const Object& then : objects) {
-      if (!then.is_current()) return false;
-    }
+    if (!holds(first)) return false;
     for (const Class& then : classes) {
       if (!then.is_current()) return false;
     }
     for (const Layout& then : tensors) {
       if (memcmp(then.words, words(then.tensor), sizeof then.words)) return false;
-      if (then.requires_grad != requires_grad(then.tensor)) return false;
+      if (getter && then.requires_grad != requires_grad(then.tensor)) return false;
     }
     return true;
   }
@@ -202,28 +204,30 @@ void destroy(PyObject* capsule) {
   delete static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
 }
 
-// Returns a snapshot of the values, or None where that would not show each change.
-PyObject* noted(const std::vector<PyObject*>& values, PyObject* plan, bool in_any_order) {
+// Returns a snapshot of the values, or None where that would not show each change. If it is `lean`, the order of a
+// dict's items plays no part, and neither does anything of a tensor but its layout.
+PyObject* noted(const std::vector<PyObject*>& values, PyObject* plan, bool lean) {
   static PyObject* name = PyUnicode_InternFromString("__init__");
   auto fields = reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 2)));
   auto tensor_type = reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(plan, 3));
-  auto snapshot = new Snapshot{fields[0], fields[1], PyTuple_GET_ITEM(plan, 4), {}, {}, {}};
+  auto snapshot = new Snapshot{fields[0], fields[1], lean ? nullptr : PyTuple_GET_ITEM(plan, 4), {}, {}, {}};
   bool is_whole = is_trusted;
   for (PyObject* value : values) {
     if (!PyDict_Check(value) && !PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE)) continue;  // it cannot change
+    if (PyObject_TypeCheck(value, tensor_type)) {
+      Layout& layout = snapshot->tensors.emplace_back(Layout{value, !lean && snapshot->requires_grad(value), {}});
+      memcpy(layout.words, snapshot->words(value), sizeof layout.words);
+      if (lean) continue;
+    }
     _PyType_Lookup(Py_TYPE(value), name);  // gives the class a version, which is zero until then
     snapshot->objects.push_back(Object::of(value));
     bool has_no_order = PyDict_CheckExact(value) || (PyODict_CheckExact(value) && !PyDict_GET_SIZE(value));
-    is_whole &= in_any_order || PyDict_Check(value) == has_no_order;
+    is_whole &= lean || PyDict_Check(value) == has_no_order;
     if (!snapshot->objects.back().version) {
       is_whole &= Class::is_needed;
       auto is_its = [value](const Class& known) { return known.type == Py_TYPE(value); };
       auto& classes = snapshot->classes;
       if (std::none_of(classes.begin(), classes.end(), is_its)) classes.push_back(Class::of(Py_TYPE(value)));
-    }
-    if (PyObject_TypeCheck(value, tensor_type)) {
-      Layout& layout = snapshot->tensors.emplace_back(Layout{value, snapshot->requires_grad(value), {}});
-      memcpy(layout.words, snapshot->words(value), sizeof layout.words);
     }
   }
   PyErr_Clear();
@@ -293,7 +297,7 @@ extern "C" PyObject* devabs_snapshot(PyObject* module, PyObject* plan) {
   return taken;
 }
 
-// Notes the objects in a list. The order of their items plays no part.
+// Takes a lean snapshot of the dicts and tensors in a list.
 extern "C" PyObject* devabs_snapshot_of(PyObject* objects, PyObject* plan) {
   int collects = PyGC_Disable();
   PyObject** items = PySequence_Fast_ITEMS(objects);
@@ -306,11 +310,11 @@ extern "C" PyObject* devabs_is_as(PyObject* taken, PyObject* first) {
   return PyBool_FromLong(static_cast<const Snapshot*>(PyCapsule_GetPointer(taken, nullptr))->is_current(first));
 }
 
-// Returns a list of a snapshot's last tensors, or None if anything has changed.
+// Returns a list of a snapshot's last tensors, whatever their layouts, or None if the objects have changed.
 extern "C" PyObject* devabs_last_tensors(PyObject* taken, PyObject* first, Py_ssize_t count) {
   auto& snapshot = *static_cast<const Snapshot*>(PyCapsule_GetPointer(taken, nullptr));
   PyObject* result = PyList_New(count);  // first, since it may start a collection
-  if (result && !snapshot.is_current(first)) Py_SETREF(result, Py_NewRef(Py_None));
+  if (result && !snapshot.holds(first)) Py_SETREF(result, Py_NewRef(Py_None));
   for (Py_ssize_t i = 0; result && result != Py_None && i < count; i++) {
     PyList_SET_ITEM(result, i, Py_NewRef(snapshot.tensors.end()[i - count].tensor));
   }

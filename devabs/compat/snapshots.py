@@ -6,7 +6,7 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -43,15 +43,24 @@ def taker(steps: Sequence[Step]) -> Callable[[torch.nn.Module], Snapshot | None]
     return take
 
 
-def of_objects(holders: list[Any], tensors: list[torch.Tensor]) -> Callable[[Any], list[torch.Tensor] | None]:
-    """Return what gives the tensors back, if it is given the first holder and none of them all has changed.
+class OfState:
+    """Of dicts, and of the layouts of tensors. Each must be in a dict before it. It keeps nothing alive.
 
-    Each must be in a dict among the holders before it. It keeps nothing alive, and may always give None.
+    Both methods take the first dict. Where no snapshot can be taken, they always answer that it has changed.
     """
-    library, fits = native(), available() and all(tensor.dim() <= MAX_RANK for tensor in tensors)
-    if not (library and fits and (taken := library.devabs_snapshot_of([*holders, *tensors], (0, 0, *_of_tensors())))):
-        return lambda first: None
-    return lambda first: library.devabs_last_tensors(taken, first, len(tensors))
+
+    def __init__(self, holders: list[Any], tensors: list[torch.Tensor]) -> None:
+        self._library = cast(Any, native())
+        fits = available() and all(tensor.dim() <= MAX_RANK for tensor in tensors)
+        self._taken = fits and self._library.devabs_snapshot_of([*holders, *tensors], (0, 0, *_of_tensors()))
+        self._count = len(tensors)
+
+    def is_current(self, first: Any) -> bool:
+        return bool(self._taken and self._library.devabs_is_as(self._taken, first))
+
+    def tensors(self, first: Any) -> list[torch.Tensor] | None:
+        """Whatever their layouts are now, or None if a dict has changed."""
+        return self._library.devabs_last_tensors(self._taken, first, self._count) if self._taken else None
 
 
 def _of_tensors() -> tuple[Any, ...]:

@@ -209,6 +209,13 @@ def sharing_versions(values: Sequence[Any], owners: Sequence[Any]) -> list[Any]:
     return found[len(owners) :]
 
 
+def versions_of(values: Sequence[Any]) -> list[int]:
+    return [value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0 for value in values]
+
+
+count_writes: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
+
+
 def saving_is_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 

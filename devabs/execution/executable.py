@@ -57,6 +57,7 @@ class Executable:
     static: frozenset[str]  # parameters and buffers
     partly_mutated: frozenset[str]  # inputs that must never be stored whole
     is_backward: bool = False
+    trains: bool = False
     saved: Saved = field(default_factory=Saved)
     # What only a compiler can give.
     select: Select | None = None
@@ -178,6 +179,7 @@ class Executable:
             repeatable=not (mutated or has_effects or self.is_backward),  # a backward frees its arguments as it goes
             returns_flag=part.returns_flag,
             is_backward=self.is_backward,
+            trains=self.trains,
             draws=captured and any(launch.random for launch in part.launches),
             runs_host_code=any(launch.on_host for launch in part.launches),
             # Where launches are queued, each replay runs the operators again, and they allocate anew.

@@ -21,8 +21,10 @@ from devabs.pipeline.plan import Planner, Wrapper
 from devabs.report.report import Shown
 
 _FOR_STREAMS = 192 << 20  # bytes that more streams may add to a graph's memory, or a third of it if that is more
-# Streams that may call a BLAS library. A resizable graph's rungs would between them use all that they may.
-_WITH_WORKSPACES, _RESIZABLE_WITH_WORKSPACES = 4, 2
+_IN_TRAINING = 48 << 20  # or a tenth, since the gradients and the optimizer's state need room too
+# Streams that may call a BLAS library. Training gains little from more than a few, and a resizable graph's rungs would
+# between them use all that they may.
+_WITH_WORKSPACES, _FEW_WITH_WORKSPACES = 4, 2
 
 # Given a Python wrapper whose kernels have run, one call's numbers and a device's index: its twin in C++, or why not.
 ToCpp = Callable[[Planner, Wrapper, list[Any], int], Wrapper | str]
@@ -43,9 +45,9 @@ class BoundPartition:
     ) -> None:
         self.signature = signature
         self._planner, self._ops, self._index, self._status, self._to_cpp = planner, planner.ops, index, status, to_cpp
-        (self._direct_limit, self._replay_limit), self._sparing = (
-            limits,
-            _WITH_WORKSPACES * (status.options.streams == "auto"),
+        self._direct_limit, self._replay_limit = limits
+        self._sparing = (_FEW_WITH_WORKSPACES if signature.trains else _WITH_WORKSPACES) * (
+            status.options.streams == "auto"
         )
         self._has_fitted = False
         self._costs: list[float] | None = None  # as this function's report measured them
@@ -57,7 +59,7 @@ class BoundPartition:
         """The same work by another program, whose inputs begin with this one's."""
         limits = self._direct_limit, self._replay_limit
         other = BoundPartition(planner, self.signature, self._index, limits, self._aligned, self._status, None)
-        other._sparing = min(self._sparing, _RESIZABLE_WITH_WORKSPACES)
+        other._sparing = min(self._sparing, _FEW_WITH_WORKSPACES)
         if plan_now:
             other._captured(other._replay_limit)
         return other
@@ -114,7 +116,8 @@ class BoundPartition:
 
         if not (alone := held(1)):
             return limit
-        allowed, width, wider = max(_FOR_STREAMS, alone // 3), 1, 2
+        allowed = max(_IN_TRAINING, alone // 10) if self.signature.trains else max(_FOR_STREAMS, alone // 3)
+        width, wider = 1, 2
         while width < wider < limit:
             width, each = wider, (held(wider) - alone) // (wider - 1)
             wider = min(2 * width, limit, 1 + allowed // max(each, 1))

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from devabs.compat.tensors import device_tensors
+import torch
+
+from devabs.compat.tensors import device_tensors, plain_modes
 from devabs.execution.replay.cache import GraphCache
 from devabs.execution.replay.graph import CapturedGraph
 from devabs.execution.replay.outputs import Outputs, input_storages
@@ -62,17 +64,24 @@ class StagedGraph(CapturedGraph):
         return None
 
     def finish(self, args: list[Any], sized: Any) -> list[Any]:
+        """A confirmed launch may come here without AOTAutograd, which would have switched modes off."""
         if (tail := self._tail) is None:
-            given = [*args, *self._staged.new_results()]
-            made = self._staged.tail.run([*given, *self._results.check()])
-            outputs = Outputs(made, input_storages(given), self._ops.info.torch_device, (), False, ())
-            results = outputs(given, outputs.copy())
-            if self._observed:
-                self._ops.observe("replay", [], outputs.owned(results), False)
-            return results
+            with torch.no_grad(), plain_modes():
+                return self._run_tail([*args, *self._staged.new_results()])
         if tail.relocation:
             tail.follow(args := [*args, *self._staged.new_results()], self.pool.stream)
-        return tail.run(args, self.pool.stream, None)
+        if not tail.copied:
+            return tail.run(args, self.pool.stream, None)
+        with torch.no_grad():
+            return tail.run(args, self.pool.stream, None)
+
+    def _run_tail(self, given: list[Any]) -> list[Any]:
+        made = self._staged.tail.run([*given, *self._results.check()])
+        outputs = Outputs(made, input_storages(given), self._ops.info.torch_device, (), False, ())
+        results = outputs(given, outputs.copy())
+        if self._observed:
+            self._ops.observe("replay", [], outputs.owned(results), False)
+        return results
 
     def own_bytes(self) -> int:
         held = [*self._targets, *device_tensors(getattr(self._results, "results", self._results))]
@@ -103,8 +112,11 @@ class _Tail(CapturedGraph):
         super().__init__(work, *rest)
 
     def _relocation(self, args: list[Any]) -> Relocation | None:
-        fresh = self._work.fresh
-        return Relocation(self._ops, self.signature, args, fresh, self.static[: -len(fresh)]) if fresh else None
+        if not (fresh := self._work.fresh):
+            return None
+        found = Relocation(self._ops, self.signature, args, fresh, self.static[: -len(fresh)])
+        found.is_plain = True
+        return found
 
     def follow(self, args: list[Any], stream: Any) -> None:
         """The head has checked the rest, and the allocator aligns all that it gives alike."""

@@ -20,6 +20,7 @@ class Signature:
     repeatable: bool = False  # it can be started again after it has failed midway
     returns_flag: bool = False  # its last result is to be asserted, and is not the caller's
     is_backward: bool = False
+    trains: bool = False  # a forward that saves, a backward or a step, whose streams each hold much memory
     draws: bool = False  # random numbers, inside its graphs
     runs_host_code: bool = False  # which would notice being recorded twice
     saved: Callable[[], frozenset[int]] = frozenset  # results that only a backward sees, known after the first call

@@ -46,6 +46,8 @@ class Backend:
             cutting.has_native_streams(module) or cutting.needs_cutting(module, inputs)
         ):
             training.restart_without("its graph would be cut, at a stream operation or a write to part of a tensor")
+        if is_step:
+            training.spare_fixed_sizes(module)
         steps = Steps(module, inputs)
         compiled = steps.around(self._compiled(steps.module, steps.inputs, Home(self.options), is_step))
         if read:  # as they are now, since torch sets its order of attention kernels on first use

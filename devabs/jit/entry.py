@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from devabs.compat.tensors import count_function_modes, without_function_modes
+from devabs.compat.tensors import count_function_modes, versions_of, without_function_modes
 from devabs.execution.call import current_call
 from devabs.execution.speculation.speculator import Speculator
 from devabs.frontend.dynamo.weights import Paths
@@ -14,19 +14,33 @@ from devabs.runtime.opaque import never_a_frame
 
 
 def entry(compiled: Callable[..., Any], paths: Paths) -> Callable[..., Any]:
+    run = confirming(compiled)
+
     @never_a_frame
     def enter(*given: Any) -> Any:
         if count_function_modes():
             return without_function_modes(enter, *given)
-        call, args = current_call.get(), paths.arguments(given)
-        if not call.launched or call.graphs:
-            return compiled(*args)
-        if (results := Speculator.confirm_at_entry(call, paths, args)) is not None:
-            return results
-        grad = torch.is_grad_enabled()
-        results = compiled(*args)
-        if grad == torch.is_grad_enabled():
-            Speculator.observe_entry(call, paths, args, results, straight_route)
-        return results
+        return run(paths.arguments(given))
 
     return enter
+
+
+def confirming(compiled: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    """Return what calls a graph, or takes a speculative launch's results without a trip through its wrappers."""
+
+    @never_a_frame
+    def run(args: list[Any]) -> Any:
+        call = current_call.get()
+        if not call.launched or call.graphs:
+            return compiled(*args)
+        if (results := Speculator.confirm_at_entry(call, compiled, args)) is not None:
+            return results
+        if not call.launched.prediction.entrance.may_shorten:
+            return compiled(*args)
+        grad, before = torch.is_grad_enabled(), versions_of(args)
+        results = compiled(*args)
+        if grad == torch.is_grad_enabled():
+            Speculator.observe_entry(call, compiled, args, before, results, straight_route)
+        return results
+
+    return run

@@ -17,6 +17,7 @@ from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.inductor.prologue import Prologue
 from devabs.jit.autograd.backward import note_origin, records_grad
 from devabs.jit.autograd.sharing import separated
+from devabs.jit.entry import confirming
 from devabs.jit.graph import GraphRunner
 from devabs.jit.home import Home
 from devabs.runtime.device import backend_running, chosen_backend
@@ -67,6 +68,7 @@ class Segment:
             warnings.warn(f"devabs runs a graph in eager, because {reason}", RuntimeWarning, stacklevel=1)
         self._records_grad, self._has_run, self._has_variants = records_grad(inputs) and records, False, False
         self._variants: dict[object, Callable[..., Any] | str] = {}
+        self._confirming: Callable[[list[Any]], Any] | None = None
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         self._overlap = Overlap(self.written, self._symbolic)
 
@@ -112,6 +114,9 @@ class Segment:
             self._has_variants = True
             if overlap or not self._merges_inputs(args):
                 self._variants[overlap] = self.compiled
+                self._confirming = confirming(self.compiled) if self._is_step and not overlap else None
+        if self._confirming and not overlap:
+            return self._confirming(list(args))
         if overlap and self._returns_view:
             return self._in_eager(_VIEWED, args)
         variant = self._variants.get(overlap) or self._compile(overlap, args)

@@ -271,9 +271,9 @@ def bind_addresses(
     work. ``others`` have their layouts and alignment. Replays that are already on the stream must not change.
 
     Each trial is a capture of the same work into the same pool, never to be run, with the addresses that it had for
-    those tensors: their own, twice a second set, and a third. Neighbours in memory never move by the same amount. A
-    backend with ``launch`` gets none. Raise ``RuntimeError`` with the reason if the graph cannot be moved. It is then
-    captured again for new addresses.
+    those tensors: their own, twice a second set, and a third, which is the second again if only Triton kernels take
+    the tensors. Neighbours in memory never move by the same amount. A backend with ``launch`` gets none. Raise
+    ``RuntimeError`` with the reason if the graph cannot be moved. It is then captured again for new addresses.
     """
     raise NotImplementedError
 

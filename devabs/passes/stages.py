@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from devabs.ir.operands import Empty
 from devabs.ir.program import Launch, Program
-from devabs.ir.statements import variables
+from devabs.ir.statements import CppCall, TritonCall, variables
 from devabs.passes.dependences import dependences
 
 
@@ -15,7 +15,7 @@ class Stages(NamedTuple):
 
     head: Program
     tail: Program
-    fresh: tuple[Empty, ...]  # results that only the tail touches, which it can write where the caller gets them
+    fresh: tuple[Empty, ...]  # results that only the tail's generated kernels touch
 
 
 def cut(program: Program, late: Container[str]) -> Stages | None:
@@ -34,7 +34,8 @@ def cut(program: Program, late: Container[str]) -> Stages | None:
     if not (first and last) or any(not inputs.isdisjoint(program.buffers_of(name)) for name in passed):
         return None
     own = {name: each for name, each in program.allocations.items() if name in needed - made}
-    results = {name: each.value for name, each in own.items() if name in program.result_uses}
+    opaque = _variables(tuple(launch for launch in last if not isinstance(launch.code[0], TritonCall | CppCall)))
+    results = {name: each.value for name, each in own.items() if name in program.result_uses - opaque}
     fresh = {name: value for name, value in results.items() if isinstance(value, Empty) and not variables(value)}
     head = replace(
         program,

@@ -8,6 +8,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,6 +82,11 @@ def _may_draw() -> str | None:
     for thread in threading.enumerate():
         module = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
         is_idle = thread in compilers or any(f"{module}.".startswith(f"{package}.") for package in _IDLE)
-        if not is_idle and thread is not threading.current_thread():
+        if not (is_idle or thread is threading.current_thread() or _is_autograds(thread)):
             return thread.name
     return None
+
+
+def _is_autograds(thread: threading.Thread) -> bool:
+    """It works only while another thread waits for a backward."""
+    return any(path.read_bytes().startswith(b"pt_autograd") for path in Path(f"/proc/{thread.native_id}").glob("comm"))

@@ -41,6 +41,8 @@ def relocation_for(
 class Relocation:
     """For one graph, whose arguments at ``positions`` may move unless there is a ``refusal``."""
 
+    is_plain = False  # whether only generated kernels take those, so that no address can hide in other parameters
+
     def __init__(
         self, ops: DeviceOpOverrides, signature: Signature, args: Sequence[Any], positions: list[int], fixed: list[int]
     ) -> None:
@@ -60,8 +62,9 @@ class Relocation:
         scratch, found = torch.UntypedStorage(_SMALL + 5 * _SHIFT, device=args[self.positions[0]].device), list[Trial]()
         other, third = (_elsewhere(same, self.positions, scratch, shift) for shift in (_SHIFT, 3 * _SHIFT))
         try:
-            for given in (same, other, other, third):
+            for given in (same, other) if self.is_plain else (same, other, other, third):
                 found.append((record(given), [given[position].data_ptr() for position in self.positions]))
+            found += found[-1:] * (4 - len(found))
         except (RuntimeError, ValueError) as error:
             if not found or isinstance(error, torch.OutOfMemoryError):  # the real one would fail too
                 raise

@@ -29,6 +29,7 @@ class Shortcut(NamedTuple):
 
     entry: object
     route: Route
+    written: list[int]  # the arguments whose versions they count up
 
 
 @dataclass
@@ -85,7 +86,7 @@ class Prediction:
         self._numbers = [position for position, value in enumerate(args) if isinstance(value, int | float)]
         self._varying = [p for p in graph.static if graph.signature.symbolic and p in graph.signature.sized]
         self._weights_fit = layout_check([args[position] for position in self._varying])
-        self.entrance = Entrance(may_shorten=not (joins or graph.signature.mutated))
+        self.entrance = Entrance(may_shorten=not joins)
 
     def serves(self, call: Call, site: object, args: list[Any]) -> bool:
         """Whether it would be made the same again, for a later call that has replayed its graph."""

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from devabs.compat.tensors import device_tensors
+from devabs.compat.tensors import count_writes, device_tensors, versions_of
 from devabs.execution.call import Call
 from devabs.execution.replay.graph import CapturedGraph
 from devabs.execution.speculation.by_size import BySize
@@ -73,25 +73,31 @@ class Speculator:
             return None
         if (results := prediction.results(call, args)) is not None:
             call.graphs = 1
+            if shortcut.written:
+                count_writes(list(map(args.__getitem__, shortcut.written)))
         return results
 
     @staticmethod
     def observe_entry(
-        call: Call, entry: object, args: list[Any], results: Any, route: Callable[[], Route | None]
+        call: Call, entry: object, args: list[Any], before: list[int], results: Any, route: Callable[[], Route | None]
     ) -> None:
-        """If those wrappers passed all straight through, and the results are new, later calls go round them."""
+        """If those wrappers passed all straight through, and the results are new, later calls go round them.
+
+        ``before`` has the arguments' versions.
+        """
         launched: Launched = call.launched
-        if not (launched.passed and _same(args, launched.passed[0]) and _same(results, launched.passed[1])):
+        if not (launched.passed and (entrance := launched.prediction.entrance).may_shorten):
             return
-        launched.prediction.entrance.may_shorten, taken = (
-            False,
-            {tensor.untyped_storage() for tensor in device_tensors(args)},
-        )
+        entrance.may_shorten = False
+        if not (_same(args, launched.passed[0]) and _same(results, launched.passed[1])):
+            return
+        taken = {tensor.untyped_storage() for tensor in device_tensors(args)}
         are_new = all(
             type(t) is torch.Tensor and not t.requires_grad and t.untyped_storage() not in taken for t in results
         )
         if are_new and (found := route()):
-            launched.prediction.entrance.shortcut = Shortcut(entry, found)
+            written = [position for position, now in enumerate(versions_of(args)) if now != before[position]]
+            entrance.shortcut = Shortcut(entry, found, written)
 
     def observe(
         self,

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from devabs.frontend.aten.editing import add_call, has_fixed_sizes
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_LIBRARY = aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default
+_LIBRARY = aten.mm.default, aten.addmm.default, aten.bmm.default  # a convolution's cast also changes the layout
 _VIEWS = aten.permute.default, aten.view.default, aten.reshape.default, aten.expand.default
 
 

@@ -3,6 +3,7 @@
 Inductor would fuse each such store into the kernel that computes it.
 """
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,7 @@ from devabs.compat.tensors import copier
 from devabs.frontend.aten.editing import add_call, has_fixed_sizes
 from devabs.runtime import declarations
 
+aten = torch.ops.aten
 _SMALL = 1 << 16  # elements
 
 
@@ -31,14 +33,30 @@ def store_statistics_last(graph: Graph) -> None:
     for node in graph.nodes:
         if getattr(node.target, "__name__", "").startswith("_foreach") or not updates.isdisjoint(node.all_input_nodes):
             updates.add(node)
-    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     written = {node.args[0].meta["val"].untyped_storage()._cdata for node in copies}
     stores = [node for node in copies if node not in updates and _can_wait(node, written)]
+    if counters := [node.all_input_nodes[1] for node in stores if _counts(node)]:
+        stores = [node for node in stores if not _counts(node)]
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            added = add_call(graph, aten._foreach_add.Scalar, [node.args[0] for node in counters], 1)
+            items = [add_call(graph, operator.getitem, added, number) for number in range(len(counters))]
+        for counter, item in zip(counters, items):
+            counter.replace_all_uses_with(item)
+            graph.erase_node(counter)
     if stores:
         with graph.inserting_before(graph.output_node()):
             add_call(graph, torch.ops.devabs.store_all.default, *map(list, zip(*(node.args[:2] for node in stores))))
         for node in stores:
             graph.erase_node(node)
+
+
+def _counts(store: Node) -> bool:
+    """Whether it adds 1 to an input, for nothing else to read. One kernel can do all of those."""
+    target, source = store.all_input_nodes
+    return (
+        source.target is aten.add.Tensor and source.args == (target, 1) and not source.kwargs and len(source.users) == 1
+    )
 
 
 def _can_wait(store: Node, written: set[int]) -> bool:

@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from torch import Tensor
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis, unimplemented
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import ExactWeakKeyDictionary
 from torch._dynamo.variables import GetAttrVariable, TensorVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import GraphArg
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from devabs.frontend.dynamo.variables import constant
+from devabs.frontend.fx import facts
 from devabs.frontend.guards.conditions import guard
 from devabs.frontend.guards.hooks import backend_of
 from devabs.frontend.optim import nodes
@@ -22,6 +27,7 @@ from devabs.frontend.optim.step import Step, is_torchs, why_not_traced
 
 _REFUSED = "_devabs_refused"  # on Dynamo's log, which outlives a restart
 _TAKEN = "_devabs_stepped"  # on its output: the ids of the optimizers that have stepped
+_fixed = ExactWeakKeyDictionary()  # by code, the inputs' sizes in its latest graph of fixed sizes
 _GETATTR = "var_getattr" if hasattr(UserDefinedObjectVariable, "var_getattr") else "tp_getattro_impl"
 
 
@@ -48,6 +54,24 @@ def check_place(tx: Any, call: str) -> None:
         refuse(call, reason)
     if not tx.output.is_root_tracer():
         refuse(call, "it is inside a branch, a loop or a region")
+
+
+def spare_fixed_sizes(module: GraphModule) -> None:
+    """Keep a graph for any sizes from taking the calls that an earlier one was compiled for.
+
+    Dynamo tries its latest first. So after one smaller batch, every step would run slower kernels.
+    """
+    sizes = {
+        node.meta["grapharg"].source.name: value.shape
+        for node in module.graph.find_nodes(op="placeholder")
+        if isinstance(value := facts.value_of(node), Tensor) and node.meta["grapharg"].source
+    }
+    code, varying = InstructionTranslator.current_tx().f_code, {n for n in sizes if free_symbols(sizes[n])}
+    if not varying:
+        _fixed[code] = sizes
+    elif varying <= (fixed := _fixed.get(code, {})).keys():
+        if any(tuple(map(facts.hint_of, sizes[name])) != fixed[name] for name in varying):
+            guard(" or ".join(f"{name}.shape != {tuple(fixed[name])}" for name in sorted(varying)))
 
 
 def note_old_gradient(tensor: Any) -> None:

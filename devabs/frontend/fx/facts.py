@@ -92,7 +92,7 @@ def buffer_of(tensor: torch.Tensor) -> str:
     return str(tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor))
 
 
-def _hint(size: Any) -> int | None:
+def hint_of(size: Any) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
@@ -100,7 +100,7 @@ def _region(tensor: torch.Tensor) -> Region | None:
     """In bytes, at the sizes of the traced call. None where that is not known."""
     if tensor.layout != torch.strided or tensor.is_nested or type(tensor).__name__ != "FakeTensor":
         return None
-    numbers = [_hint(n) for n in (tensor.storage_offset(), *tensor.shape, *tensor.stride())]
+    numbers = [hint_of(n) for n in (tensor.storage_offset(), *tensor.shape, *tensor.stride())]
     if None in numbers:
         return None
     offset, *rest = (n for n in numbers if n is not None)
@@ -216,8 +216,8 @@ def _is_everything(subscript: object) -> bool:
 def _sliced(region: Region, subscript: Any) -> Region | None:
     """The part that a subscript of constants and sizes selects. It is taken on a stand-in, so as to add no guard."""
     sizes: list[Node] = []
-    index = torch.fx.node.map_arg(subscript, lambda size: sizes.append(size) or _hint(value_of(size)))  # type: ignore[func-returns-value]
-    if region.offset is None or any(_hint(value_of(size)) is None for size in sizes):
+    index = torch.fx.node.map_arg(subscript, lambda size: sizes.append(size) or hint_of(value_of(size)))  # type: ignore[func-returns-value]
+    if region.offset is None or any(hint_of(value_of(size)) is None for size in sizes):
         return None
     *dims, element = region.dims
     view = torch.empty_strided([size or 0 for size, _ in dims], [stride for _, stride in dims], device="meta")[index]

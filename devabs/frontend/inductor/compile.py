@@ -135,6 +135,8 @@ def compile_graph(
     known = config.get_config_copy()
     chosen = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
     chosen |= passes.settings(options, defer_checks and not written and index_checks.has_integers(module), is_step)
+    if is_step:  # or each weight's gradient would wait, with its activations, until the update needs it
+        chosen.setdefault("reorder_for_locality", False)
     if _has_varying_convolutions(module):
         chosen.setdefault("force_layout_optimization", True)
     with config.patch(chosen):

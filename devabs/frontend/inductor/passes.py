@@ -12,12 +12,14 @@ from torch.fx import Graph, GraphModule
 from devabs.compat import patches
 from devabs.frontend.aten import (
     casts,
+    channels_last,
     decompositions,
     fresh_results,
     host_bias,
     index_checks,
     norms,
     partial_writes,
+    pooling,
     statistics,
 )
 from devabs.passes.table import Pass, run_passes
@@ -36,6 +38,8 @@ _BY_SETTING = {
 # In place of the last, for a whole training step.
 _FOR_A_STEP = [
     _pass(index_checks.defer_checks_of_a_step),
+    _pass(pooling.unchecked_pool_indices),
+    _pass(channels_last.keep_channels_last),
     _pass(norms.sum_squares_in_place),
     _pass(statistics.store_statistics_last),
     _pass(casts.cast_inputs_together),

@@ -1,8 +1,7 @@
 """What a traced step remembers of one optimizer, so that a call need not go through its state in Python."""
 
 import ctypes
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,17 +53,14 @@ class Counts:
 
 
 class Known:
-    """A state that has passed the checks. It keeps nothing on the device alive."""
+    """A state that has passed the checks. Of what is on the device, it keeps only its table alive."""
 
-    def __init__(self, optimizer: Any, states: list[Any], tensors: list[Tensor], steps: list[list[Tensor]]) -> None:
-        self.counts = [Counts(each) if each else None for each in steps]
+    def __init__(self, optimizer: Any, states: list[Any], tensors: list[Tensor], steps: Any, table: Table) -> None:
+        self.counts, self.table = [Counts(each) if each else None for each in steps], table
         self._weights = [list(map(id, group["params"])) for group in optimizer.param_groups]
-        others = [step for each in steps for step in each]
-        self._tensors: Callable[[Any], list[Tensor] | None] = snapshots.of_objects(
-            [optimizer.state, *states, *others], tensors
-        )
+        holders = [optimizer.state, *states, *(step for each in steps for step in each)]
+        self.state: snapshots.OfState | None = snapshots.OfState(holders, tensors)
 
-    def tensors(self, optimizer: Any) -> list[Tensor] | None:
-        """Those that the graph takes, unless the parameters, their state or its layouts have changed."""
-        lists = map(operator.itemgetter("params"), optimizer.param_groups)
-        return self._tensors(optimizer.state) if [list(map(id, each)) for each in lists] == self._weights else None
+    def is_current(self, optimizer: Any) -> bool:
+        weights = [list(map(id, group["params"])) for group in optimizer.param_groups]
+        return weights == self._weights and self.state is not None and self.state.is_current(optimizer.state)

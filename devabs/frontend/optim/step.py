@@ -17,6 +17,7 @@ from devabs.compat.tensors import is_dense, is_plain
 from devabs.frontend.optim.memory import Counts, Known, Table
 from devabs.frontend.optim.rules import RULES, Flags, Rule
 
+_PLAIN = {float, int}
 _UNEVEN = "its parameters have taken different numbers of steps"
 
 
@@ -42,11 +43,12 @@ def why_not_traced(optimizer: Any) -> str | None:
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     if any(hooks) or base._global_optimizer_pre_hooks or base._global_optimizer_post_hooks:
         return "it has hooks"
-    if hasattr(optimizer, "grad_scale") or hasattr(optimizer, "found_inf"):
+    if "grad_scale" in vars(optimizer) or "found_inf" in vars(optimizer):
         return "a GradScaler is stepping it"
     for group in optimizer.param_groups:
         values = [*map(group.__getitem__, rule.numbers), *group.get("betas", ())]
-        if group.get("differentiable") or not all(type(v) is float or isinstance(v, numbers.Real) for v in values):
+        are_numbers = _PLAIN.issuperset(map(type, values)) or all(isinstance(v, numbers.Real) for v in values)
+        if group.get("differentiable") or not are_numbers:
             return "it is differentiable, or a hyperparameter is a tensor"
     return None
 
@@ -75,7 +77,6 @@ class Step:
         self._device = weights[0].device if weights else None
         self._dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
         self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
-        self._tables: weakref.WeakKeyDictionary[Any, Table] = weakref.WeakKeyDictionary()
 
     def _keys(self, cohort: Cohort) -> list[str]:
         """Of the state that is among the graph's inputs."""
@@ -99,13 +100,15 @@ class Step:
         if reason := why_not_traced(optimizer):
             return reason
         groups = optimizer.param_groups
-        if [len(group["params"]) for group in groups] != self._sizes:
+        is_known = (known := self._known.get(optimizer)) is not None and known.is_current(optimizer)
+        if known and not is_known:
+            known.state = None  # so that ``inputs`` learns it again
+        if not is_known and [len(group["params"]) for group in groups] != self._sizes:
             return "its groups have changed"
         for cohort in self.cohorts:
             if _flags(self._rule, groups[cohort.group]) != cohort.flags:
                 return "a setting has changed"
-        if not ((known := self._known.get(optimizer)) and known.tensors(optimizer) is not None):
-            self._known.pop(optimizer, None)
+        if not (known and is_known):
             return self._why_state_unfit(optimizer)
         return _UNEVEN if any(counts and counts.common() is None for counts in known.counts) else None
 
@@ -154,16 +157,14 @@ class Step:
     def inputs(self, optimizer: Any) -> list[Tensor]:
         """A row of hyperparameters for each cohort, then the state, which is made if it is not there."""
         known, are_new = self._known.get(optimizer), set[Cohort]()
-        if not known or (tensors := known.tensors(optimizer)) is None:
+        if not (known and known.state) or (tensors := known.state.tensors(optimizer.state)) is None:
             are_new = {c for c in self.cohorts if not optimizer.state.get(next(self._weights(optimizer, c)))}
             known, tensors = self._learn(optimizer)
         rows, groups = [], optimizer.param_groups
         for cohort, counts in zip(self.cohorts, known.counts):
             taken = counts.common() or 0 if counts else not (are_new and cohort in are_new)
             rows.append(self._rule.row(groups[cohort.group], taken + 1))
-        if (table := self._tables.get(optimizer)) is None:
-            table = self._tables[optimizer] = Table(self._dtype, self._device)
-        return [table.holding(rows), *tensors]
+        return [known.table.holding(rows), *tensors]
 
     def _learn(self, optimizer: Any) -> tuple[Known, list[Tensor]]:
         states, tensors, steps = [], list[Tensor](), list[list[Tensor]]()
@@ -177,7 +178,8 @@ class Step:
                 tensors += map(state.__getitem__, keys)
             states += own
             steps.append([state["step"] for state in own if self._counts_on_host(cohort)])
-        known = self._known[optimizer] = Known(optimizer, states, tensors, steps)
+        table = old.table if (old := self._known.get(optimizer)) else Table(self._dtype, self._device)
+        known = self._known[optimizer] = Known(optimizer, states, tensors, steps, table)
         return known, tensors
 
     def taken(self, optimizer: Any) -> None:
