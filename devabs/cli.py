@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         help="ours, or your own as file.py:function, which returns a module and a tuple of inputs (default: the nine)",
     )
-    bench.add_argument("--unseen", action="store_true", help="add five models that devabs was not fitted to")
+    bench.add_argument("--unseen", action="store_true", help="add models that devabs was not fitted to")
     bench.add_argument("--batch", type=_at_least(1), default=1, help="take each input this many times over")
     bench.add_argument("--max-autotune", action="store_true", help="pass max_autotune to every compiler")
     bench.add_argument("--levers", action="store_true", help="also time devabs with each optimisation off")
@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", choices=["bfloat16", "float16", "float32"], help="default: float32 on the CPU, else bfloat16"
     )
     use = bench.add_mutually_exclusive_group()
-    use.add_argument("--train", action="store_true", help="time a forward and backward, and check the gradients")
+    use.add_argument("--train", action="store_true", help="time whole training steps, by default on models of its own")
     use.add_argument("--export", action="store_true", help="also time a loaded export, and AOTInductor")
     use.add_argument("--serve", action="store_true", help="time requests whose sizes vary, on models of its own")
     bench.add_argument(
@@ -133,17 +133,19 @@ def _demo(arguments: argparse.Namespace) -> int:
 def _bench(arguments: argparse.Namespace) -> int:
     import torch
 
-    from devabs.bench import contenders, requests, run, serving_table, table, workloads
+    from devabs.bench import contenders, requests, run, serving_table, table, trainees, workloads
 
     seen, unseen = (requests.SERVICES, requests.UNSEEN) if arguments.serve else (workloads.WORKLOADS, workloads.UNSEEN)
+    seen, unseen = (trainees.TRAINEES, trainees.UNSEEN) if arguments.train else (seen, unseen)
     names = list(dict.fromkeys([*(arguments.workloads or seen), *(unseen if arguments.unseen else ())]))
     if arguments.serve and (arguments.levers or arguments.max_autotune or arguments.batch > 1):
         raise devabs.UsageError("--serve takes none of --levers, --max-autotune and --batch. Leave them out.")
-    for name in names:
-        if not arguments.serve:
-            workloads.check(name)
-        elif name not in (known := [*seen, *unseen]):
-            raise devabs.UsageError(f"--serve has no workload {name!r}. Choose from {', '.join(known)}.")
+    if arguments.train and arguments.levers:
+        raise devabs.UsageError("--train does not take --levers. Leave it out.")
+    for name in (name for name in names if name not in seen | unseen):
+        if arguments.serve:
+            raise devabs.UsageError(f"--serve has no workload {name!r}. Choose from {', '.join(seen | unseen)}.")
+        workloads.check(name)
     if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
         raise devabs.UsageError(f"Cannot write {arguments.json}. Give --json a file in a folder that exists.")
     with devabs.device_guard(arguments.device):

@@ -12,7 +12,7 @@ import devabs
 from devabs.bench.workloads import Inputs
 from devabs.runtime.device import Device
 
-Step = Callable[..., list[torch.Tensor]]
+Step = Callable[..., Any]
 
 EAGER, COMPILE, REDUCE_OVERHEAD = "eager", "torch.compile", "reduce-overhead"
 BY_HAND, ONE_STREAM, DEVABS = "by hand", "devabs streams=1", "devabs"
@@ -33,40 +33,20 @@ class Config:
     serve: bool = False
 
 
-def as_step(run: Any, model: torch.nn.Module, train: bool) -> Step:
-    """One timed step: a forward that returns its output, or a forward and backward that return the gradients."""
-    if not train:
-        return lambda *inputs: [run(*inputs)]
-    parameters = list(model.parameters())
-    weights: list[torch.Tensor] = []
-
-    def step(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        for parameter in parameters:
-            parameter.grad = None
-        output = run(*inputs)
-        if not weights:  # fixed and random, since the plain sum of a normalised output has no gradient
-            generator = torch.Generator().manual_seed(0)
-            weights.append(torch.randn(output.shape, generator=generator).to(output))
-        output.backward(weights[0])
-        return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-    return step
-
-
 def contenders(
     model: torch.nn.Module, inputs: Inputs, config: Config, export: Path
 ) -> Iterator[tuple[str, Callable[[], Step], Any]]:
     """Yield each contender's name, what builds it, and its devabs function if it is one, in the order to build."""
-    has_graphs, train, options = inputs[0].is_cuda, config.train, {"max_autotune": True} if config.autotune else {}
+    has_graphs, options = inputs[0].is_cuda, {"max_autotune": True} if config.autotune else {}
 
     def stock(**more: bool) -> Step:
-        return as_step(torch.compile(model, options={**options, **more}), model, train)
+        return torch.compile(model, options={**options, **more})
 
     def ours(name: str, **more: Any) -> tuple[str, Callable[[], Step], Any]:
         fast = devabs.compile(model, device=config.device, options=options, **more)
-        return name, lambda: as_step(fast, model, train), fast
+        return name, lambda: fast, fast
 
-    yield EAGER, lambda: as_step(model, model, train), None
+    yield EAGER, lambda: model, None
     yield COMPILE, stock, None
     if has_graphs:
         yield REDUCE_OVERHEAD, lambda: stock(**{"triton.cudagraphs": True}), None
@@ -76,8 +56,8 @@ def contenders(
     if config.export:
         devabs.export(model, inputs, export, device=config.device, options=options)
         loaded = devabs.load(export, config.device)
-        yield LOADED, lambda: as_step(loaded, model, train), loaded
-        yield AOT_INDUCTOR, lambda: as_step(_aot_inductor(model, inputs, options, export), model, train), None
+        yield LOADED, lambda: loaded, loaded
+        yield AOT_INDUCTOR, lambda: _aot_inductor(model, inputs, options, export), None
     if config.levers:
         yield ours("no speculation", speculate=False)
         yield ours("no own kernels", own_kernels=False)
@@ -89,10 +69,9 @@ def contenders(
             plugin = devabs.register(wrapper, wraps=config.device.type)
             yield ours(name)  # it is warmed and captured before the next is asked for
             devabs.unregister(plugin)
-    # Last, because building reduce-overhead frees the workspaces of earlier hand-made graphs. Not in training, where
-    # the others have tied the parameters' gradients to the default stream, which cannot be captured.
-    if has_graphs and not train:
-        yield BY_HAND, lambda: _by_hand(stock(), inputs), None
+    # Last, because building reduce-overhead frees the workspaces of earlier hand-made graphs.
+    if has_graphs:
+        yield BY_HAND, lambda: by_hand(stock(), inputs), None
 
 
 class _NoProgrammaticLaunch:
@@ -122,7 +101,7 @@ def _aot_inductor(model: torch.nn.Module, inputs: Inputs, options: dict[str, boo
     return torch._inductor.aoti_load_package(path)
 
 
-def _by_hand(step: Step, inputs: Inputs) -> Step:
+def by_hand(step: Step, inputs: Inputs) -> Step:
     """Inductor's kernels in a one-stream graph, with inputs copied in, no guards and no copy of the outputs."""
     static, graph, stream = [x.clone() for x in inputs], torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -131,7 +110,7 @@ def _by_hand(step: Step, inputs: Inputs) -> Step:
     with torch.cuda.graph(graph, stream=stream):
         outputs = step(*static)
 
-    def replay(*given: torch.Tensor) -> list[torch.Tensor]:
+    def replay(*given: torch.Tensor, held: Step = step) -> Any:
         for buffer, x in zip(static, given):
             buffer.copy_(x)
         graph.replay()

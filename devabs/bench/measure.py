@@ -31,7 +31,7 @@ print(time.perf_counter() - start)
 """
 
 
-def _flat(tensors: list[torch.Tensor]) -> torch.Tensor:
+def _flat(tensors: Any) -> torch.Tensor:
     return torch.cat([tensor.detach().flatten().float() for tensor in tree_leaves(tensors) if torch.is_tensor(tensor)])
 
 
@@ -43,15 +43,14 @@ class Measurement:
         self._model, self._inputs = workloads.build(name, config.device.torch_device, config.dtype, config.batch)
         self._steps: dict[str, Step] = {}
         self._compiled: dict[str, Any] = {}
-        self.result: dict[str, Any] = {"workload": name, "contenders": {}}
+        self.result: dict[str, Any] = {"workload": name, "unseen": name in workloads.UNSEEN, "contenders": {}}
 
     def prepare(self, report: Callable[[str], None]) -> None:
         config, on_gpu = self._config, self._inputs[0].is_cuda
-        torch.set_grad_enabled(config.train)
+        torch.set_grad_enabled(False)
         weights = settled_memory() if on_gpu else 0
         for name, build, compiled in contenders(self._model, self._inputs, config, self._export):
             report(f"compiling: {name}")
-            self._model.zero_grad()
             before, start = settled_memory() if on_gpu else 0, time.perf_counter()
             self._steps[name] = step = build()
             for _ in range(WARM_CALLS):

@@ -19,11 +19,12 @@ import devabs
 from devabs.bench.contenders import Config
 from devabs.bench.measure import Measurement
 from devabs.bench.serving import Serving
+from devabs.bench.training import Training
 
 
 def _worker(name: str, config: Config, scratch: Path, pipe: multiprocessing.connection.Connection) -> None:
     try:
-        measurement = (Serving if config.serve else Measurement)(name, config, scratch)
+        measurement = (Serving if config.serve else Training if config.train else Measurement)(name, config, scratch)
         measurement.prepare(lambda stage: pipe.send(("stage", stage)))
         shutdown_compile_workers()
         pipe.send(("ready", None))

@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.table import Table
 
 from devabs.bench.contenders import BY_HAND, COMPILE, DEVABS, EAGER, NO_REPLAY, ONE_STREAM, REDUCE_OVERHEAD
-from devabs.bench.workloads import UNSEEN
 
 _ORDER = (EAGER, COMPILE, REDUCE_OVERHEAD, BY_HAND, NO_REPLAY, ONE_STREAM, DEVABS)
 
@@ -24,7 +23,7 @@ def measured(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 def speedups(result: dict[str, Any], figure: str = "median_us", unseen: bool = False) -> dict[str, float]:
     """The geometric mean of devabs's speed-up over each other contender, on the unseen workloads or on the rest."""
-    rows = [workload["contenders"] for workload in measured(result) if (workload["workload"] in UNSEEN) == unseen]
+    rows = [workload["contenders"] for workload in measured(result) if workload["unseen"] == unseen]
     others = [name for name in _names(rows[0]) if name != DEVABS] if rows else []
     return {n: statistics.geometric_mean(row[n][figure] / row[DEVABS][figure] for row in rows) for n in others}
 
@@ -32,14 +31,13 @@ def speedups(result: dict[str, Any], figure: str = "median_us", unseen: bool = F
 def problems(result: dict[str, Any]) -> list[str]:
     found = [f"{w['workload']} failed: {w['failed']}" for w in result["workloads"] if "failed" in w]
     for workload in measured(result):
-        name, identical = workload["workload"], workload["identical"]
+        name, identical = workload["workload"], workload.get("identical")
         found += [
             f"{name}: {contender} disagrees with eager (error {figures['error']:.2f} of a stale output's)"
             for contender, figures in workload["contenders"].items()
             if not figures["correct"]
         ]
-        # A backward adds gradients with atomics, in no fixed order.
-        if identical["different"] and not result["train"]:
+        if identical and identical["different"]:
             found.append(f"{name}: {identical['different']} of {identical['calls']} calls differ from streams=1")
         if (loaded := workload.get("identical_loaded")) and loaded["different"]:
             found.append(f"{name}: {loaded['different']} of {loaded['calls']} calls differ from the loaded export's")
@@ -66,7 +64,7 @@ def show(result: dict[str, Any]) -> None:
         table("Seconds for the first calls (later columns reuse earlier kernels)", lambda c: f"{c['compile_s']:.1f}")
         if rows[0]["contenders"][DEVABS]["peak_reserved_mib"] is not None:
             table("Peak reserved MiB, weights included", lambda c: f"{c['peak_reserved_mib']:.0f}")
-        table("Distance from eager, where a stale output scores 1", lambda c: f"{c['error']:.3f}")
+        table("Distance from eager, where a stale output scores 1", _error)
     for row in rows:
         if path := row.get("critical_path_us"):
             plan = f"{row['launches']} launches on {row['streams']} streams"
@@ -89,11 +87,15 @@ def show(result: dict[str, Any]) -> None:
             console.print(f"{workload['workload']} skipped: {workload['skipped']}")
     for note in dict.fromkeys(note for workload in rows for note in workload["contenders"][DEVABS]["fallbacks"]):
         console.print(f"fallback to {note}")
-    if rows:
+    if rows and not result["train"]:
         different, calls = (sum(w["identical"][key] for w in rows) for key in ("different", "calls"))
         console.print(f"{calls - different} of {calls} calls gave the bits of streams=1")
     for problem in problems(result):
         console.print(f"ERROR {problem}")
+
+
+def _error(figures: dict[str, Any]) -> str:
+    return "random" if figures["error"] is None else f"{figures['error']:.3f}"
 
 
 def _time(figures: dict[str, Any]) -> str:

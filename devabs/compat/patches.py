@@ -85,6 +85,11 @@ PATCHES = {
         "self fn_name",
         "A frame calls our entry, which loads the weights natively.",
     ),
+    "check_results": Patch(
+        "torch._dynamo.output_graph:OutputGraph._validate_outputs_safe_for_autograd_nodes",
+        "self rv tx",
+        "A step that returns its loss as it is stays one graph.",
+    ),
     "graphargs": Patch(
         "torch._dynamo.output_graph:OutputGraph.graphargs", "self", "That call passes modules, not weights."
     ),
@@ -140,6 +145,12 @@ PATCHES = {
         "torch._functorch.partitioners:choose_saved_values_set",
         "joint_graph node_info",
         "A backward repeats no draw and no Python body.",
+    ),
+    "recompute": Patch(
+        "torch._functorch._activation_checkpointing.remat_using_tags_for_fwd_loss_bwd_graph_pass:"
+        "remat_using_tags_for_fwd_loss_bwd_graph",
+        "gm",
+        "A traced step recomputes its checkpoints, also with dropout in them or with several backwards.",
     ),
     "last_passes": Patch(
         "torch._inductor.compile_fx:post_grad_passes", "gm", "Passes of ours follow all of Inductor's."

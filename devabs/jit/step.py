@@ -9,6 +9,7 @@ from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
+from devabs.frontend.dynamo import spent
 from devabs.frontend.fx import facts
 from devabs.frontend.optim import nodes
 from devabs.frontend.optim.step import Step
@@ -24,7 +25,8 @@ class Steps:
     """Takes the optimizers and schedulers out of a graph's inputs, and adds what the updates need."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
-        self.module = module = _copied(module) if any(map(nodes.is_step, module.graph.nodes)) else module
+        is_changed = any(nodes.is_step(node) or spent.is_spent(node) for node in module.graph.nodes)
+        self.module = module = _copied(module) if is_changed else module
         graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
         steps = list(filter(nodes.is_step, graph.nodes))
         self._steps: list[tuple[int, Step | None]] = []  # where the object is among the inputs. None is a scheduler's.
@@ -44,7 +46,13 @@ class Steps:
             graph.erase_node(node)
             if not subject.users:
                 graph.erase_node(subject)
-        if steps:
+        output: Any = graph.output_node()
+        self._spent = [position for position, node in enumerate(output.args[0]) if spent.is_spent(node)]
+        if is_changed:
+            with graph.inserting_before(output):
+                output.args = (
+                    tuple(graph.call_method("detach", (n,)) if spent.is_spent(n) else n for n in output.args[0]),
+                )
             module.recompile()
 
     def _add_update(self, node: Any, step: Step, examples: list[torch.Tensor]) -> None:
@@ -88,9 +96,13 @@ class Steps:
             results = compiled(*args)
             for position, step in self._steps[max(last, 0) :]:
                 _on_host(given[position], step)
+            if self._spent:
+                results = list(results)
+                for position in self._spent:
+                    results[position] = spent.as_in_eager(results[position])
             return results
 
-        return run if self._steps else compiled
+        return run if self._steps or self._spent else compiled
 
 
 def _copied(module: GraphModule) -> GraphModule:

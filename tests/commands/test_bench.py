@@ -27,6 +27,15 @@ def test_requests_of_varying_sizes_are_checked_timed_and_saved(tmp_path):
     assert ours["error"] < 0.01 and ours["replays"] == ours["calls"] - 1 and ours["new"]["p99_us"] > 0
 
 
+@pytest.mark.sim
+@pytest.mark.long
+def test_whole_steps_are_checked_timed_and_saved(tmp_path):
+    done = command("bench", "--train", "policy", "--device", "sim", "--rounds", "2", "--json", tmp_path / "r")
+    assert done.returncode == 0 and "devabs over devabs on the model" in done.stdout, done.stdout
+    ours = json.loads((tmp_path / "r").read_text())["workloads"][0]["contenders"]["devabs"]
+    assert ours["error"] < 0.01 and ours["captures"] == 1 and ours["right_guesses"] > 16
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

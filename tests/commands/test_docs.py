@@ -41,3 +41,12 @@ def test_the_hook_reference_is_current():
 def test_the_demo():
     done = command("demo", "--device", "sim")
     assert done.returncode == 0 and "4 of them replayed" in done.stdout and "on 3 streams" in done.stdout, done.stdout
+
+
+@pytest.mark.long("cpu")
+@pytest.mark.long("sim")
+def test_the_digits_example_learns(devabs_device):
+    pytest.importorskip("sklearn")
+    output = subprocess.check_output([sys.executable, ROOT / "examples/digits.py", devabs_device], text=True)
+    assert float(re.findall(r"accuracy (\S+)", output)[-1]) > 0.97, output
+    assert "graphs=2" in output and (devabs_device.type == "cpu" or "replays=274" in output), output

@@ -27,7 +27,7 @@ def run(machine, count, number, steps):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    History.replays = 0
+    History.replays = History.guessed_steps = 0
     with torch._dynamo.config.patch(recompile_limit=1000, accumulated_recompile_limit=1000):
         run_state_machine_as_test(seed(number)(type("Seeded", (machine,), {})), settings=chosen)
 
@@ -36,7 +36,7 @@ def run(machine, count, number, steps):
 @pytest.mark.parametrize("first", range(0, COUNT, BATCH))
 def test_a_compiled_model_follows_its_twin(first, devabs_device):
     run(History, min(BATCH, COUNT - first), FIRST_SEED + first, steps=40 if COUNT >= BATCH else 20)
-    assert History.replays
+    assert History.replays and (History.guessed_steps or COUNT < BATCH)
 
 
 @pytest.mark.long

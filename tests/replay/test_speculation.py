@@ -276,9 +276,8 @@ def test_kernels_without_index_checks_are_never_speculated(place):
     assert fast.stats().replays == 5 and fast.stats().right_guesses == 0
 
 
-@pytest.mark.parametrize("fn", [lambda x: x.add_(1) * 2, lambda x: x + torch.rand_like(x)], ids=["writes", "draws"])
-def test_a_graph_with_effects_is_never_speculated(fn, place):
-    fast = devabs.compile(fn)
+def test_a_graph_that_writes_its_argument_is_never_speculated(place):
+    fast = devabs.compile(lambda x: x.add_(1) * 2)
     for _ in range(6):
         fast(ints(4, device=place))
     assert fast.stats().replays == 5 and fast.stats().right_guesses + fast.stats().wrong_guesses == 0

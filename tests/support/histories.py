@@ -72,9 +72,21 @@ HOOKS = {
 often = functools.partial(st.integers, 1)
 
 
+def take_a_step(model, optimizer, *arguments):
+    optimizer.zero_grad()
+    (loss := model(*arguments)[0].square().mean()).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    return loss.detach()
+
+
+def state_of(optimizer):
+    return [optimizer.state.get(weight, {}).get("momentum_buffer") for weight in optimizer.param_groups[0]["params"]]
+
+
 class History(RuleBasedStateMachine):
     models = (Scores, Mixed)
-    replays = 0
+    replays = guessed_steps = 0
 
     def __init__(self):
         super().__init__()
@@ -95,9 +107,12 @@ class History(RuleBasedStateMachine):
         torch.manual_seed(seed)
         self.ours = data.draw(st.sampled_from(self.models))().to(self.place)
         self.twin, self.fast = copy.deepcopy(self.ours), devabs.compile(self.ours)
+        self.fast_step, self.trained = devabs.compile(take_a_step), None
+        self.renew_the_optimizer(reloads=False)
 
     def teardown(self):
         if self.fast is not None:
+            History.guessed_steps += self.fast_step.stats().right_guesses
             History.replays += self.fast.stats().replays
             self.fast.release()
 
@@ -136,6 +151,30 @@ class History(RuleBasedStateMachine):
     def train(self, steps, forwards):
         for _ in range(steps):
             self.backward_of([self.both() for _ in range(forwards)])
+
+    @rule(steps=often(5), rate=st.sampled_from([0.01, 0.003]), in_eager=st.sampled_from([False, False, True]))
+    def take_whole_steps(self, steps, rate, in_eager):
+        """An optimizer keeps the weights that it was given, whatever has happened to the model since."""
+        self.pending.clear()
+        for _ in range(steps):
+            arguments, losses = self.arguments(), []
+            for step, model, optimizer in zip(
+                (take_a_step if in_eager else self.fast_step, take_a_step), *self.trained
+            ):
+                optimizer.param_groups[0]["lr"] = rate
+                with FLAGS[self.flags]():
+                    losses.append([step(model, optimizer, *arguments)])
+            gradients = [[weight.grad for weight in model.parameters()] for model in (self.ours, self.twin)]
+            self.agree(*losses), self.agree(*gradients), self.agree(*map(state_of, self.trained[1]))
+            self.agree(self.ours.parameters(), self.twin.parameters())
+            self.kept = [*self.kept[-5:], losses]
+
+    @rule(reloads=st.booleans())
+    def renew_the_optimizer(self, reloads):
+        models, old = (self.ours, self.twin), self.trained and self.trained[1]
+        self.trained = models, [torch.optim.SGD(model.parameters(), 0.01, momentum=0.9) for model in models]
+        for optimizer, source in zip(self.trained[1], reversed(old) if reloads else ()):
+            optimizer.load_state_dict(copy.deepcopy(source.state_dict()))
 
     @rule()
     def forward(self):
@@ -180,6 +219,7 @@ class History(RuleBasedStateMachine):
         self.pending.clear()
         self.dtype = torch.float64 if self.dtype == torch.float32 else torch.float32
         self.ours.to(self.dtype), self.twin.to(self.dtype)
+        self.renew_the_optimizer(reloads=True)
 
     @rule(change=st.sampled_from(["training", "autocast", "gain"]))
     def change_mode(self, change):
@@ -228,7 +268,7 @@ class History(RuleBasedStateMachine):
             self.teardown()
             self.fast = devabs.compile(self.ours)
         else:
-            operator.methodcaller(action)(self.fast)
+            operator.methodcaller(action)(self.fast), operator.methodcaller(action)(self.fast_step)
 
     @precondition(lambda self: self.loaded is None and not self.pending)
     @rule()

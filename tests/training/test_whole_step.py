@@ -258,6 +258,39 @@ def test_other_ways_to_write_a_step(step, place):
     agree(ours, twin, 1e-6)
 
 
+def reading_the_loss(self, x, y):
+    self.optimizer.zero_grad()
+    (loss := F.mse_loss(out := self.model(x), y)).backward()
+    self.optimizer.step()
+    return loss.item(), loss / 2, out
+
+
+def test_results_that_are_not_detached_are_as_in_eager(devabs_device, place):
+    ours, twin, fast = pair(place, OPTIMIZERS["SGD"], step=reading_the_loss)
+    train(fast, twin, reading_the_loss, 4)
+    agree(ours, twin)
+    assert "backward" not in str(fast.stats().fallbacks)
+    for result in (*fast(*twin.batch())[1:], *reading_the_loss(twin, *twin.batch())[1:]):
+        assert result.requires_grad and not result.is_leaf
+        with pytest.raises(RuntimeError, match="a second time"):
+            result.sum().backward()
+
+
+@pytest.mark.long("sim")
+def test_a_result_with_a_graph_of_its_own_keeps_it(place):
+    def step(self, x, y):
+        self.optimizer.zero_grad()
+        (loss := F.mse_loss(self.model(x), y)).backward()
+        return loss * self.model.unused
+
+    ours, twin, fast = pair(place, OPTIMIZERS["SGD"], step=step)
+    batch = twin.batch()
+    found = (
+        torch.autograd.grad(y.sum(), t.model.unused) for y, t in [(fast(*batch), ours), (step(twin, *batch), twin)]
+    )
+    torch.testing.assert_close(*found)
+
+
 def test_two_optimizers_that_take_turns(devabs_device, place):
     def build():
         torch.manual_seed(0)

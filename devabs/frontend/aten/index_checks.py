@@ -72,9 +72,9 @@ def defer_checks(graph: Graph, writes: Container[Any] = ()) -> None:
                 shape = str(index.meta["val"].shape)
                 faults[shape] = _either(graph, [below, above, *filter(None, [faults.get(shape)])])
             clamped = [span and _clamped(graph, *span) for span in ranges]
-            from_data.add(_unchecked(graph, node, clamped))
+            from_data.add(last := _unchecked(graph, node, clamped))
     if faults:
-        with graph.inserting_before(graph.output_node()):
+        with graph.inserting_before(last.next if writes else graph.output_node()):
             failed = _either(graph, [add_call(graph, aten.any.default, fault) for fault in faults.values()])
             add_call(graph, torch.ops.devabs.check_indices.default, add_call(graph, aten.logical_not.default, failed))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._functorch import partitioners
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from devabs.compat import patches
 from devabs.frontend.fx import facts
@@ -20,8 +20,44 @@ _is_on = ContextVar("devabs_saving_draws", default=False)
 
 
 def saving_draws() -> contextlib.AbstractContextManager[None]:
-    patches.install(save_draws=_choose_saved_values)
+    patches.install(save_draws=_choose_saved_values, recompute=_recompute_checkpoints)
     return patches.holding(_is_on, True)
+
+
+def _recompute_checkpoints(original: Any, module: GraphModule) -> GraphModule:
+    """For a graph that holds a forward and its backward. What is drawn is kept."""
+    if not _is_on.get() or not any(map(facts.is_backward, module.graph.nodes)):
+        return original(module)
+    if not partitioners.has_recomputable_ops(module):
+        return module
+    graph, again = partitioners.cleanup_recompute_tags(module, is_default_partition=True).graph, dict[Node, Node]()
+    place = {node: number for number, node in enumerate(graph.nodes)}
+
+    def is_dropped(node: Node) -> bool:
+        source = node.all_input_nodes[0] if node.target is operator.getitem else node
+        is_drawn = torch.Tag.nondeterministic_seeded in getattr(source.target, "tags", ())
+        return (
+            node.op == "call_function"
+            and partitioners.must_recompute(node)
+            and not (is_drawn or facts.is_backward(node))
+        )
+
+    for user in list(filter(facts.is_backward, graph.nodes)):
+        needed, pending = set[Node](), user.all_input_nodes
+        while pending:
+            if (node := pending.pop()) not in again and node not in needed and is_dropped(node):
+                needed.add(node)
+                pending += node.all_input_nodes
+        with graph.inserting_before(user):
+            for node in sorted(needed, key=place.__getitem__):
+                again[node] = graph.node_copy(node, lambda source: again.get(source, source))
+        for node in filter(again.__contains__, user.all_input_nodes):
+            user.replace_input_with(node, again[node])
+    for node in sorted(again, key=place.__getitem__, reverse=True):
+        if not node.users:
+            graph.erase_node(node)
+    module.recompile()
+    return module
 
 
 def _choose_saved_values(original: Any, graph: torch.fx.Graph, node_info: Any, *args: Any, **kwargs: Any) -> list[Node]:

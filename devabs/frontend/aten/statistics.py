@@ -54,6 +54,8 @@ def store_statistics_last(graph: Graph) -> None:
 def _counts(store: Node) -> bool:
     """Whether it adds 1 to an input, for nothing else to read. One kernel can do all of those."""
     target, source = store.all_input_nodes
+    if target.meta["val"].is_cpu:  # where Inductor would put that kernel and the forward's first in one function
+        return False
     return (
         source.target is aten.add.Tensor and source.args == (target, 1) and not source.kwargs and len(source.users) == 1
     )

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils.hooks import RemovableHandle
 
 from devabs.frontend.dynamo.training import check_place, refuse
+from devabs.frontend.fx import facts
 from devabs.frontend.guards.conditions import guard
 
 _CALL = "backward()"
@@ -47,7 +48,10 @@ def trace(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], as_torch_does
         condition = f"___devabs_unhooked.still({names[0]}) or ___devabs_unhooked.check({', '.join(names)})"
         guard(condition, ___devabs_unhooked=_Unhooked())
     with config.patch(trace_autograd_ops=True):
-        return as_torch_does()
+        result = as_torch_does()
+    for node in tx.output.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        facts.mark_backward(node)
+    return result
 
 
 def _has_sparse_gradient(node: torch.fx.Node) -> bool:

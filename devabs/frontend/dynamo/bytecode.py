@@ -11,7 +11,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 
 from devabs.compat import patches
-from devabs.frontend.dynamo import backward, traced_api, training, weights
+from devabs.frontend.dynamo import backward, spent, traced_api, training, weights
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant
 from devabs.frontend.fx import facts, positions
 from devabs.frontend.guards import hooks, state_guards
@@ -188,5 +188,6 @@ def install(entry: Callable[..., Any]) -> None:
         jump_on_truth=_jump_on_truth,
         run_node=_run_node,
         call_graph=functools.partial(_call_graph, entry),
+        check_results=spent.check_results,
         graphargs=_graphargs,
     )

@@ -17,6 +17,7 @@ from devabs.ir.region import Region
 from devabs.ir.trace import Access
 from devabs.runtime.declarations import declaration_of, why_not_captured
 
+_BACKWARD = "devabs_backward"
 WRITTEN, RESHAPED = "devabs_written", "devabs_reshaped"
 
 # These touch elements that their data chooses, so nothing is provable about where.
@@ -80,6 +81,15 @@ def _layout(tensor: torch.Tensor) -> object:
 
 def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def mark_backward(node: Node) -> None:
+    """Tracing hands this on to each operator that the node becomes."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), _BACKWARD: True}
+
+
+def is_backward(node: Node) -> bool:
+    return _BACKWARD in node.meta.get("custom", ()) or bool(node.meta.get("autograd_backward"))
 
 
 def is_inside_transform(node: Node) -> bool:

@@ -137,6 +137,7 @@ def compile_graph(
     chosen |= passes.settings(options, defer_checks and not written and index_checks.has_integers(module), is_step)
     if is_step:  # or each weight's gradient would wait, with its activations, until the update needs it
         chosen.setdefault("reorder_for_locality", False)
+        chosen.setdefault("reorder_for_peak_memory", False)
     if _has_varying_convolutions(module):
         chosen.setdefault("force_layout_optimization", True)
     with config.patch(chosen):

@@ -42,6 +42,37 @@ def each_replay_runs_the_work(p: Probe) -> None:
         expect(total.item() == want, f"replay {count} was stale, early or repeated: {total.item()}, not {want}")
 
 
+@rule("capture_draws replay_ahead", needs="draws capture")
+def replays_draw_what_the_work_would(p: Probe) -> None:
+    """A capture moves no generator. A replay does, and one that is ahead only once its draws are taken."""
+    out, stream, pool = torch.zeros(64, device=p.place()), p.stream(), p.ops.new_pool(0)
+
+    def after(run: Callable[[], Any]) -> tuple[Any, list[float]]:
+        with p.on(stream):
+            result = run()
+        p.finish(stream)
+        return result, out.tolist()
+
+    def draw() -> list[float]:
+        return after(lambda: p.queue(stream, out.uniform_))[1]
+
+    p.ops.synchronize_device(0)
+    torch.manual_seed(1)
+    want, side = [draw() for _ in range(4)], p.ops.side_stream(0)
+    torch.manual_seed(1)
+    try:
+        graph = p.ops.capture_draws(lambda: p.queue(side, out.uniform_), [side], 0, pool)
+    except NotImplementedError as refusal:
+        expect(draw() == want[0], f"it moved the generator, and then refused: {refusal}")
+        return
+    expect(after(lambda: p.ops.replay(graph, stream))[1] == want[0], "a replay drew other numbers than the work")
+    take, found = after(lambda: p.ops.replay_ahead(graph, stream))
+    expect(found == want[1] == draw(), "a replay ahead drew other numbers, or moved the generator")
+    expect(not take(), "draws were taken though the generator had moved")
+    take, found = after(lambda: p.ops.replay_ahead(graph, stream))
+    expect(take() and [found, draw()] == want[2:], "taking the draws did not move the generator past them")
+
+
 @rule("bind_replay", needs="bound_replay capture")
 def a_bound_replay_copies_and_then_runs(p: Probe) -> None:
     """Each run reads all bytes at its own addresses, aligned or not, in stream order. A plain replay copies nothing."""

@@ -1,0 +1,103 @@
+"""Times whole training steps: a forward under autocast, a backward, clipping and fused AdamW."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import devabs
+from devabs.bench import trainees, workloads
+from devabs.bench.contenders import BY_HAND, COMPILE, DEVABS, EAGER, REDUCE_OVERHEAD, Config, by_hand
+from devabs.bench.measure import ERROR_LIMIT, WARM_CALLS, Measurement, settled_memory
+
+WHOLE_STEP, ON_THE_MODEL = "reduce-overhead on the step", "devabs on the model"
+
+
+class Training(Measurement):
+    """Each contender trains a copy of the model, whose weights are float32."""
+
+    def __init__(self, name: str, config: Config, scratch: Path) -> None:
+        self._config, self._steps, self._compiled = config, {}, {}
+        self._model, self._inputs = trainees.build(name, config.device.torch_device, config.batch)
+        self._models: dict[str, nn.Module] = {}
+        self.result = {"workload": name, "unseen": name in trainees.UNSEEN, "contenders": {}}
+
+    def _step(self, run: Any, **options: Any) -> Any:
+        optimizer = torch.optim.AdamW(run.parameters(), 1e-4, fused=True, **options)
+        kind, dtype = self._inputs[0].device.type, self._config.dtype
+
+        def step(*inputs: torch.Tensor) -> torch.Tensor:
+            optimizer.zero_grad()
+            with torch.autocast(kind, dtype, dtype != torch.float32):
+                loss = (run(*inputs).float() - 1).square().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(run.parameters(), 1.0)
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    def _contenders(self) -> Iterator[tuple[str, Callable[[nn.Module], Any]]]:
+        options: dict[str, Any] = {"max_autotune": True} if self._config.autotune else {}
+        graphed = {**options, "triton.cudagraphs": True}
+
+        def ours(name: str, subject: Any) -> Any:
+            self._compiled[name] = devabs.compile(subject, device=self._config.device, options=options)
+            return self._compiled[name]
+
+        def whole(model: nn.Module) -> Any:
+            step = torch.compile(self._step(model), options=graphed)
+            return lambda *inputs: (torch.compiler.cudagraph_mark_step_begin(), step(*inputs))[1]
+
+        def captured(model: nn.Module) -> Any:
+            return by_hand(self._step(torch.compile(model, options=options), capturable=True), self._inputs)
+
+        yield EAGER, self._step
+        yield DEVABS, lambda model: ours(DEVABS, self._step(model))
+        yield ON_THE_MODEL, lambda model: self._step(ours(ON_THE_MODEL, model))
+        if not self._inputs[0].is_cuda:
+            yield COMPILE, lambda model: self._step(torch.compile(model, options=options))
+            return
+        yield REDUCE_OVERHEAD, lambda model: self._step(torch.compile(model, options=graphed))
+        yield WHOLE_STEP, whole
+        yield BY_HAND, captured  # last, because building reduce-overhead frees the workspaces of earlier such graphs
+
+    def prepare(self, report: Callable[[str], None]) -> None:
+        place, on_gpu = self._inputs[0].device, self._inputs[0].is_cuda
+        for name, build in self._contenders():
+            report(f"compiling: {name}")
+            before, start = settled_memory() if on_gpu else 0, time.perf_counter()
+            self._models[name] = model = copy.deepcopy(self._model).to(place)
+            self._steps[name] = step = build(model)
+            for _ in range(WARM_CALLS + 1):
+                step(*workloads.fresh(self._inputs))
+            devabs.synchronize(self._config.device)
+            self.result["contenders"][name] = {
+                "compile_s": time.perf_counter() - start,
+                "peak_reserved_mib": (torch.cuda.max_memory_reserved() - before) / 2**20 if on_gpu else None,
+            }
+        report("checking")
+        self._check_against_eager()
+
+    def _gradients(self, name: str, inputs: workloads.Inputs) -> torch.Tensor:
+        """Of one step from the first weights."""
+        model = self._models[name]
+        model.load_state_dict(self._model.state_dict())
+        self._steps[name](*inputs)
+        return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
+
+    def _check_against_eager(self) -> None:
+        """A compiled dropout draws other masks than eager's, so a model that has any gets no verdict."""
+        other, inputs = (workloads.fresh(self._inputs) for _ in range(2))
+        stale, again, want = (self._gradients(EAGER, each) for each in (other, inputs, inputs))
+        typical = (want - stale).norm()
+        is_repeatable = (want - again).norm() < typical * ERROR_LIMIT / 5
+        for name, figures in self.result["contenders"].items():
+            error = ((self._gradients(name, inputs) - want).norm() / typical).item()
+            figures.update(
+                error=error if is_repeatable else None, correct=bool(error < ERROR_LIMIT or not is_repeatable)
+            )
