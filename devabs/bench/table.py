@@ -13,7 +13,8 @@ from devabs.bench.contenders import BY_HAND, COMPILE, DEVABS, EAGER, NO_REPLAY, 
 _ORDER = (EAGER, COMPILE, REDUCE_OVERHEAD, BY_HAND, NO_REPLAY, ONE_STREAM, DEVABS)
 
 
-def _names(contenders: dict[str, Any]) -> list[str]:
+def _names(rows: list[dict[str, Any]]) -> list[str]:
+    contenders = dict.fromkeys(name for row in rows for name in row)
     return [name for name in _ORDER if name in contenders] + [name for name in contenders if name not in _ORDER]
 
 
@@ -24,8 +25,8 @@ def measured(result: dict[str, Any]) -> list[dict[str, Any]]:
 def speedups(result: dict[str, Any], figure: str = "median_us", unseen: bool = False) -> dict[str, float]:
     """The geometric mean of devabs's speed-up over each other contender, on the unseen workloads or on the rest."""
     rows = [workload["contenders"] for workload in measured(result) if workload["unseen"] == unseen]
-    others = [name for name in _names(rows[0]) if name != DEVABS] if rows else []
-    return {n: statistics.geometric_mean(row[n][figure] / row[DEVABS][figure] for row in rows) for n in others}
+    ratios = {name: [row[name][figure] / row[DEVABS][figure] for row in rows if name in row] for name in _names(rows)}
+    return {name: statistics.geometric_mean(each) for name, each in ratios.items() if name != DEVABS}
 
 
 def problems(result: dict[str, Any]) -> list[str]:
@@ -47,14 +48,15 @@ def problems(result: dict[str, Any]) -> list[str]:
 def show(result: dict[str, Any]) -> None:
     console = Console(width=200, markup=False, highlight=False)
     rows = measured(result)
-    names = _names(rows[0]["contenders"]) if rows else []
+    names = _names([workload["contenders"] for workload in rows])
 
     def table(title: str, cell: Callable[[dict[str, Any]], str]) -> None:
         grid = Table("workload", *names, title=title, title_justify="left", box=box.SIMPLE)
         for column in grid.columns[1:]:
             column.justify = "right"
         for workload in rows:
-            grid.add_row(workload["workload"], *(cell(workload["contenders"][name]) for name in names))
+            found = workload["contenders"]
+            grid.add_row(workload["workload"], *(cell(found[name]) if name in found else "" for name in names))
         console.print(grid)
 
     console.print(f"{result['hardware']}, torch {result['torch']}, {result['dtype']}, {result['rounds']} rounds")
@@ -83,6 +85,8 @@ def show(result: dict[str, Any]) -> None:
                 f"{cold[name]:.2f}x on the first call of a turn, {streamed[name]:.2f}x back to back"
             )
     for workload in result["workloads"]:
+        for name, reason in workload.get("left_out", {}).items():
+            console.print(f"{workload['workload']}: {name} is left out, because it raised: {reason}")
         if "skipped" in workload:
             console.print(f"{workload['workload']} skipped: {workload['skipped']}")
     for note in dict.fromkeys(note for workload in rows for note in workload["contenders"][DEVABS]["fallbacks"]):

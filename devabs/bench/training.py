@@ -72,9 +72,16 @@ class Training(Measurement):
             report(f"compiling: {name}")
             before, start = settled_memory() if on_gpu else 0, time.perf_counter()
             self._models[name] = model = copy.deepcopy(self._model).to(place)
-            self._steps[name] = step = build(model)
-            for _ in range(WARM_CALLS + 1):
-                step(*workloads.fresh(self._inputs))
+            try:
+                step = build(model)
+                for _ in range(WARM_CALLS + 1):
+                    step(*workloads.fresh(self._inputs))
+            except RuntimeError as error:
+                if name not in (WHOLE_STEP, BY_HAND):  # which not every model allows
+                    raise
+                self.result.setdefault("left_out", {})[name] = str(error).strip().partition("\n")[0]
+                continue
+            self._steps[name] = step
             devabs.synchronize(self._config.device)
             self.result["contenders"][name] = {
                 "compile_s": time.perf_counter() - start,

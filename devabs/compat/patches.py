@@ -146,6 +146,11 @@ PATCHES = {
         "joint_graph node_info",
         "A backward repeats no draw and no Python body.",
     ),
+    "repeats_draws": Patch(
+        "torch._functorch.partitioners:has_recomputable_rng_ops",
+        "fx_g",
+        "Attention without dropout is recomputed with no generator of its own.",
+    ),
     "recompute": Patch(
         "torch._functorch._activation_checkpointing.remat_using_tags_for_fwd_loss_bwd_graph_pass:"
         "remat_using_tags_for_fwd_loss_bwd_graph",

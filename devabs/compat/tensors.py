@@ -10,6 +10,10 @@ from torch._C import _functorch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 ALIGNMENT = 16  # bytes; Triton kernels are specialised on it
+_FUSED = {  # the dtypes that every foreach copy takes
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+}
 _NOTHING = contextlib.nullcontext()
 
 reinterpret: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
@@ -17,9 +21,9 @@ reinterpret: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_
 
 def copier(like: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]:
     """Return a function that copies sources to targets of these dtypes. torch fuses copies of one dtype only."""
-    groups: dict[torch.dtype, list[int]] = {}
+    groups: dict[object, list[int]] = {}
     for position, tensor in enumerate(like):
-        groups.setdefault(tensor.dtype, []).append(position)
+        groups.setdefault(tensor.dtype if tensor.dtype in _FUSED else position, []).append(position)
     alone = [positions[0] for positions in groups.values() if len(positions) == 1]
     together = [operator.itemgetter(*positions) for positions in groups.values() if len(positions) > 1]
 

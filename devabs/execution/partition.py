@@ -116,6 +116,8 @@ class BoundPartition:
 
         if not (alone := held(1)):
             return limit
+        if self.signature.is_backward and alone > _FOR_STREAMS:  # a second stream would hold on to each gradient
+            return 1
         allowed = max(_IN_TRAINING, alone // 10) if self.signature.trains else max(_FOR_STREAMS, alone // 3)
         width, wider = 1, 2
         while width < wider < limit:

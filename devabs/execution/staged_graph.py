@@ -110,6 +110,7 @@ class _Tail(CapturedGraph):
 
     def __init__(self, work: Any, *rest: Any) -> None:
         super().__init__(work, *rest)
+        self._results = []  # or it would hold the first gradients for good
 
     def _relocation(self, args: list[Any]) -> Relocation | None:
         if not (fresh := self._work.fresh):

@@ -390,3 +390,10 @@ def test_a_copy_of_a_compiled_module_has_its_own_weights(fast, model, place):
     want = model(x)
     in_place(model)
     same(warm(other, x)(x), want)
+
+
+@pytest.mark.cuda
+def test_results_of_dtypes_that_no_foreach_copy_takes(place):
+    fast = devabs.compile(lambda x: ((x + 1).view(torch.uint64), (x + 2).view(torch.uint64)))
+    for x in torch.randint(9, (3, 4), device=place):
+        assert [each.view(torch.int64).tolist() for each in fast(x.clone())] == [(x + 1).tolist(), (x + 2).tolist()]

@@ -25,7 +25,15 @@ class Words(nn.Module):
 
 def images():
     pooled = nn.Conv2d(3, 64, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d((3, 2), 2, 1, dilation=(2, 1))
-    return nn.Sequential(*pooled, nn.Conv2d(64, 128, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 4))
+    return nn.Sequential(
+        *pooled,
+        nn.Conv2d(64, 128, 2),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Conv2d(128, 128, 1, 2),
+        nn.Conv2d(128, 128, 3, padding=1),
+        nn.Flatten(),
+        nn.Linear(128, 4),
+    )
 
 
 class Run:

@@ -254,7 +254,7 @@ SPELLINGS = [accumulating, averaging, setting_the_rate, reading_the_rate, readin
 def test_other_ways_to_write_a_step(step, place):
     schedule = functools.partial(optim.lr_scheduler.ExponentialLR, gamma=0.9)
     ours, twin, fast = pair(place, OPTIMIZERS["AdamW"], schedule, step=step)
-    train(fast, twin, step, 5, tolerance=1e-6)
+    train(fast, twin, step, 200 if step in (accumulating, averaging) else 5, tolerance=1e-6)
     agree(ours, twin, 1e-6)
 
 
@@ -316,6 +316,28 @@ def test_two_optimizers_that_take_turns(devabs_device, place):
     is_whole(fast, devabs_device)
 
 
+@pytest.mark.long("sim")
+def test_200_steps_that_accumulate_across_calls_and_keep_an_average(devabs_device, place):
+    def step(self, x, y, updates):
+        (loss := F.mse_loss(checkpoint(self.model.last, x.sin(), use_reentrant=False), y)).backward()
+        if updates:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            with torch.no_grad():
+                torch._foreach_lerp_(list(self.average.parameters()), list(self.model.parameters()), 0.1)
+        return loss.detach()
+
+    ours, twin, fast = pair(place, OPTIMIZERS["AdamW"], step=step)
+    ours.average, twin.average = copy.deepcopy(ours.model), copy.deepcopy(twin.model)
+    for number in range(200):
+        batch = *twin.batch(), number % 3 == 2
+        torch.testing.assert_close(fast(*batch), step(twin, *batch))
+    agree(ours, twin)
+    torch.testing.assert_close(ours.average.state_dict(), twin.average.state_dict())
+    stats = fast.stats()
+    assert stats.graphs == 3 and (devabs_device.type == "cpu" or stats.replays == 197), stats
+
+
 def test_autocast_and_dropout_with_fresh_draws(devabs_device, place):
     def step(self, x, y):
         self.optimizer.zero_grad()
@@ -345,13 +367,16 @@ def test_another_optimizer_and_a_scaler_are_right(place):
 
     def scaled(self, x, y):
         self.optimizer.zero_grad()
-        self.scaler.scale(loss := F.mse_loss(self.model(x), y)).backward()
+        with torch.autocast(place.type, torch.float16):
+            loss = F.mse_loss(self.model(x), y)
+        self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer), self.scaler.update()
         return loss.detach()
 
-    ours, twin, fast = pair(place, OPTIMIZERS["AdamW"], step=scaled, dtype=torch.float32)
-    ours.scaler, twin.scaler = (torch.amp.GradScaler(place.type) for _ in range(2))
-    for factor in (1, torch.inf, 1, 1):
+    ours, twin, fast = pair(place, OPTIMIZERS["SGD with momentum"], step=scaled, dtype=torch.float32)
+    ours.scaler, twin.scaler = (torch.amp.GradScaler(place.type, 256.0, growth_interval=8) for _ in range(2))
+    for factor in [1, torch.inf, *[1] * 8] * 20:
         x, y = twin.batch()
         fast(x, y * factor), scaled(twin, x, y * factor)
-    agree(ours, twin, 1e-4)
+    agree(ours, twin, 2e-2)
+    assert ours.scaler.state_dict() == twin.scaler.state_dict()

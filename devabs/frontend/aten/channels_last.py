@@ -20,9 +20,16 @@ def keep_channels_last(graph: Graph) -> None:
         return
     for node in nodes:
         values = [operand.meta["val"] for operand in node.args[:3]]
-        if all(value.dim() == 4 and has_fixed_sizes(value) for value in values):
+        if all(value.dim() == 4 and has_fixed_sizes(value) for value in values) and all(
+            map(_shows_its_layout, values[:2])
+        ):
             with graph.inserting_before(node):
                 node.args = *(_channels_last(graph, operand) for operand in node.args[:3]), *node.args[3:]
+
+
+def _shows_its_layout(image: torch.Tensor) -> bool:
+    """With one channel or one pixel it does not, and cuDNN's results then have other strides than were traced."""
+    return image.shape[1] > 1 and image.shape[2] * image.shape[3] > 1
 
 
 def _channels_last(graph: Graph, tensor: Node) -> Node:

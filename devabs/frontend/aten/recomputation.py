@@ -10,18 +10,40 @@ from typing import Any
 
 import torch
 from torch._functorch import partitioners
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from devabs.compat import patches
 from devabs.frontend.fx import facts
+from devabs.frontend.reader.operators import behaviour
 from devabs.runtime import declarations
 
 _is_on = ContextVar("devabs_saving_draws", default=False)
 
 
 def saving_draws() -> contextlib.AbstractContextManager[None]:
-    patches.install(save_draws=_choose_saved_values, recompute=_recompute_checkpoints)
+    patches.install(save_draws=_choose_saved_values, repeats_draws=_repeats_draws, recompute=_recompute_checkpoints)
     return patches.holding(_is_on, True)
+
+
+def keep_draws(graph: Graph) -> None:
+    """Also in a checkpoint. torch would repeat them from a generator that it clones once, and that no seed reaches."""
+    for node in filter(_is_drawn, graph.nodes):
+        if partitioners.must_recompute(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _is_drawn(node: Any) -> bool:
+    if node.target is operator.getitem:
+        return _is_drawn(node.args[0])
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_seeded and behaviour(node.target, node.args, node.kwargs, "cpu").random
+
+
+def _repeats_draws(original: Any, module: GraphModule) -> bool:
+    if not _is_on.get():
+        return bool(original(module))
+    return any(partitioners.must_recompute(node) and _is_drawn(node) for node in module.graph.nodes)
 
 
 def _recompute_checkpoints(original: Any, module: GraphModule) -> GraphModule:
@@ -31,16 +53,11 @@ def _recompute_checkpoints(original: Any, module: GraphModule) -> GraphModule:
     if not partitioners.has_recomputable_ops(module):
         return module
     graph, again = partitioners.cleanup_recompute_tags(module, is_default_partition=True).graph, dict[Node, Node]()
+    keep_draws(graph)
     place = {node: number for number, node in enumerate(graph.nodes)}
 
     def is_dropped(node: Node) -> bool:
-        source = node.all_input_nodes[0] if node.target is operator.getitem else node
-        is_drawn = torch.Tag.nondeterministic_seeded in getattr(source.target, "tags", ())
-        return (
-            node.op == "call_function"
-            and partitioners.must_recompute(node)
-            and not (is_drawn or facts.is_backward(node))
-        )
+        return node.op == "call_function" and partitioners.must_recompute(node) and not facts.is_backward(node)
 
     for user in list(filter(facts.is_backward, graph.nodes)):
         needed, pending = set[Node](), user.all_input_nodes
@@ -81,7 +98,7 @@ def _unrepeatable(graph: torch.fx.Graph, node_info: Any, saved: set[Node]) -> li
 def _varies(node: Any) -> bool:
     if node.target is operator.getitem:
         return _varies(node.args[0])
-    # A checkpoint asks for the recomputation, and has the generator's state restored for it.
+    # A checkpoint asks for the recomputation.
     if not isinstance(op := node.target, torch._ops.OpOverload) or partitioners.must_recompute(node):
         return False
     kinds = {tensor.device.type for tensor in facts.tensors_of(node)}
