@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import devabs
 
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     use = bench.add_mutually_exclusive_group()
     use.add_argument("--train", action="store_true", help="time whole training steps, by default on models of its own")
+    use.add_argument("--decode", action="store_true", help="time a decoder's step, on models of its own")
     use.add_argument("--export", action="store_true", help="also time a loaded export, and AOTInductor")
     use.add_argument("--serve", action="store_true", help="time requests whose sizes vary, on models of its own")
     bench.add_argument(
@@ -133,18 +135,21 @@ def _demo(arguments: argparse.Namespace) -> int:
 def _bench(arguments: argparse.Namespace) -> int:
     import torch
 
-    from devabs.bench import contenders, requests, run, serving_table, table, trainees, workloads
+    from devabs.bench import contenders, decoders, requests, run, serving_table, table, trainees, workloads
 
+    seen: dict[str, Any]
+    unseen: dict[str, Any]
     seen, unseen = (requests.SERVICES, requests.UNSEEN) if arguments.serve else (workloads.WORKLOADS, workloads.UNSEEN)
     seen, unseen = (trainees.TRAINEES, trainees.UNSEEN) if arguments.train else (seen, unseen)
+    seen, unseen = (decoders.DECODERS, decoders.UNSEEN) if arguments.decode else (seen, unseen)
     names = list(dict.fromkeys([*(arguments.workloads or seen), *(unseen if arguments.unseen else ())]))
     if arguments.serve and (arguments.levers or arguments.max_autotune or arguments.batch > 1):
         raise devabs.UsageError("--serve takes none of --levers, --max-autotune and --batch. Leave them out.")
-    if arguments.train and arguments.levers:
-        raise devabs.UsageError("--train does not take --levers. Leave it out.")
+    if (arguments.train or arguments.decode) and arguments.levers:
+        raise devabs.UsageError("Neither --train nor --decode takes --levers. Leave it out.")
     for name in (name for name in names if name not in seen | unseen):
-        if arguments.serve:
-            raise devabs.UsageError(f"--serve has no workload {name!r}. Choose from {', '.join(seen | unseen)}.")
+        if flag := "--serve" * arguments.serve + "--decode" * arguments.decode:
+            raise devabs.UsageError(f"{flag} has no workload {name!r}. Choose from {', '.join(seen | unseen)}.")
         workloads.check(name)
     if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
         raise devabs.UsageError(f"Cannot write {arguments.json}. Give --json a file in a folder that exists.")
@@ -162,6 +167,7 @@ def _bench(arguments: argparse.Namespace) -> int:
         levers=arguments.levers,
         export=arguments.export,
         serve=arguments.serve,
+        decode=arguments.decode,
     )
     result = run.run(names, config, arguments.jobs or max(1, (os.cpu_count() or 2) // 2))
     shown = serving_table if arguments.serve else table

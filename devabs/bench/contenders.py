@@ -31,6 +31,7 @@ class Config:
     levers: bool
     export: bool = False
     serve: bool = False
+    decode: bool = False
 
 
 def contenders(
@@ -107,6 +108,7 @@ def by_hand(step: Step, inputs: Inputs) -> Step:
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step(*static)
+    torch._C._cuda_clearCublasWorkspaces()  # so that its own land in its pool, where reduce-overhead cannot free them
     with torch.cuda.graph(graph, stream=stream):
         outputs = step(*static)
 

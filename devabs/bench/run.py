@@ -17,6 +17,7 @@ from torch._inductor.async_compile import shutdown_compile_workers
 
 import devabs
 from devabs.bench.contenders import Config
+from devabs.bench.decoding import Decoding
 from devabs.bench.measure import Measurement
 from devabs.bench.serving import Serving
 from devabs.bench.training import Training
@@ -24,7 +25,8 @@ from devabs.bench.training import Training
 
 def _worker(name: str, config: Config, scratch: Path, pipe: multiprocessing.connection.Connection) -> None:
     try:
-        measurement = (Serving if config.serve else Training if config.train else Measurement)(name, config, scratch)
+        kind = Serving if config.serve else Training if config.train else Decoding if config.decode else Measurement
+        measurement = kind(name, config, scratch)
         measurement.prepare(lambda stage: pipe.send(("stage", stage)))
         shutdown_compile_workers()
         pipe.send(("ready", None))
@@ -58,6 +60,7 @@ def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
         "dtype": str(config.dtype),
         "train": config.train,
         "serve": config.serve,
+        "decode": config.decode,
         "batch": config.batch,
         "max_autotune": config.autotune,
         "rounds": config.rounds,

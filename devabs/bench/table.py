@@ -71,6 +71,11 @@ def show(result: dict[str, Any]) -> None:
         if path := row.get("critical_path_us"):
             plan = f"{row['launches']} launches on {row['streams']} streams"
             console.print(f"{row['workload']}: {plan}, with a critical path of {path:.0f} µs")
+        if reading := row.get("reading_us"):
+            shares = (f"{name} {reading / each['median_us']:.0%}" for name, each in row["contenders"].items())
+            console.print(
+                f"{row['workload']}: reading its weights takes {reading:.0f} µs. Of that speed: {', '.join(shares)}"
+            )
         if "load_s" in row:
             calls, different = (row["identical_loaded"][key] for key in ("calls", "different"))
             console.print(
@@ -91,7 +96,7 @@ def show(result: dict[str, Any]) -> None:
             console.print(f"{workload['workload']} skipped: {workload['skipped']}")
     for note in dict.fromkeys(note for workload in rows for note in workload["contenders"][DEVABS]["fallbacks"]):
         console.print(f"fallback to {note}")
-    if rows and not result["train"]:
+    if rows and "identical" in rows[0]:
         different, calls = (sum(w["identical"][key] for w in rows) for key in ("different", "calls"))
         console.print(f"{calls - different} of {calls} calls gave the bits of streams=1")
     for problem in problems(result):

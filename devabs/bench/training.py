@@ -49,8 +49,8 @@ class Training(Measurement):
             self._compiled[name] = devabs.compile(subject, device=self._config.device, options=options)
             return self._compiled[name]
 
-        def whole(model: nn.Module) -> Any:
-            step = torch.compile(self._step(model), options=graphed)
+        def marked(step: Any) -> Any:
+            """Once any step has been marked, reduce-overhead no longer tells them apart by itself."""
             return lambda *inputs: (torch.compiler.cudagraph_mark_step_begin(), step(*inputs))[1]
 
         def captured(model: nn.Module) -> Any:
@@ -62,8 +62,8 @@ class Training(Measurement):
         if not self._inputs[0].is_cuda:
             yield COMPILE, lambda model: self._step(torch.compile(model, options=options))
             return
-        yield REDUCE_OVERHEAD, lambda model: self._step(torch.compile(model, options=graphed))
-        yield WHOLE_STEP, whole
+        yield REDUCE_OVERHEAD, lambda model: marked(self._step(torch.compile(model, options=graphed)))
+        yield WHOLE_STEP, lambda model: marked(torch.compile(self._step(model), options=graphed))
         yield BY_HAND, captured  # last, because building reduce-overhead frees the workspaces of earlier such graphs
 
     def prepare(self, report: Callable[[str], None]) -> None:
@@ -98,7 +98,7 @@ class Training(Measurement):
         return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
 
     def _check_against_eager(self) -> None:
-        """A compiled dropout draws other masks than eager's, so a model that has any gets no verdict."""
+        """A model whose gradients differ between two of eager's own runs, as with dropout, gets no verdict."""
         other, inputs = (workloads.fresh(self._inputs) for _ in range(2))
         stale, again, want = (self._gradients(EAGER, each) for each in (other, inputs, inputs))
         typical = (want - stale).norm()

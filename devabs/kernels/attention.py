@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import Tiling
+from devabs.kernels.tiles import Tiling, steps
 
 
 def launch(tiling: Tiling, scale: float, causal: bool, call: Sequence[Tensor]) -> None:
@@ -16,22 +16,17 @@ def launch(tiling: Tiling, scale: float, causal: bool, call: Sequence[Tensor]) -
     attention[-(-m // tiling.rows), heads, batch](
         bias[0] if bias else None,
         *(query, key, value, out),
-        _steps(bias[0].expand(batch, heads, m, n)) if bias else None,
-        *(_steps(tensor)[:3] for tensor in (query, key, value, out)),
+        steps(bias[0].expand(batch, heads, m, n)) if bias else None,
+        *(steps(tensor)[:3] for tensor in (query, key, value, out)),
         *(m, n, width, heads // key.shape[1], scale),
         CAUSAL=causal,
         **tiling.options(),
     )
 
 
-def _steps(tensor: Tensor) -> tuple[int, ...]:
-    """The strides, with 0 for those that are never taken, which could only keep Triton from loading whole vectors."""
-    return tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride()))
-
-
 @triton.jit
-def _rows_of(tensor, steps, head, rows):
-    return tensor + tl.program_id(2) * steps[0] + head * steps[1] + rows[:, None] * steps[2]
+def _rows_of(tensor, strides, head, rows):
+    return tensor + tl.program_id(2) * strides[0] + head * strides[1] + rows[:, None] * strides[2]
 
 
 @triton.jit(do_not_specialize=["m", "n", "group"])

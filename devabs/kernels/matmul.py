@@ -84,7 +84,9 @@ def matmuls(
             inner = start + tl.arange(0, DEPTH)[None, :]
             a = tl.load(left + rows[:, None] * left_row + inner, inner < k, 0.0)
             inside = (inner < k) & (columns[:, None] < n)
-            b = tl.load(right + inner * right_row + columns[:, None] * right_column, inside, 0.0)
+            b = tl.load(
+                right + inner * right_row + columns[:, None] * right_column, inside, 0.0, eviction_policy="evict_first"
+            )
             total += a.to(tl.float32) * b.to(tl.float32)
         total = tl.sum(total, 1)[None, :]
     else:

@@ -28,6 +28,11 @@ class Tiling(NamedTuple):
         return {**tile, "num_warps": self.warps, "num_stages": self.stages}
 
 
+def steps(tensor: Tensor) -> tuple[int, ...]:
+    """The strides, with 0 for those that are never taken, which could only keep Triton from loading whole vectors."""
+    return tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride()))
+
+
 def with_epilogue(launch: Callable[..., None], functions: Sequence[Any], call: Sequence[Tensor], more: Any) -> None:
     launch(call, epilogue=(more, *functions))
 
@@ -41,11 +46,16 @@ def pick(values, which):
 
 
 @triton.jit
+def prefetch(lines):
+    """Into the L2 cache, which is safe while the kernel before may still write them."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
 def take_turn(weights, count, LINE: tl.constexpr):
     """Prefetch ``count`` elements from each pointer, then wait for the kernel before and let the next one start."""
     for start in range(0, count, 16 * LINE):
-        lines = weights[:, None] + tl.minimum(start + tl.arange(0, 16) * LINE, count - 1)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+        prefetch(weights[:, None] + tl.minimum(start + tl.arange(0, 16) * LINE, count - 1)[None, :])
     tl.extra.cuda.gdc_wait()
     tl.extra.cuda.gdc_launch_dependents()
 

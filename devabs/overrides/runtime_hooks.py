@@ -374,6 +374,10 @@ def own_kernel(
     ``scale`` and ``causal``, as in ``scaled_dot_product_attention`` with ``enable_gqa``. ``"square sums"`` is
     ``(*tensors, out)``: fill that float32 vector with any numbers that add up to the squares of all their elements.
 
+    If you decline attention with one query, it is offered as ``"attention parts"``, with a float32 tensor of
+    ``(batch, heads, parts, width + 16)`` in place of ``out``, and then ``"attention sum"``, which is ``(that, out)``.
+    What the first leaves there for the second is up to you.
+
     A ``"product with tail"`` or ``"convolution with tail"`` is one call and its epilogue, the pointwise kernel that
     takes its result. ``options["tail"]`` holds that as two Triton functions, and your function gets a second tuple,
     ``more``, for them.

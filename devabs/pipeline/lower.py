@@ -1,7 +1,7 @@
 """From Inductor's wrapper to a program, and from that to the program with a backend's own kernels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from devabs.frontend.inductor.lowered import Lowered
@@ -19,6 +19,7 @@ from devabs.selection import own_builds, own_kernels, own_matmuls, triton_binari
 from devabs.selection.own_kernels import Selection
 from devabs.selection.patterns import library_calls
 from devabs.selection.patterns.layouts import Layouts
+from devabs.selection.split_attention import split_attention
 
 # Once for a graph, on its first call. The context is the ``Lowered``.
 LOWER = [
@@ -34,8 +35,14 @@ LOWER = [
 ]
 
 # For each partition that is captured, backend, and set of torch's settings. The context is a ``_Target``.
-_MATCH = Pass("match_library_calls", lambda program, to: Selection(program, library_calls.find(program, to.layouts)))
+_MATCH = Pass(
+    "match_library_calls", lambda found, to: replace(found, calls=library_calls.find(found.program, to.layouts))
+)
 SELECT = [
+    Pass(
+        "split_attention",
+        lambda found, to: split_attention(found.program, to.layouts, to.offer, to.device_type, to.programmatic),
+    ),
     _MATCH,
     Pass("fuse_horizontally", lambda found, to: own_kernels.fuse_horizontally(found, to.offer)),
     Pass("fuse_epilogues", lambda found, to: own_kernels.fuse_epilogues(found, to.namespace, to.offer)),
@@ -84,7 +91,7 @@ class KernelSelector:
             return ops.own_kernel(operator, calls, options, index)
 
         facts = ops.info.torch_device, bool(ops.kernel_prologue(index))
-        return run_passes(table, program, _Target(self.layouts, self.namespace, self.aligned, *facts, offer))
+        return run_passes(table, Selection(program), _Target(self.layouts, self.namespace, self.aligned, *facts, offer))
 
     def for_capture(self, program: Program, ops: DeviceOpOverrides, index: int) -> Selection:
         """Launched from Python one by one, a Triton kernel costs the host more than it saves the device."""

@@ -79,7 +79,7 @@ def substitute(selection: Selection, device_type: str, programmatic: bool) -> Se
     """Put each choice's kernel in the place of its launches."""
     calls, choices = selection.calls, selection.choices.values()
     taken = {member: calls[member] for each in choices for member in each.members if member in calls}
-    program, merged, kernels = allocating(selection.program, taken, device_type), {}, dict[str, OwnKernel]()
+    program, merged, kernels = allocating(selection.program, taken, device_type), {}, dict(selection.kernels)
     for members, name, kernel, operands in choices:
         kernels[variable := f"own_{_word(calls[members[0]].operator)}{len(kernels)}"] = kernel
         launch = merge.combined([program.launches[member] for member in members], name, OwnCall(variable, operands))

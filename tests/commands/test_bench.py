@@ -43,6 +43,7 @@ def test_whole_steps_are_checked_timed_and_saved(tmp_path):
         ("moe --json no/such/folder.json", "Cannot write"),
         ("--rounds 1", "at least 2"),
         ("--serve moe", "--serve has no workload 'moe'"),
+        ("--decode moe", "--decode has no workload 'moe'"),
         ("--train --export", "not allowed with"),
     ],
 )

@@ -1,6 +1,6 @@
 """Which calls our Triton kernels take from torch's libraries on Hopper, and in which tiles.
 
-The limits were fitted on an H200 (attention's and epilogues' on an H100), to where ours stopped being faster. They are
+The limits were fitted on an H100 and an H200, to where ours stopped being faster. They are
 rules, not timings at run time, so that every process computes the same bits.
 """
 
@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from devabs.compat.tensors import is_dense
-from devabs.kernels import attention, convolution, depthwise, matmul, square_sums
-from devabs.kernels.tiles import Tiling, with_epilogue
+from devabs.kernels import attention, convolution, decode_attention, depthwise, matmul, square_sums
+from devabs.kernels.tiles import Tiling, steps, with_epilogue
 
 Tensors = Sequence[torch.Tensor]
 
 _SPLIT, _THIN = Tiling(16, 16, 64, 4, 4, 4), Tiling(16, 32, 128, 1, 4, 5)
 _DEEP, _TALL, _SQUARE = Tiling(64, 32, 128, 1, 4, 4), Tiling(64, 32, 64, 1, 4, 4), Tiling(64, 64, 64, 1, 4, 3)
-_ONE_ROW, _SINGLE = Tiling(1, 4, 1024, 1, 4, 1), Tiling(16, 16, 64, 1, 4, 1)
+_ONE_ROW, _ONE_SHORT_ROW = Tiling(1, 8, 1024, 1, 8, 1), Tiling(1, 16, 256, 1, 4, 1)
+_FEW_ROWS, _SINGLE = Tiling(16, 16, 256, 1, 2, 5), Tiling(16, 16, 64, 1, 4, 1)
 _SQUARE_SINGLE, _LARGE = Tiling(64, 64, 16, 1, 4, 3), Tiling(128, 128, 64, 1, 8, 3)
 _DEPTHWISE = Tiling(16, 32, 1, 1, 4, 1)
 # By the bytes of an element, the operations past which a library's speed is worth a capture for each size.
@@ -35,6 +36,11 @@ def choose(
     if operator == "square sums":
         fits = len(calls) == 1 and all(is_dense(tensor) and 0 < tensor.numel() < 2**30 for tensor in calls[0])
         return square_sums.launch if fits else None
+    if operator == "attention sum":
+        return decode_attention.launch_sum if calls[0][-1].stride(3) == 1 else None
+    if operator == "attention parts":
+        tiling = _for_attention_parts(calls[0])
+        return tiling and functools.partial(decode_attention.launch_parts, tiling, options["scale"])
     plain = operator.removeprefix("sized ").removesuffix(" with tail")
     if not all(isinstance(size, int) for size in _fixed_sizes(plain, calls[0])):
         return None
@@ -129,7 +135,8 @@ def _for_small_matmuls(calls: Sequence[Tensors], units: int, saved: float) -> Ti
         return None
     widths = [int(call[-1].shape[-1]) for call in calls] * batches
     if left.shape[-2] == 1 and right.stride(-2) == 1 and left.dtype in (*_HALF, torch.float32):
-        return _ONE_ROW if sum(widths) * k * left.itemsize <= 10 * _MB and k >= 128 else None
+        is_wasteful = -k % _ONE_ROW.depth > k // 4 and sum(widths) > 64 * units
+        return None if k < 128 else _ONE_SHORT_ROW if is_wasteful else _ONE_ROW
     if left.dtype == torch.float32:
         return _SINGLE if k <= 128 and _tiles(_SINGLE, m, widths) <= 2 * units else None
     if left.dtype not in _HALF or not all(map(_is_aligned, calls)):
@@ -140,13 +147,15 @@ def _for_small_matmuls(calls: Sequence[Tensors], units: int, saved: float) -> Ti
         tiling = _THIN
     else:
         tiling = _DEEP
-    return tiling if _traffic(tiling, m, widths, k) <= (20 + saved if len(calls) == 1 else 36) * _MB else None
+    if _traffic(tiling, m, widths, k) <= (20 + saved if len(calls) == 1 else 36) * _MB:
+        return tiling
+    return _FEW_ROWS if m <= _FEW_ROWS.rows and right.stride(-2) == 1 and k >= 4 * _FEW_ROWS.depth else None
 
 
 def _family(call: Tensors) -> object:
     """What the matmuls of one launch share."""
     left, right, out = call[-3:]
-    return len(call), left.shape, left.stride(), right.stride(), out.stride()[:-2]
+    return len(call), left.shape, steps(left), right.stride(), out.stride()[:-2]
 
 
 def _has_rows(call: Tensors) -> bool:
@@ -208,6 +217,19 @@ def _for_depthwise(call: Tensors, options: Mapping[str, Any]) -> Tiling | None:
 
 def _is_planar(image: torch.Tensor, options: Mapping[str, Any]) -> bool:
     return image.dim() == 4 and len(options["stride"]) == len(options["padding"]) == 2
+
+
+def _for_attention_parts(call: Tensors) -> Tiling | None:
+    query, key, value, _ = call[-4:]
+    (batch, heads, _, width), shared = query.shape, key.shape[1]
+    if query.dtype not in (*_HALF, torch.float32) or _is_left_to_the_library("attention", query.dtype):
+        return None
+    if any(tensor.dtype != query.dtype for tensor in call[:-1]) or any(_extent(tensor) >= 2**30 for tensor in call):
+        return None
+    if key.shape != value.shape or key.shape[0] != batch or heads % shared or heads > 16 * shared:
+        return None
+    fits = not width % 16 and width <= 128 and all(tensor.stride(3) == 1 for tensor in (query, key, value))
+    return Tiling(16, 64, 1 << (width - 1).bit_length(), 1, 4, 2) if fits else None
 
 
 def _for_attention(call: Tensors, units: int, is_needed: bool) -> Tiling | None:

@@ -17,6 +17,7 @@ from devabs.frontend.aten import (
     fresh_results,
     host_bias,
     index_checks,
+    masks,
     norms,
     partial_writes,
     pooling,
@@ -33,7 +34,11 @@ def _pass(change: Callable[[Graph], object], applies: Callable[[Any], object] = 
 # By Inductor's setting. Each table follows the passes that the user has put there.
 _BY_SETTING = {
     "joint_custom_pre_pass": [_pass(decompositions.refuse_negative_rows), _pass(fresh_results.add_copies)],
-    "joint_custom_post_pass": [_pass(fresh_results.drop_needless_copies), _pass(recomputation.keep_draws)],
+    "joint_custom_post_pass": [
+        _pass(fresh_results.drop_needless_copies),
+        _pass(recomputation.keep_draws),
+        _pass(masks.share_biases),
+    ],
     "post_grad_custom_post_pass": [_pass(index_checks.defer_checks)],
 }
 # In place of the last, for a whole training step.

@@ -1,0 +1,106 @@
+"""Attention for one query of each head, split along the keys, since the heads alone would leave the device idle."""
+
+# mypy: ignore-errors
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from devabs.kernels.tiles import Tiling, prefetch, steps
+
+
+def launch_parts(tiling: Tiling, scale: float, call: Sequence[Tensor]) -> None:
+    *bias, query, key, value, parts = call
+    (batch, heads, _, width), (_, shared, n, _), count = query.shape, key.shape, parts.shape[2]
+    attention_parts[count, shared, batch](
+        bias[0] if bias else None,
+        *(query, key, value, parts),
+        steps(bias[0].expand(batch, heads, 1, n)) if bias else None,
+        *(steps(tensor)[:3] for tensor in (query, key, value, parts)),
+        *(n, -(-n // (count * tiling.columns)) * tiling.columns, width, heads // shared, scale),
+        **tiling.options(),
+    )
+
+
+def launch_sum(call: Sequence[Tensor]) -> None:
+    parts, out = call
+    batch, heads, _, width = out.shape
+    sizes = {"PARTS": triton.next_power_of_2(parts.shape[2]), "DEPTH": triton.next_power_of_2(width)}
+    attention_sum[heads, batch](parts, out, steps(parts)[:3], steps(out)[:2], parts.shape[2], width, **sizes)
+
+
+@triton.jit(do_not_specialize=["n", "group"])
+def attention_parts(
+    bias,
+    query,
+    key,
+    value,
+    parts,
+    bias_steps,
+    query_steps,
+    key_steps,
+    value_steps,
+    part_steps,
+    n,
+    length,
+    width,
+    group,
+    scale,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLIT: tl.constexpr,
+):
+    """``length`` keys, for the ``group`` heads that share them."""
+    first, shared, batch = tl.program_id(0) * length, tl.program_id(1), tl.program_id(2)
+    members, inner = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    heads, asked = shared * group + members, (members < group) & (inner < width)
+    key += batch * key_steps[0] + shared * key_steps[1]
+    value += batch * value_steps[0] + shared * value_steps[1]
+    early, line = tl.minimum(first + tl.arange(0, COLUMNS), n - 1)[:, None], tl.arange(0, 2)[None, :] * (width // 2)
+    prefetch(key + early * key_steps[2] + line)
+    prefetch(value + early * value_steps[2] + line)
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+    q = tl.load(query + batch * query_steps[0] + heads * query_steps[1] + inner, asked, 0.0)
+    best, weight = tl.full((ROWS, 1), -float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    total = tl.zeros((ROWS, DEPTH), tl.float32)
+    for start in range(first, tl.minimum(first + length, n), COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        inside, seen = (columns[:, None] < n) & (inner < width), (members < group) & (columns[None, :] < n)
+        k = tl.load(key + columns[:, None] * key_steps[2] + inner, inside, 0.0)
+        v = tl.load(value + columns[:, None] * value_steps[2] + inner, inside, 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if bias is not None:
+            places = batch * bias_steps[0] + heads * bias_steps[1] + columns[None, :] * bias_steps[3]
+            scores += tl.load(bias + places, seen, 0.0)
+        scores = tl.where(seen, scores, -float("inf"))
+        new = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
+        top = tl.where(new == -float("inf"), 0.0, new)
+        shares, fade = tl.exp(scores - top), tl.exp(best - top)
+        best, weight = new, weight * fade + tl.sum(shares, 1, keep_dims=True)
+        total = tl.dot(shares.to(v.dtype), v, total * fade, input_precision="ieee")
+    parts += batch * part_steps[0] + heads * part_steps[1] + tl.program_id(0) * part_steps[2]
+    tl.store(parts + inner, total, asked)
+    tl.store(parts + width, best, members < group)
+    tl.store(parts + width + 1, weight, members < group)
+
+
+@triton.jit(do_not_specialize=["count"])
+def attention_sum(parts, out, part_steps, out_steps, count, width, PARTS: tl.constexpr, DEPTH: tl.constexpr):
+    head, batch, numbers, inner = tl.program_id(0), tl.program_id(1), tl.arange(0, PARTS), tl.arange(0, DEPTH)
+    parts += batch * part_steps[0] + head * part_steps[1] + numbers * part_steps[2]
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+    best, weights = (
+        tl.load(parts + width, numbers < count, -float("inf")),
+        tl.load(parts + width + 1, numbers < count, 0.0),
+    )
+    totals = tl.load(parts[:, None] + inner[None, :], (numbers[:, None] < count) & (inner[None, :] < width), 0.0)
+    top = tl.max(best)
+    fades = tl.exp(best - tl.where(top == -float("inf"), 0.0, top))
+    weight = tl.sum(weights * fades)
+    # A query that may see no key gives zeros, as in torch.
+    total = tl.sum(totals * fades[:, None], 0) / tl.where(weight == 0, 1.0, weight)
+    tl.store(out + batch * out_steps[0] + head * out_steps[1] + inner, total, inner < width)

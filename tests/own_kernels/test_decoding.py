@@ -1,0 +1,112 @@
+"""A decoder's step: grouped keys and values read in place, attention in parts, and long matrix-vector products."""
+
+import pytest
+import torch
+from helpers import late, registered, same, sparse
+from torch.nn import functional as F
+
+import devabs
+
+pytestmark = pytest.mark.usefixtures("inference", "unpadded")
+
+
+def repeated(x, times):
+    return x[:, :, None].expand(-1, -1, times, -1, -1).reshape(len(x), -1, *x.shape[2:])
+
+
+def attend(query, key, value, mask):
+    times = query.shape[1] // key.shape[1]
+    return F.scaled_dot_product_attention(query, repeated(key, times), repeated(value, times), mask)
+
+
+def inputs(batch, heads, shared, keys, width, **kinds):
+    query, key, value = (torch.randn(batch, *shape, width, **kinds) for shape in ((heads, 1), *[(shared, keys)] * 2))
+    return query, key, value, torch.rand(batch, 1, 1, keys, device=query.device) < 0.7
+
+
+@pytest.fixture
+def taken():
+    """Registers a simulator that takes attention only in parts, and returns how many heads of keys it was given."""
+    from devabs_sim.backend import SimBackend
+
+    seen = []
+
+    class Splitting(SimBackend):
+        @devabs.hookimpl
+        def describe(self):
+            return devabs.BackendInfo("splitting", torch_device="cpu", multi_stream_capture=True)
+
+        @devabs.hookimpl
+        def own_kernel(self, operator, options):
+            def parts(call):
+                bias, query, key, value, out = call
+                seen.append(key.shape[1])
+                whole = F.scaled_dot_product_attention(query, key, value, bias, scale=options["scale"], enable_gqa=True)
+                out[..., :-16] = whole / out.shape[2]
+
+            def total(call):
+                call[1].copy_(call[0][..., :-16].sum(2, keepdim=True))
+
+            return {"attention parts": parts, "attention sum": total}.get(operator)
+
+    with registered(Splitting), devabs.device_guard("splitting"):
+        yield seen
+
+
+@pytest.mark.sim
+def test_grouped_heads_are_offered_in_parts_and_uncopied(taken):
+    def fn(query, key, value, mask):
+        return attend(attend(query, late(key), value, mask), value, key, mask), attend(query, key, value, ~mask)
+
+    fast = devabs.compile(fn, streams=3, replay="require")
+    for _ in range(3):
+        torch.testing.assert_close(fast(*(given := inputs(2, 6, 2, 200, 16))), fn(*given))
+    assert taken == [2] * 9
+
+
+@pytest.mark.sim
+def test_copies_that_differ_from_their_source_are_kept():
+    def fn(query, key, value, mask):
+        keys, values = repeated(key, 3), repeated(value, 3)
+        key.neg_()
+        tiled = value[:, None].expand(-1, 3, -1, -1, -1).reshape(values.shape)
+        pairs = (keys, values), (repeated(key, 3), tiled)
+        return [F.scaled_dot_product_attention(query, *pair, mask) for pair in pairs]
+
+    given = inputs(2, 6, 2, 9, 16)
+    torch.testing.assert_close(devabs.compile(fn)(*(each.clone() for each in given)), fn(*given))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 9, 3, 1024, 64), (3, 32, 2, 1000, 80), (2, 2, 2, 4104, 128)], ids=str)
+def test_attention_in_parts_errs_no_more_than_twice_eager(sizes, dtype, hopper):
+    fast = devabs.compile(attend, replay="require")
+    for hidden in (0, 130, sizes[3] - 1):
+        *tensors, mask = inputs(*sizes, device="cuda", dtype=dtype)
+        mask[..., :hidden], mask[..., -1] = False, True
+        want = attend(*(tensor.double() for tensor in tensors), mask)
+        ours, eagers = ((run(*tensors, mask) - want).norm() for run in (fast, attend))
+        assert ours <= 2 * eagers + 2e-7 * want.norm()
+    assert "own_attention" + "_parts" * (dtype != torch.float32) in devabs.explain(attend, *tensors, mask).source
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [1, 5])
+def test_products_with_many_weights(rows, hopper):
+    def fn(*pairs):
+        return [F.linear(x, weight) for x, weight in zip(pairs[::2], pairs[1::2])]
+
+    shapes = [(20_001, 2064), (30_000, 576)][: 3 - min(rows, 2)]
+    given = [sparse(*size, device="cuda", dtype=torch.float16) for n, k in shapes for size in ((rows, k), (n, k))]
+    same([each.float() for each in devabs.compile(fn)(*given)], fn(*(each.float() for each in given)))
+    assert devabs.explain(fn, *given).source.count(" own_matmul") == len(shapes)
+
+
+@pytest.mark.cuda
+def test_attention_in_parts_is_exported(hopper, through_a_file):
+    given = inputs(1, 8, 2, 1024, 64, device="cuda", dtype=torch.float16)
+    loaded = through_a_file(attend, *given)
+    for _ in range(3):
+        given = inputs(1, 8, 2, 1024, 64, device="cuda", dtype=torch.float16)
+        torch.testing.assert_close(loaded(*given), attend(*given), rtol=1e-2, atol=1e-3)
