@@ -70,14 +70,14 @@ class Measurement:
 
     def _check_against_eager(self) -> None:
         errors: dict[str, list[float]] = {name: [] for name in self._steps}
-        moves, previous = [], _flat(self._steps[EAGER](*self._inputs))
-        for _ in range(min(20, self._config.rounds) + 2):
+        moves, previous = [], None
+        for _ in range(min(20, self._config.rounds) + 3):  # each gets the same calls, since a step may have state
             inputs = workloads.fresh(self._inputs)
-            want = _flat(self._steps[EAGER](*inputs))
-            for name, step in self._steps.items():
-                errors[name].append((_flat(step(*inputs)) - want).norm().item())
-            moves.append((want - previous).norm().item())
-            previous = want
+            found = {name: _flat(step(*inputs)) for name, step in self._steps.items()}
+            for name, result in found.items():
+                errors[name].append((result - found[EAGER]).norm().item())
+            moves += [] if previous is None else [(found[EAGER] - previous).norm().item()]
+            previous = found[EAGER]
         typical = statistics.fmean(move**2 for move in moves) ** 0.5
         for name, found in errors.items():
             error = torch.tensor(found).max().item() / typical if typical else float("inf")

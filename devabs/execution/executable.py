@@ -103,7 +103,7 @@ class Executable:
         head, tail = (self._bind_partition(Partition(each, True), k, state, ops, index)[0] for k, each in parts.items())
         whole = self._signature(self.program, self.program, ops, True)
         new_results = load(f"def call():\n    return [{listed(found.fresh)}]\n", self.namespace)
-        signature = replace(whole, speculable=True, draws=head.signature.draws)
+        signature = replace(whole, speculable=True)
         return Staged(signature, head, tail, new_results, (found.head.used_inputs(), found.tail.used_inputs()))
 
     def _bind_partition(

@@ -10,7 +10,7 @@ import torch
 from devabs.compat.versions import why_untested
 from devabs.execution.options import Options
 from devabs.frontend.dynamo import bytecode, training
-from devabs.frontend.fx import cutting, data_writes, grouped_heads
+from devabs.frontend.fx import cutting, data_writes
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
 from devabs.frontend.guards.conditions import guard
@@ -59,7 +59,6 @@ class Backend:
             return _in_eager(module, home, "torch traced its streams itself, because DDP split the graph")
         if cutting.needs_cutting(module, inputs):
             return self._streamed(module, inputs, home)
-        grouped_heads.read_in_place(module)
         return Segment(module, inputs, self.inductor, home, defers_index_checks(inputs), is_step=is_step).entry
 
     def _streamed(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home) -> StreamRunner:

@@ -71,7 +71,8 @@ def test_copies_that_differ_from_their_source_are_kept():
         key.neg_()
         tiled = value[:, None].expand(-1, 3, -1, -1, -1).reshape(values.shape)
         pairs = (keys, values), (repeated(key, 3), tiled)
-        return [F.scaled_dot_product_attention(query, *pair, mask) for pair in pairs]
+        one_head = F.scaled_dot_product_attention(query[:, :1], repeated(key, 3), repeated(value, 3))
+        return [one_head, *(F.scaled_dot_product_attention(query, *pair, mask) for pair in pairs)]
 
     given = inputs(2, 6, 2, 9, 16)
     torch.testing.assert_close(devabs.compile(fn)(*(each.clone() for each in given)), fn(*given))

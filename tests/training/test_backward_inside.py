@@ -33,6 +33,12 @@ def a_retained_graph(model, x):
     loss.backward()
 
 
+def a_graph_that_is_used_after_the_break(model, x):
+    (loss := F.embedding((x > 0).long(), model.weight).square().sum()).backward(retain_graph=True)
+    torch._dynamo.graph_break()
+    loss.backward()
+
+
 def a_created_graph(model, x):
     model(x).square().sum().backward(create_graph=True)
     return model.weight.grad.requires_grad
@@ -74,6 +80,7 @@ def a_sparse_gradient(model, x):
         a_hook_on_a_weight,
         a_retained_gradient,
         a_retained_graph,
+        a_graph_that_is_used_after_the_break,
         a_created_graph,
         some_inputs,
         a_leaf_made_inside,

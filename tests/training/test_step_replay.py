@@ -179,6 +179,30 @@ def test_a_checkpoint_is_computed_again_in_each_backward(place):
     assert launches(functools.partial(checkpoint, use_reentrant=False)) == plain + 4
 
 
+@pytest.mark.long("sim")
+def test_gathers_and_indexing_with_their_backwards(place):
+    class Picks(nn.Linear):
+        def forward(self, ids):
+            rows = self.weight[ids - 10]
+            return rows.gather(1, ids[:, None].expand(-1, 4) % 8) + self.bias.index_select(0, ids)[:, None]
+
+    (pair := Pair(place, lambda: Picks(8, 10))).train(6)
+    assert pair.fast.stats().replays == 5
+
+
+@pytest.mark.long("sim")
+def test_a_gradient_from_before_the_step_is_still_there_to_return(place):
+    def step(run, x, y):
+        old = run.model.last.bias.grad
+        run.step(x, y)
+        return old
+
+    (pair := Pair(place)).train(1)
+    fast = devabs.compile(step)
+    for batch in [pair.batch() for _ in range(4)]:
+        torch.testing.assert_close(fast(pair.ours, *batch), step(pair.twin, *batch))
+
+
 @pytest.mark.cuda
 def test_the_norm_of_many_gradients_of_awkward_sizes(place):
     sizes = [1, 15, 4095, 4096, 4097, 8192, 5_000_001, *range(2, 31)]

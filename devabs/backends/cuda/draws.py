@@ -17,8 +17,8 @@ from devabs.compat import versions
 
 # Packages whose threads run none of the program's code.
 _IDLE = (
-    *("torch", "devabs", "multiprocessing", "concurrent.futures.process", "logging", "tqdm", "wandb", "tensorboard"),
-    *("ipykernel", "IPython", "zmq", "execnet"),
+    *("torch._inductor", "torch.utils.data", "devabs.building", "multiprocessing.queues", "concurrent.futures.process"),
+    *("logging", "tqdm", "wandb", "tensorboard", "ipykernel", "IPython", "zmq", "execnet"),
 )
 
 

@@ -34,6 +34,8 @@ def _only_repeats(copy: Node, user: Node) -> bool:
     if facts.name_of(copy) not in ("reshape", "flatten") or len(copy.users) > 1 or not copy.args:
         return False
     source, value = facts.value_of(copy.all_input_nodes[0]), facts.value_of(copy)
+    if not (isinstance(source, torch.Tensor) and isinstance(value, torch.Tensor)):
+        return False
     if source.dim() != 5 or value.dim() != 4 or not all(type(size) is int for size in source.shape[1:3]):
         return False
     sizes = source.shape[0], source.shape[1] * source.shape[2], *source.shape[3:]
@@ -49,7 +51,9 @@ def _only_repeats(copy: Node, user: Node) -> bool:
 def _has_a_kernel(node: Any, shared: list[torch.Tensor]) -> bool:
     """For inference. Without one, torch would make the copies itself, and the whole matrix of scores too."""
     (query, _, _, *rest), options = torch.fx.map_arg((node.args, node.kwargs), facts.value_of)
-    if facts.value_of(node).requires_grad or facts.is_inside_transform(node):
+    if facts.value_of(node).requires_grad or facts.is_inside_transform(node) or query.dim() != 4:
+        return False
+    if not statically_known_true(query.shape[1] == facts.value_of(node.args[1]).shape[1]):  # it is broadcast
         return False
     if len({tensor.dtype for tensor in (query, *shared, facts.value_of(node))}) > 1:  # under autocast
         return False
