@@ -70,7 +70,7 @@ class Measurement:
 
     def _check_against_eager(self) -> None:
         errors: dict[str, list[float]] = {name: [] for name in self._steps}
-        moves, previous = [], None
+        moves, previous = list[float](), None
         for _ in range(min(20, self._config.rounds) + 3):  # each gets the same calls, since a step may have state
             inputs = workloads.fresh(self._inputs)
             found = {name: _flat(step(*inputs)) for name, step in self._steps.items()}
@@ -79,8 +79,8 @@ class Measurement:
             moves += [] if previous is None else [(found[EAGER] - previous).norm().item()]
             previous = found[EAGER]
         typical = statistics.fmean(move**2 for move in moves) ** 0.5
-        for name, found in errors.items():
-            error = torch.tensor(found).max().item() / typical if typical else float("inf")
+        for name, distances in errors.items():
+            error = torch.tensor(distances).max().item() / typical if typical else float("inf")
             self.result["contenders"][name].update(error=error, correct=error < ERROR_LIMIT)
 
     def _compared_with(self, other: str) -> dict[str, int]:

@@ -115,8 +115,9 @@ def _indices(node: Node, writes: Container[Any]) -> list[Node | None] | None:
             is_held = size < 2**31 if isinstance(size, int) else value.dtype == torch.int64
             if not (is_held and statically_known_true(size > 0)):
                 return None
-    if node.target is aten.scatter_add.default and str(args[2].meta["val"].shape) != str(args[3].meta["val"].shape):
-        return None
+    if node.target is aten.scatter_add.default:  # on the CPU that is torch's own kernel, which raises
+        if source.is_cpu or str(args[2].meta["val"].shape) != str(args[3].meta["val"].shape):
+            return None
     if node.target in _ALONG and not _fits(args[2].meta["val"].shape, source.shape, len(indices) - 1):
         return None
     return indices
