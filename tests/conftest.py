@@ -74,9 +74,9 @@ def unpadded():
 
 
 @pytest.fixture
-def hopper():
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("devabs's own kernels are for Hopper GPUs")
+def ampere_or_later():
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("devabs's own kernels need an Ampere GPU or a later one")
 
 
 @pytest.fixture

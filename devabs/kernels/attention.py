@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import Tiling, steps
+from devabs.kernels.tiles import Tiling, steps, wait_for_turn
 
 
 def launch(tiling: Tiling, scale: float, causal: bool, call: Sequence[Tensor]) -> None:
@@ -55,8 +55,7 @@ def attention(
     """Some queries of one head, against ``COLUMNS`` keys at a time. ``group`` heads share their keys and values."""
     head, rows, inner = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
     asked = (rows[:, None] < m) & (inner < width)
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
+    wait_for_turn()
     q = tl.load(_rows_of(query, query_steps, head, rows) + inner, asked, 0.0)
     best, weight = tl.full((ROWS, 1), -float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     total = tl.zeros((ROWS, DEPTH), tl.float32)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import Tiling, prefetch, steps
+from devabs.kernels.tiles import Tiling, prefetch, steps, wait_for_turn
 
 
 def launch_parts(tiling: Tiling, scale: float, call: Sequence[Tensor]) -> None:
@@ -61,8 +61,7 @@ def attention_parts(
     early, line = tl.minimum(first + tl.arange(0, COLUMNS), n - 1)[:, None], tl.arange(0, 2)[None, :] * (width // 2)
     prefetch(key + early * key_steps[2] + line)
     prefetch(value + early * value_steps[2] + line)
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
+    wait_for_turn()
     q = tl.load(query + batch * query_steps[0] + heads * query_steps[1] + inner, asked, 0.0)
     best, weight = tl.full((ROWS, 1), -float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     total = tl.zeros((ROWS, DEPTH), tl.float32)
@@ -91,8 +90,7 @@ def attention_parts(
 def attention_sum(parts, out, part_steps, out_steps, count, width, PARTS: tl.constexpr, DEPTH: tl.constexpr):
     head, batch, numbers, inner = tl.program_id(0), tl.program_id(1), tl.arange(0, PARTS), tl.arange(0, DEPTH)
     parts += batch * part_steps[0] + head * part_steps[1] + numbers * part_steps[2]
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
+    wait_for_turn()
     best, weights = (
         tl.load(parts + width, numbers < count, -float("inf")),
         tl.load(parts + width + 1, numbers < count, 0.0),

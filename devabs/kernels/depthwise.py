@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import Tiling
+from devabs.kernels.tiles import Tiling, wait_for_turn
 
 
 def launch(tiling: Tiling, stride: Sequence[int], padding: Sequence[int], call: Sequence[Tensor]) -> None:
@@ -58,8 +58,7 @@ def depthwise(
     top, left = row // out_width % out_height * down - above, row % out_width * across - beside
     corner = image + ((row // (out_width * out_height) * height + top) * width + left) * n + column
     total, wanted = tl.zeros((ROWS, COLUMNS), tl.float32), (row < m) & (column < n)
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
+    wait_for_turn()
     for y in range(TALL):
         for x in tl.static_range(WIDE):
             inside = wanted & (top + y >= 0) & (top + y < height) & (left + x >= 0) & (left + x < width)

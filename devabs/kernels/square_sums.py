@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from devabs.kernels.tiles import wait_for_turn
+
 _CHUNK, _TOGETHER = 4096, 32
 
 
@@ -26,8 +28,7 @@ def launch(call: Sequence[Tensor]) -> None:
 def square_sums(tensors, starts, rests, chunks, out, CHUNK: tl.constexpr):
     """The blocks take the chunks of all tensors in turn. ``rests`` are the lengths of their last chunks."""
     lanes, total = tl.arange(0, CHUNK), tl.zeros((CHUNK,), tl.float32)
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
+    wait_for_turn()
     for chunk in range(tl.program_id(0), chunks, tl.num_programs(0)):
         tensor, start, end, rest = tensors[0], starts[0], starts[1], rests[0]
         for member in tl.static_range(1, len(tensors)):

@@ -51,13 +51,26 @@ def prefetch(lines):
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
+@tl.core.builtin
+def _can_overlap(_semantic=None):
+    """Of the device that is compiled for. ``tl.target_info`` would ask the compiling thread's current one."""
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm").rstrip("af")) >= 90)
+
+
+@triton.jit
+def wait_for_turn():
+    """Wait for the kernel before, and let the next one start. Before Hopper, kernels never overlap."""
+    if _can_overlap():
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
 @triton.jit
 def take_turn(weights, count, LINE: tl.constexpr):
-    """Prefetch ``count`` elements from each pointer, then wait for the kernel before and let the next one start."""
+    """Prefetch ``count`` elements from each pointer, then wait."""
     for start in range(0, count, 16 * LINE):
         prefetch(weights[:, None] + tl.minimum(start + tl.arange(0, 16) * LINE, count - 1)[None, :])
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
+    wait_for_turn()
 
 
 @triton.jit

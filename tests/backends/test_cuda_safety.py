@@ -54,7 +54,7 @@ def test_precision_follows_the_settings(door, through_a_file, inference):
     assert seen[1][0] < seen[0][0] / 10 and seen[2][1] > 2 * seen[0][1] and fast.stats().captures == 3
 
 
-def test_own_kernels_leave_a_call_to_the_library_that_was_chosen(hopper, inference):
+def test_own_kernels_leave_a_call_to_the_library_that_was_chosen(ampere_or_later, inference):
     def fn(q, a):
         return F.scaled_dot_product_attention(q, q, q), a @ a
 

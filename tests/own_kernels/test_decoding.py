@@ -81,7 +81,7 @@ def test_copies_that_differ_from_their_source_are_kept():
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("sizes", [(1, 9, 3, 1024, 64), (3, 32, 2, 1000, 80), (2, 2, 2, 4104, 128)], ids=str)
-def test_attention_in_parts_errs_no_more_than_twice_eager(sizes, dtype, hopper):
+def test_attention_in_parts_errs_no_more_than_twice_eager(sizes, dtype, ampere_or_later):
     fast = devabs.compile(attend, replay="require")
     for hidden in (0, 130, sizes[3] - 1):
         *tensors, mask = inputs(*sizes, device="cuda", dtype=dtype)
@@ -94,7 +94,7 @@ def test_attention_in_parts_errs_no_more_than_twice_eager(sizes, dtype, hopper):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("rows", [1, 5])
-def test_products_with_many_weights(rows, hopper):
+def test_products_with_many_weights(rows, ampere_or_later):
     def fn(*pairs):
         return [F.linear(x, weight) for x, weight in zip(pairs[::2], pairs[1::2])]
 
@@ -105,7 +105,7 @@ def test_products_with_many_weights(rows, hopper):
 
 
 @pytest.mark.cuda
-def test_attention_in_parts_is_exported(hopper, through_a_file):
+def test_attention_in_parts_is_exported(ampere_or_later, through_a_file):
     given = inputs(1, 8, 2, 1024, 64, device="cuda", dtype=torch.float16)
     loaded = through_a_file(attend, *given)
     for _ in range(3):

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import devabs
 
-pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("inference", "unpadded", "hopper")]
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("inference", "unpadded", "ampere_or_later")]
 
 
 def agrees(fn, make, tails, **options):

@@ -132,7 +132,7 @@ def agrees(fn, make, taken):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_matmuls_on_the_gpu(dtype, hopper):
+def test_matmuls_on_the_gpu(dtype, ampere_or_later):
     """Each tiling, with ragged edges, a bias or none, either layout of the weights, and a batch."""
     shapes = [(1, 200, 1104), (20, 40, 128), (7, 48, 112), (3, 16, 16)]
     shapes += [] if dtype == torch.float32 else [(33, 72, 528), (130, 2000, 208)]
@@ -150,7 +150,7 @@ def test_matmuls_on_the_gpu(dtype, hopper):
 
 
 @pytest.mark.cuda
-def test_convolutions_on_the_gpu(hopper):
+def test_convolutions_on_the_gpu(ampere_or_later):
     """Each tiling and each width of vector, with uneven filters, strides and paddings."""
     cases = [
         ((1, 64, 7, 7), (40, 64, 3, 3), 1, 1),
@@ -182,7 +182,7 @@ def test_convolutions_on_the_gpu(hopper):
     ],
     ids=str,
 )
-def test_attention_on_the_gpu(library, dtype, hopper, tmp_path):
+def test_attention_on_the_gpu(library, dtype, ampere_or_later, tmp_path):
     """One query and many, ragged blocks, shared heads, masks with a row that sees nothing, and an export."""
     shared = 2 if library.startswith("EFFICIENT") else 1
     cases = [(1, 300 if dtype == torch.float32 else 200, 64, 2, "mask"), (1, 21, 48, shared, "plain")]
@@ -221,7 +221,9 @@ def test_attention_on_the_gpu(library, dtype, hopper, tmp_path):
 
 
 @pytest.mark.cuda
-def test_batched_siblings_start_early_and_keep_their_bits(hopper):
+def test_batched_siblings_start_early_and_keep_their_bits():
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("devabs uses programmatic dependent launch on Hopper alone")
     model = Siblings(256).to("cuda", torch.bfloat16)
     compiled = [devabs.compile(model, streams=streams, replay="require") for streams in (1, 3, "auto")]
     for fast, _ in itertools.product(compiled, range(4)):
@@ -233,7 +235,7 @@ def test_batched_siblings_start_early_and_keep_their_bits(hopper):
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("streams", [1, 3])
-def test_the_cpp_wrapper_takes_matmuls_whose_rows_vary(streams, dtype, hopper):
+def test_the_cpp_wrapper_takes_matmuls_whose_rows_vary(streams, dtype, ampere_or_later):
     """Rows on both sides of each limit, and an input that is not aligned at every other call."""
     model, options = Siblings(128).to("cuda", dtype), {"wrapper": "cpp", "replay": False, "dynamic": True}
 
@@ -251,7 +253,7 @@ def test_the_cpp_wrapper_takes_matmuls_whose_rows_vary(streams, dtype, hopper):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_cpp_wrapper_trains_with_own_matmuls(dynamic, hopper):
+def test_the_cpp_wrapper_trains_with_own_matmuls(dynamic, ampere_or_later):
     first, second = (nn.Parameter(sparse(*shape, device="cuda")) for shape in ((32, 64), (64, 16)))
 
     def fn(x):

@@ -312,7 +312,7 @@ def scores(q, k, v, mask):
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("fn", [attend, scores])
-def test_own_attention_and_batched_matmuls_at_any_size(fn, dtype, hopper, place):
+def test_own_attention_and_batched_matmuls_at_any_size(fn, dtype, ampere_or_later, place):
     def inputs(batch, m, n):
         q, k, v = (torch.randn(batch, rows, 4, 32, device=place, dtype=dtype).transpose(1, 2) for rows in (m, n, n))
         found = q, k, v, torch.randn(batch, 1, m, n, device=place, dtype=dtype)
@@ -331,7 +331,7 @@ def test_own_attention_and_batched_matmuls_at_any_size(fn, dtype, hopper, place)
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_own_convolutions_at_any_resolution(layout, hopper, place):
+def test_own_convolutions_at_any_resolution(layout, ampere_or_later, place):
     model = nn.Sequential(
         nn.Conv2d(3, 24, 3, 2, 1),
         nn.ReLU(),

@@ -192,12 +192,11 @@ class CudaBackend(TorchDeviceBackend):
 
     @hookimpl
     def own_kernel(self, operator: str, calls: Any, options: Any, index: int) -> Callable[..., None] | None:
-        if not _is_hopper(index):
+        if (device := torch.cuda.get_device_properties(index)).major < 8:  # before Ampere, Triton has no bfloat16
             return None
-        from devabs.backends.cuda import sm90  # it imports Triton
+        from devabs.backends.cuda import own_kernels  # it imports Triton
 
-        units = torch.cuda.get_device_properties(index).multi_processor_count
-        return sm90.choose(operator, calls, options, units)
+        return own_kernels.choose(operator, calls, options, device.multi_processor_count)
 
 
 @functools.cache

@@ -140,18 +140,22 @@ BOTH(DriverGetVersion, (int* version) { return give(version, 13000); })
 API cudaRuntimeGetVersion(int* version) { return give(version, 13000); }
 API cudaDeviceGetStreamPriorityRange(int* least, int* most) { return give(least, 0) + give(most, -5); }
 API cudaMemGetInfo(size_t* free, size_t* total) { return give(free, 8L << 30) + give(total, 8L << 30); }
+int setting(const char* name, int hoppers) { return getenv(name) ? atoi(getenv(name)) : hoppers; }
+const int capability = setting("NULL_CUDA_CAPABILITY", 90), block_memory = setting("NULL_CUDA_SHARED_KIB", 227) << 10;
 API cudaGetDeviceProperties(cudaDeviceProp* of, int) {
   *of = {"Null"};
-  of->major = 9, of->multiProcessorCount = 132, of->warpSize = 32, of->totalGlobalMem = 8L << 30;
+  of->major = capability / 10, of->minor = capability % 10;
+  of->multiProcessorCount = 132, of->warpSize = 32, of->totalGlobalMem = 8L << 30;
   of->maxThreadsPerBlock = of->maxThreadsDim[0] = of->maxThreadsDim[1] = 1024, of->maxThreadsDim[2] = 64;
   of->maxGridSize[0] = INT32_MAX, of->maxGridSize[1] = of->maxGridSize[2] = 65535;
   of->maxThreadsPerMultiProcessor = 2048, of->regsPerMultiprocessor = of->regsPerBlock = 65536;
-  of->sharedMemPerBlock = 48 << 10, of->sharedMemPerBlockOptin = of->sharedMemPerMultiprocessor = 227 << 10;
+  of->sharedMemPerBlock = 48 << 10, of->sharedMemPerBlockOptin = of->sharedMemPerMultiprocessor = block_memory;
   of->l2CacheSize = 1 << 20, of->memoryBusWidth = 5120, of->maxBlocksPerMultiProcessor = 32;
   return 0;
 }
 BOTH(DeviceGetAttribute, (int* value, int which, int) {
-  static const std::map<int, int> known = {{10, 32}, {12, 65536}, {16, 132}, {75, 9}, {76, 0}, {81, 227 << 10}, {97, 227 << 10}};
+  static const std::map<int, int> known = {
+      {10, 32}, {12, 65536}, {16, 132}, {75, capability / 10}, {76, capability % 10}, {81, block_memory}, {97, block_memory}};
   return give(value, known.count(which) ? known.at(which) : 1024);
 })
 API cuGetErrorString(int, const char** text) { return give(text, "refused by the null device"); }

@@ -1,7 +1,8 @@
-"""Which calls our Triton kernels take from torch's libraries on Hopper, and in which tiles.
+"""Which calls our Triton kernels take from torch's libraries, and in which tiles.
 
 The limits were fitted on an H100 and an H200, to where ours stopped being faster. They are
-rules, not timings at run time, so that every process computes the same bits.
+rules, not timings at run time, so that every process computes the same bits. Tilings go by the device's count of
+multiprocessors, and each fits the 99 KiB of shared memory that all devices since Ampere give a block.
 """
 
 import functools
