@@ -3,21 +3,20 @@
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from devabs.compat import settings
-from devabs.compat.tensors import check_indices
-from devabs.execution.call import current_call
 from devabs.execution.draws import UntilRefused, with_draws
 from devabs.execution.options import Options
 from devabs.execution.partition import BoundPartition, ToCpp
 from devabs.execution.replay.cache import GraphCache
 from devabs.execution.replay.resizing_cache import ResizingCache
 from devabs.execution.replay.sizes import Sizer
+from devabs.execution.runs import asserting_flag, in_turn, replayed
 from devabs.execution.staged_graph import StagedCache
 from devabs.execution.stages import Staged
 from devabs.execution.state import FunctionState
@@ -86,14 +85,14 @@ class Executable:
         is_one_step = self.late is not None and [part.capturable for part in parts] == [True]
         if is_one_step and (found := stages(program, self.late or frozenset())):
             caches.append(cache := StagedCache(state.memory.on(ops, index), state.status))
-            return _replayed(self._staged(found, state, ops, index), cache, ops, index)
+            return replayed(self._staged(found, state, ops, index), cache, ops, index)
         for number, part in enumerate(parts):
             work, planner = self._bind_partition(part, (number, fits is without_draws), state, ops, index)
             if part.capturable:
                 caches.append(self._cache(work, planner, state, index))
-            runs.append(_replayed(work, caches[-1], ops, index) if part.capturable else work.run_uncaptured)
-        run = runs[0] if len(runs) == 1 else _in_turn(program, parts, runs)
-        return _asserting_flag(run, len(program.results)) if program.returns_flag else run
+            runs.append(replayed(work, caches[-1], ops, index) if part.capturable else work.run_uncaptured)
+        run = runs[0] if len(runs) == 1 else in_turn(program, parts, runs)
+        return asserting_flag(run, len(program.results)) if program.returns_flag else run
 
     def all_measurements(self) -> dict[str, Mapping[str, Any]]:
         return {_fingerprint(planner.program): planner.measurements for planner in self._planners.values()}
@@ -211,55 +210,12 @@ def _can_replay(program: Program, status: Status, ops: DeviceOpOverrides, fits: 
 
 def _stream_limits(program: Program, capturable: bool, status: Status, ops: DeviceOpOverrides) -> tuple[int, int]:
     """Without replay, and with it."""
-    direct, replayed = (status.options.stream_limit(ops, each) for each in (False, True))
+    direct, in_graphs = (status.options.stream_limit(ops, each) for each in (False, True))
     if capturable and "multi_stream_capture" not in ops.capabilities:
-        why, replayed = f"the {ops.name} backend captures one stream only", 1
+        why, in_graphs = f"the {ops.name} backend captures one stream only", 1
     else:
         when = "" if capturable or ops.queues_on_host else " without replay"
         why = f"more streams do not pay on {ops.name}{when}; pass a number as streams= to use them anyway"
-    if status.options.streams != 1 and (replayed if capturable else direct) == 1 and has_branches(program):
+    if status.options.streams != 1 and (in_graphs if capturable else direct) == 1 and has_branches(program):
         status.fall_back("one stream", why)
-    return direct, replayed
-
-
-def _replayed(work: BoundPartition | Staged, cache: GraphCache, ops: DeviceOpOverrides, index: int) -> Run:
-    def run(args: list[Any]) -> Sequence[Any]:
-        call = current_call.get()
-        if not call.is_enclosed:
-            return cache.run(work, work, args)
-        if call.sides is None:
-            return work.warm(args)
-        if ops.queues_on_host:  # the enclosing graph holds this whole call as one launch, which is running now
-            return work.run(args)
-        stream = ops.current_stream(index)
-        return work.record(args, [stream, *call.sides[stream]])
-
-    return run
-
-
-def _asserting_flag(unchecked: Run, count: int) -> Run:
-    def run(args: list[Any]) -> Sequence[Any]:
-        results = unchecked(args)
-        if len(results) == count:  # a replay has asserted it already, in the graph's own memory
-            check_indices(results[-1])
-            return results[:-1]
-        return results
-
-    return run
-
-
-def _in_turn(whole: Program, parts: list[Partition], runs: list[Run]) -> Run:
-    """Run partitions one after another, holding each variable no longer than it is needed."""
-    last_use = {name: number for number, part in enumerate(parts) for name in part.program.inputs}
-
-    def run(args: list[Any]) -> Sequence[Any]:
-        values = dict(zip(whole.inputs, args))
-        args.clear()
-        for number, (part, run_part) in enumerate(zip(parts, runs)):
-            results = run_part(
-                [values.pop(name) if last_use[name] == number else values[name] for name in part.program.inputs]
-            )
-            values.update(zip(part.gives, results))
-        return results
-
-    return run
+    return direct, in_graphs

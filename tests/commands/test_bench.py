@@ -36,6 +36,16 @@ def test_whole_steps_are_checked_timed_and_saved(tmp_path):
     assert ours["error"] < 0.01 and ours["captures"] == 1 and ours["right_guesses"] > 16
 
 
+@pytest.mark.sim
+@pytest.mark.long
+def test_a_decoder_is_checked_timed_and_saved(tmp_path):
+    pytest.importorskip("transformers")
+    done = command("bench", "--decode", "gpt2", "--device", "sim", "--rounds", "2", "--json", tmp_path / "r")
+    assert done.returncode == 0 and "devabs over torch.compile" in done.stdout, done.stdout
+    ours = json.loads((tmp_path / "r").read_text())["workloads"][0]["contenders"]["devabs"]
+    assert ours["error"] < 0.01 and ours["captures"] == 1 and ours["replays"] > 16
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -193,7 +193,8 @@ def test_an_export_holds_other_kinds_of_kernel(case, tmp_path):
     build, inputs, options = CASES[case]
     fn, given = build(), inputs()
     devabs.export(fn, given, tmp_path / "f", options=options)
-    assert flow(devabs.load(tmp_path / "f"), given) == flow(devabs.compile(fn, options=options), given)
+    replay = case != "host numbers" and "auto"  # an export reads those on the host, and so cannot replay
+    assert flow(devabs.load(tmp_path / "f"), given) == flow(devabs.compile(fn, options=options, replay=replay), given)
 
 
 def test_an_export_runs_on_the_other_device_with_no_compiler(tmp_path):
@@ -249,13 +250,14 @@ def test_a_replay_passes_the_hosts_numbers_of_this_call():
         return [[word for word in line.split()[1:] if not word.startswith("at")] for line in found if "#" in line]
 
     x, seen = zeros(8, 16), []
-    replayed, direct = (devabs.compile(fn, dynamic=True, replay=replay) for replay in ("auto", False))
-    for count, value in enumerate([0.0, -0.0, 1.5, 2.0, 2.5, 3.5], 1):
+    replayed, direct = (
+        devabs.compile(fn, dynamic=True, replay=replay, own_kernels=False) for replay in ("auto", False)
+    )
+    for value in [0.0, -0.0, 1.5, 2.0, 2.5, 3.5]:
         found = arguments(replayed, value)
         assert found == arguments(direct, value) and found not in seen
         seen.append(found)
-        assert replayed.stats().captures == min(count, 4) + 2 * (count > 4)
-        assert ("runs on the host" in str(replayed.stats().fallbacks)) == (count > 4)
+    assert replayed.stats().captures == 1 and not replayed.stats().fallbacks
 
 
 @pytest.mark.parametrize("exported", [False, True])

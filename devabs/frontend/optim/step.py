@@ -162,8 +162,8 @@ class Step:
             known, tensors = self._learn(optimizer)
         rows, groups = [], optimizer.param_groups
         for cohort, counts in zip(self.cohorts, known.counts):
-            taken = counts.common() or 0 if counts else not (are_new and cohort in are_new)
-            rows.append(self._rule.row(groups[cohort.group], taken + 1))
+            taken = counts.common() if counts else cohort not in are_new  # as ``_count`` has it
+            rows.append(self._rule.row(groups[cohort.group], (taken or 0) + 1))
         return [known.table.holding(rows), *tensors]
 
     def _learn(self, optimizer: Any) -> tuple[Known, list[Tensor]]:
