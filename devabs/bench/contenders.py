@@ -33,12 +33,15 @@ class Config:
     serve: bool = False
     decode: bool = False
 
+    def inductor_options(self) -> dict[str, Any]:
+        return {"max_autotune": True} if self.autotune else {}
+
 
 def contenders(
     model: torch.nn.Module, inputs: Inputs, config: Config, export: Path
 ) -> Iterator[tuple[str, Callable[[], Step], Any]]:
     """Yield each contender's name, what builds it, and its devabs function if it is one, in the order to build."""
-    has_graphs, options = inputs[0].is_cuda, {"max_autotune": True} if config.autotune else {}
+    has_graphs, options = inputs[0].is_cuda, config.inductor_options()
 
     def stock(**more: bool) -> Step:
         return torch.compile(model, options={**options, **more})

@@ -45,7 +45,7 @@ class Decoding(Measurement):
         self.result = {"workload": name, "unseen": name in decoders.UNSEEN, "contenders": {}}
 
     def _contenders(self) -> Iterator[tuple[str, Any]]:
-        model, options = self._model, dict[str, Any]({"max_autotune": True} if self._config.autotune else {})
+        model, options = self._model, self._config.inductor_options()
         self._compiled[DEVABS] = devabs.compile(model, device=self._config.device, options=options)
         yield EAGER, model
         yield DEVABS, self._compiled[DEVABS]

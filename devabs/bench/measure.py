@@ -134,7 +134,7 @@ class Measurement:
             seconds = statistics.median(float(subprocess.check_output(line)) for _ in range(3))
             self.result.update(load_s=seconds, export_mib=self._export.stat().st_size / 2**20)
         if not (self._config.train or self._config.decode):
-            options = {"max_autotune": True} if self._config.autotune else {}
+            options = self._config.inductor_options()
             report = devabs.explain(self._model, *self._inputs, device=device, options=options)
             self.result.update(launches=report.launches, streams=report.streams, critical_path_us=report.critical_path)
 

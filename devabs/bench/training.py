@@ -42,7 +42,7 @@ class Training(Measurement):
         return step
 
     def _contenders(self) -> Iterator[tuple[str, Callable[[nn.Module], Any]]]:
-        options: dict[str, Any] = {"max_autotune": True} if self._config.autotune else {}
+        options = self._config.inductor_options()
         graphed = {**options, "triton.cudagraphs": True}
 
         def ours(name: str, subject: Any) -> Any:

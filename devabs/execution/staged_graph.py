@@ -122,6 +122,4 @@ class _Tail(CapturedGraph):
     def follow(self, args: list[Any], stream: Any) -> None:
         """The head has checked the rest, and the allocator aligns all that it gives alike."""
         if self.relocation and (places := self._places(args)) != self._captured_at:
-            self._captured_at = b""  # in case the move fails midway
-            self.relocation.move(args, stream)
-            self._captured_at = places
+            self._move(self.relocation, args, stream, places)

@@ -6,6 +6,13 @@ import pytest
 from helpers import command
 
 
+def benched(tmp_path, *arguments):
+    """Return what a short run printed, and the figures that it saved for devabs."""
+    done = command("bench", *arguments, "--device", "sim", "--rounds", "2", "--json", tmp_path / "r")
+    assert done.returncode == 0, done.stdout
+    return done.stdout, json.loads((tmp_path / "r").read_text())["workloads"][0]["contenders"]["devabs"]
+
+
 @pytest.mark.sim
 def test_a_run_checks_times_and_saves(tmp_path):
     path, model = tmp_path / "result.json", tmp_path / "model.py"
@@ -21,18 +28,16 @@ def test_a_run_checks_times_and_saves(tmp_path):
 @pytest.mark.long
 def test_requests_of_varying_sizes_are_checked_timed_and_saved(tmp_path):
     pytest.importorskip("transformers")
-    done = command("bench", "--serve", "minilm", "--device", "sim", "--rounds", "2", "--json", tmp_path / "r")
-    assert done.returncode == 0 and "devabs over devabs at one size" in done.stdout, done.stdout
-    ours = json.loads((tmp_path / "r").read_text())["workloads"][0]["contenders"]["devabs"]
+    printed, ours = benched(tmp_path, "--serve", "minilm")
+    assert "devabs over devabs at one size" in printed, printed
     assert ours["error"] < 0.01 and ours["replays"] == ours["calls"] - 1 and ours["new"]["p99_us"] > 0
 
 
 @pytest.mark.sim
 @pytest.mark.long
 def test_whole_steps_are_checked_timed_and_saved(tmp_path):
-    done = command("bench", "--train", "policy", "--device", "sim", "--rounds", "2", "--json", tmp_path / "r")
-    assert done.returncode == 0 and "devabs over devabs on the model" in done.stdout, done.stdout
-    ours = json.loads((tmp_path / "r").read_text())["workloads"][0]["contenders"]["devabs"]
+    printed, ours = benched(tmp_path, "--train", "policy")
+    assert "devabs over devabs on the model" in printed, printed
     assert ours["error"] < 0.01 and ours["captures"] == 1 and ours["right_guesses"] > 16
 
 
@@ -40,9 +45,8 @@ def test_whole_steps_are_checked_timed_and_saved(tmp_path):
 @pytest.mark.long
 def test_a_decoder_is_checked_timed_and_saved(tmp_path):
     pytest.importorskip("transformers")
-    done = command("bench", "--decode", "gpt2", "--device", "sim", "--rounds", "2", "--json", tmp_path / "r")
-    assert done.returncode == 0 and "devabs over torch.compile" in done.stdout, done.stdout
-    ours = json.loads((tmp_path / "r").read_text())["workloads"][0]["contenders"]["devabs"]
+    printed, ours = benched(tmp_path, "--decode", "gpt2")
+    assert "devabs over torch.compile" in printed, printed
     assert ours["error"] < 0.01 and ours["captures"] == 1 and ours["replays"] > 16
 
 

@@ -220,31 +220,29 @@ def _is_planar(image: torch.Tensor, options: Mapping[str, Any]) -> bool:
     return image.dim() == 4 and len(options["stride"]) == len(options["padding"]) == 2
 
 
+def _has_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether their heads are of a width, a grouping and a layout that our attention kernels read."""
+    if key.shape != value.shape or key.shape[0] != query.shape[0] or query.shape[1] % key.shape[1]:
+        return False
+    width = int(query.shape[3])
+    return not width % 16 and width <= 128 and all(tensor.stride(3) == 1 for tensor in (query, key, value))
+
+
 def _for_attention_parts(call: Tensors) -> Tiling | None:
     query, key, value, _ = call[-4:]
-    (batch, heads, _, width), shared = query.shape, key.shape[1]
     if query.dtype not in (*_HALF, torch.float32) or _is_left_to_the_library("attention", query.dtype):
         return None
     if any(tensor.dtype != query.dtype for tensor in call[:-1]) or any(_extent(tensor) >= 2**30 for tensor in call):
         return None
-    if key.shape != value.shape or key.shape[0] != batch or heads % shared or heads > 16 * shared:
+    if not _has_heads(query, key, value) or query.shape[1] > 16 * key.shape[1]:
         return None
-    fits = not width % 16 and width <= 128 and all(tensor.stride(3) == 1 for tensor in (query, key, value))
-    return Tiling(16, 64, 1 << (width - 1).bit_length(), 1, 4, 2) if fits else None
+    return Tiling(16, 64, 1 << (query.shape[3] - 1).bit_length(), 1, 4, 2)
 
 
 def _for_attention(call: Tensors, units: int, is_needed: bool) -> Tiling | None:
     query, key, value, out = call[-4:]
     (batch, heads, m, width), n = map(int, query.shape), int(key.shape[2])
-    if (
-        key.shape != value.shape
-        or key.shape[0] != query.shape[0]
-        or query.shape[1] % key.shape[1]
-        or width % 16
-        or width > 128
-    ):
-        return None
-    if any(tensor.stride(3) != 1 for tensor in (query, key, value, out)):
+    if not _has_heads(query, key, value) or out.stride(3) != 1:
         return None
     depth, keys = 1 << (width - 1).bit_length(), max(16, 1 << (n - 1).bit_length())
     if is_needed:

@@ -166,11 +166,14 @@ class CapturedGraph:
             return
         lifeline = Lifeline(args[position] for position in self.static)  # first, so that it covers what is checked next
         if not fits and self.can_follow(args):
-            self._captured_at = b""  # in case the move fails midway
-            self.relocation.move(args, stream)
-            self._captured_at = self._places(args)
+            self._move(self.relocation, args, stream, self._places(args))
         if self.fits(args):
             self.lifeline = lifeline
+
+    def _move(self, relocation: Relocation, args: list[Any], stream: Any, places: bytes) -> None:
+        self._captured_at = b""  # in case the move fails midway
+        relocation.move(args, stream)
+        self._captured_at = places
 
     def _recipe(self, results: list[Any]) -> Outputs:
         results, kind = results[:-1] if self._work.signature.returns_flag else results, self._ops.info.torch_device

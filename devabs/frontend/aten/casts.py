@@ -1,11 +1,9 @@
 """Casts a training step's weights for autocast together. Inductor would launch a kernel for each."""
 
-import operator
-
 import torch
 from torch.fx import Graph, Node
 
-from devabs.frontend.aten.editing import add_call, has_fixed_sizes
+from devabs.frontend.aten.editing import add_call, has_fixed_sizes, replace_with_items
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _LIBRARY = aten.mm.default, aten.addmm.default, aten.bmm.default  # a convolution's cast also changes the layout
@@ -22,10 +20,7 @@ def cast_inputs_together(graph: Graph) -> None:
             for value in (cast.meta["val"] for cast in casts)
         ]
         copies = add_call(graph, aten._foreach_copy.default, empties, [cast.args[0] for cast in casts])
-        items = [add_call(graph, operator.getitem, copies, number) for number in range(len(casts))]
-    for cast, item in zip(casts, items):
-        cast.replace_all_uses_with(item)
-        graph.erase_node(cast)
+    replace_with_items(graph, casts, copies)
 
 
 def _is_stored(cast: Node) -> bool:

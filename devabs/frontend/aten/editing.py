@@ -1,5 +1,7 @@
 """What our passes over AOTAutograd's graphs share."""
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,15 @@ def add_call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     with V.fake_mode:
         node.meta["val"] = op(*map_arg(args, lambda source: source.meta["val"]), **kwargs)
     return node
+
+
+def replace_with_items(graph: Graph, nodes: Sequence[Node], together: Node) -> None:
+    """Put each result of a foreach operator in the place of the node that computed it alone."""
+    with graph.inserting_before(together.next):
+        items = [add_call(graph, operator.getitem, together, number) for number in range(len(nodes))]
+    for node, item in zip(nodes, items):
+        node.replace_all_uses_with(item)
+        graph.erase_node(node)
 
 
 def has_fixed_sizes(tensor: torch.Tensor) -> bool:

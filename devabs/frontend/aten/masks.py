@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from devabs.frontend.aten.editing import add_call, has_fixed_sizes
+from devabs.frontend.fx import facts
 
 aten = torch.ops.aten
 _CONVERSIONS = (
@@ -15,8 +16,8 @@ _CONVERSIONS = (
 
 
 def share_biases(graph: Graph) -> None:
-    calls = [node for node in graph.nodes if getattr(node.target, "__name__", "").startswith("_scaled_dot_product")]
-    if any("backward" in call.target.__name__ for call in calls):
+    calls = [node for node in graph.nodes if facts.name_of(node).startswith("_scaled_dot_product")]
+    if any("backward" in facts.name_of(call) for call in calls):
         return
     uses: dict[str, list[tuple[Node, Node]]] = {}
     for call in calls:

@@ -3,14 +3,14 @@
 Inductor would fuse each such store into the kernel that computes it.
 """
 
-import operator
 from collections.abc import Sequence
 
 import torch
 from torch.fx import Graph, Node
 
 from devabs.compat.tensors import copier
-from devabs.frontend.aten.editing import add_call, has_fixed_sizes
+from devabs.frontend.aten.editing import add_call, has_fixed_sizes, replace_with_items
+from devabs.frontend.fx import facts
 from devabs.runtime import declarations
 
 aten = torch.ops.aten
@@ -31,19 +31,16 @@ declarations.declare("devabs::store_all", declarations.Declaration(overlap=True,
 def store_statistics_last(graph: Graph) -> None:
     updates: set[Node] = set()  # an optimizer's all follow a foreach operator
     for node in graph.nodes:
-        if getattr(node.target, "__name__", "").startswith("_foreach") or not updates.isdisjoint(node.all_input_nodes):
+        if facts.name_of(node).startswith("_foreach") or not updates.isdisjoint(node.all_input_nodes):
             updates.add(node)
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    written = {node.args[0].meta["val"].untyped_storage()._cdata for node in copies}
+    written = {facts.buffer_of(node.args[0].meta["val"]) for node in copies}
     stores = [node for node in copies if node not in updates and _can_wait(node, written)]
     if counters := [node.all_input_nodes[1] for node in stores if _counts(node)]:
         stores = [node for node in stores if not _counts(node)]
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             added = add_call(graph, aten._foreach_add.Scalar, [node.args[0] for node in counters], 1)
-            items = [add_call(graph, operator.getitem, added, number) for number in range(len(counters))]
-        for counter, item in zip(counters, items):
-            counter.replace_all_uses_with(item)
-            graph.erase_node(counter)
+        replace_with_items(graph, counters, added)
     if stores:
         with graph.inserting_before(graph.output_node()):
             add_call(graph, torch.ops.devabs.store_all.default, *map(list, zip(*(node.args[:2] for node in stores))))
@@ -61,10 +58,10 @@ def _counts(store: Node) -> bool:
     )
 
 
-def _can_wait(store: Node, written: set[int]) -> bool:
+def _can_wait(store: Node, written: set[str]) -> bool:
     if store.users or len(store.all_input_nodes) != 2 or store.all_input_nodes[0].op != "placeholder":
         return False
     target, source = (node.meta["val"] for node in store.all_input_nodes)
     is_alike = (target.shape, target.dtype, target.device) == (source.shape, source.dtype, source.device)
-    is_apart = source.untyped_storage()._cdata not in written
+    is_apart = facts.buffer_of(source) not in written
     return has_fixed_sizes(target) and has_fixed_sizes(source) and is_alike and is_apart and target.numel() <= _SMALL
