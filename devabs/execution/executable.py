@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from devabs.compat import settings
+from devabs.execution.call import current_call
 from devabs.execution.draws import UntilRefused, with_draws
 from devabs.execution.options import Options
 from devabs.execution.partition import BoundPartition, ToCpp
@@ -30,7 +31,6 @@ from devabs.overrides import DeviceOpOverrides
 from devabs.passes.dependences import has_branches
 from devabs.passes.partition import Fits, without_draws
 from devabs.passes.saved import only_saved
-from devabs.passes.stages import Stages
 from devabs.pipeline.loader import load
 from devabs.pipeline.plan import Planner, Stored, partitions, stages
 from devabs.pipeline.resize import Ladder, reader_of_symbols, symbols_of
@@ -82,12 +82,12 @@ class Executable:
         index, program = ops.current_device() if self.device.index is None else self.device.index, self.program
         can_replay = _can_replay(program, state.status, ops, fits)
         parts, runs = partitions(program, fits) if can_replay else [Partition(program, False)], list[Run]()
-        is_one_step = self.late is not None and [part.capturable for part in parts] == [True]
-        if is_one_step and (found := stages(program, self.late or frozenset())):
+        if [part.capturable for part in parts] == [True] and (staged := self._staged(fits, state, ops, index)):
             caches.append(cache := StagedCache(state.memory.on(ops, index), state.status))
-            return replayed(self._staged(found, state, ops, index), cache, ops, index)
+            return replayed(staged, cache, ops, index)
         for number, part in enumerate(parts):
-            work, planner = self._bind_partition(part, (number, fits is without_draws), state, ops, index)
+            planner = self._planner(part, name := (number, fits is without_draws), state.options, ops, index)
+            work = self._bind_partition(part, name, planner, state, index)
             if part.capturable:
                 caches.append(self._cache(work, planner, state, index))
             runs.append(replayed(work, caches[-1], ops, index) if part.capturable else work.run_uncaptured)
@@ -97,18 +97,37 @@ class Executable:
     def all_measurements(self) -> dict[str, Mapping[str, Any]]:
         return {_fingerprint(planner.program): planner.measurements for planner in self._planners.values()}
 
-    def _staged(self, found: Stages, state: FunctionState, ops: DeviceOpOverrides, index: int) -> Staged:
-        parts = {"head": found.head, "tail": found.tail}
-        head, tail = (self._bind_partition(Partition(each, True), k, state, ops, index)[0] for k, each in parts.items())
+    def _staged(self, fits: Fits, state: FunctionState, ops: DeviceOpOverrides, index: int) -> Staged | None:
+        """A training step is cut before kernels are selected. Other work after, since that may put writes off."""
+        program, selected = self.program, None
+        if self.late is None:
+            may_pay = self.select and program.written_inputs() and current_call.get().is_at_first_graph
+            if not may_pay or self.trains or program.scalars or any(x.random or x.on_host for x in program.launches):
+                return None
+            selected = self._planner(Partition(program, True), (0, fits is without_draws), state.options, ops, index)
+        if not (found := stages(selected.program if selected else program, self.late)):
+            return None
+        if selected and len(found.head.launches) <= len(found.tail.launches):
+            return None
+
+        def bound(name: str, part: Partition) -> BoundPartition:
+            if not selected:
+                return self._bind_partition(
+                    part, name, self._planner(part, name, state.options, ops, index), state, index
+                )
+            planner = Planner(part.program, selected.namespace, ops, self.stored)
+            return self._bind_partition(part, name, self._planners.setdefault((selected, name), planner), state, index)
+
+        head, tail = bound("head", Partition(found.head, True)), bound("tail", Partition(found.tail, True))
         whole = self._signature(self.program, self.program, ops, True)
         new_results = load(f"def call():\n    return [{listed(found.fresh)}]\n", self.namespace)
         signature = replace(whole, speculable=True)
         return Staged(signature, head, tail, new_results, (found.head.used_inputs(), found.tail.used_inputs()))
 
     def _bind_partition(
-        self, part: Partition, name: object, state: FunctionState, ops: DeviceOpOverrides, index: int
-    ) -> tuple[BoundPartition, Planner]:
-        options, planner = state.options, self._planner(part, name, state.options, ops, index)
+        self, part: Partition, name: object, planner: Planner, state: FunctionState, index: int
+    ) -> BoundPartition:
+        options, ops = state.options, planner.ops
         limits = _stream_limits(planner.program, part.capturable, state.status, ops)
         aligned = [position for position, name in enumerate(part.program.inputs) if name in self.aligned]
         to_cpp = self.to_cpp if options.wrapper == "cpp" and part.program.launches else None
@@ -116,7 +135,7 @@ class Executable:
         work = BoundPartition(planner, signature, index, limits, aligned, state.status, to_cpp)
         if part.program.launches or part.program is self.program:
             state.shown[id(self), name] = functools.partial(work.shown, part.capturable)
-        return work, planner
+        return work
 
     def _cache(self, work: BoundPartition, planner: Planner, state: FunctionState, index: int) -> GraphCache:
         ops, status = planner.ops, state.status

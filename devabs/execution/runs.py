@@ -23,7 +23,7 @@ def replayed(work: BoundPartition | Staged, cache: GraphCache, ops: DeviceOpOver
         if ops.queues_on_host:  # the enclosing graph holds this whole call as one launch, which is running now
             return work.run(args)
         stream = ops.current_stream(index)
-        return work.record(args, [stream, *call.sides[stream]])
+        return (work.record_whole if isinstance(work, Staged) else work.record)(args, [stream, *call.sides[stream]])
 
     return run
 

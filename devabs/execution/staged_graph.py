@@ -1,7 +1,7 @@
-"""Replays a training step as two graphs, of which the first may be launched ahead of the guards.
+"""Replays a step as two graphs, of which the first may be launched ahead of the guards.
 
-The second writes each gradient into new memory from the allocator, which is the caller's. To copy them out would hold
-them twice, and to hand out the graph's own would go round ``record_stream``.
+In training, the second writes each gradient into new memory from the allocator, which is the caller's. To copy them
+out would hold them twice, and to hand out the graph's own would go round ``record_stream``.
 """
 
 from collections.abc import Sequence
@@ -45,20 +45,23 @@ class StagedGraph(CapturedGraph):
         self._staged, self._mutated, self._tail = work, [], None
         if self._ops.queues_on_host:
             return
-        fixed, fresh = [position for position in static if position in work.used[1]], work.new_results()
-        moving = list(range(len(args), len(args) + len(fresh))) if "relocation" in self._ops.capabilities else []
-        refusal = None if moving or not fresh else f"the {self._ops.name} backend has no bind_addresses hook"
-        if moving:
-            tail = _TailWork(work, self._results, moving)
+        used, fresh = [position for position in static if position in work.used[1]], work.new_results()
+        moving = [p for p in used if p in self.moving] + list(range(len(args), len(args) + len(fresh)))
+        can_move = "relocation" in self._ops.capabilities
+        refusal = None if can_move or not fresh else f"the {self._ops.name} backend has no bind_addresses hook"
+        if moving and can_move:
+            tail, fixed = _TailWork(work, self._results, moving), [p for p in used if p not in self.moving]
             self._tail = _Tail(tail, [*args, *fresh], fixed + moving, late, pool, saved, status)
             refusal = self._tail.relocation.refusal if self._tail.relocation else None
-        if refusal or not moving:
-            self._tail = _Tail(_TailWork(work, self._results, []), args, fixed, late, pool, saved, status)
-        if refusal:
+        if refusal or not self._tail:
+            self._tail = _Tail(_TailWork(work, self._results, []), args, used, late, pool, saved, status)
+        if refusal and self.relocation:
+            self.relocation.refusal = refusal
+        elif refusal:
             status.note("copy", f"a step's gradients are copied out of its graph, because {refusal}")
 
-    def _relocation(self, args: list[Any]) -> None:
-        return None
+    def _relocation(self, args: list[Any]) -> Relocation | None:
+        return None if self.signature.trains else super()._relocation(args)
 
     def _first_outputs(self) -> None:
         return None
@@ -94,14 +97,14 @@ class _TailWork:
 
     staged: Staged
     passed: list[Any]
-    fresh: list[int]  # where its arguments have the new results. If nowhere, they are the graph's own.
+    moving: list[int]  # its state and its new results. If nothing moves, the results are the graph's own.
 
     def __post_init__(self) -> None:
         self.signature, self.streams = self.staged.tail.signature, self.staged.tail.streams
 
     def record(self, args: list[Any], streams: Sequence[Any]) -> Any:
         return self.staged.tail.record(
-            [*args, *(() if self.fresh else self.staged.new_results()), *self.passed], streams
+            [*args, *(() if self.moving else self.staged.new_results()), *self.passed], streams
         )
 
 
@@ -113,13 +116,13 @@ class _Tail(CapturedGraph):
         self._results = []  # or it would hold the first gradients for good
 
     def _relocation(self, args: list[Any]) -> Relocation | None:
-        if not (fresh := self._work.fresh):
+        if not (moving := self._work.moving):
             return None
-        found = Relocation(self._ops, self.signature, args, fresh, self.static[: -len(fresh)])
-        found.is_plain = True
+        found = Relocation(self._ops, self.signature, args, moving, self.static[: -len(moving)])
+        found.is_plain = self._work.staged.signature.trains
         return found
 
     def follow(self, args: list[Any], stream: Any) -> None:
-        """The head has checked the rest, and the allocator aligns all that it gives alike."""
+        """The head has checked the rest, and the allocator aligns all new results alike."""
         if self.relocation and (places := self._places(args)) != self._captured_at:
             self._move(self.relocation, args, stream, places)

@@ -1,4 +1,4 @@
-"""A training step in two stages: a head that writes no input, and a tail that makes the updates."""
+"""A step in two stages: a head that writes no input, and a tail that updates the weights or the state."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,6 +35,9 @@ class Staged:
 
     def record(self, args: list[Any], streams: Sequence[Any]) -> Any:
         return self.head.record(args, streams)
+
+    def record_whole(self, args: list[Any], streams: Sequence[Any]) -> Any:
+        return self.tail.record(self._for_tail(args, self.head.record(list(args), streams)), streams)
 
     def run(self, args: list[Any]) -> list[Any]:
         return self.tail.run(self._for_tail(args, self.head.run(list(args))))

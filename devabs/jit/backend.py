@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention as attention
 
 from devabs.compat.versions import why_untested
+from devabs.execution.call import current_call
 from devabs.execution.options import Options
 from devabs.frontend.dynamo import bytecode, training
 from devabs.frontend.fx import cutting, data_writes
@@ -15,6 +17,7 @@ from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
 from devabs.frontend.guards.conditions import guard
 from devabs.frontend.inductor.compile import settings_of
+from devabs.frontend.inductor.passes import Kind
 from devabs.jit.autograd.backward import records_grad
 from devabs.jit.entry import entry
 from devabs.jit.home import Home
@@ -59,7 +62,18 @@ class Backend:
             return _in_eager(module, home, "torch traced its streams itself, because DDP split the graph")
         if cutting.needs_cutting(module, inputs):
             return self._streamed(module, inputs, home)
-        return Segment(module, inputs, self.inductor, home, defers_index_checks(inputs), is_step=is_step).entry
+        return Segment(module, inputs, self.inductor, home, "step" if is_step else self._kind(module, inputs)).entry
+
+    def _kind(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Kind | None:
+        if not defers_index_checks(inputs):
+            return None
+        if not (module.graph.find_nodes(op="call_function", target=attention) and cutting.partly_written(module)):
+            return "pure"
+        tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+        # The one case where options change the kernels: only own kernels make up for stores that are not fused.
+        pays = functools.partial(_replays_own_kernels, tensors[0].device.type, self.options)
+        guard("___replays_own_kernels() == ___did", ___replays_own_kernels=pays, ___did=pays())
+        return "decoder" if pays() and not records_grad(tensors) else None
 
     def _streamed(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home) -> StreamRunner:
         compile_segment = functools.partial(Segment, options=self.inductor, home=home)
@@ -79,6 +93,12 @@ def defers_index_checks(inputs: list[Any]) -> bool:
         return False
     ops = backend_running(tensors[0].device.type, chosen_backend.get())
     return ops is not None and (tensors[0].is_cpu or ("capture" in ops.capabilities and not records_grad(tensors)))
+
+
+def _replays_own_kernels(device_type: str, options: Options | None) -> bool:
+    options = options or (state.options if (state := current_call.get().state) else Options())
+    ops = backend_running(device_type, chosen_backend.get())
+    return bool(options.replay and options.own_kernels and ops and {"capture", "own_kernels"} <= ops.capabilities)
 
 
 def _in_eager(module: torch.fx.GraphModule, home: Home, reason: str) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from devabs.frontend.dynamo.convert import why_not_compiled
 from devabs.frontend.fx import data_writes, facts, grouped_heads
 from devabs.frontend.inductor.compile import compile_graph
 from devabs.frontend.inductor.lowered import Lowered
+from devabs.frontend.inductor.passes import Kind
 from devabs.frontend.inductor.prologue import Prologue
 from devabs.jit.autograd.backward import note_origin, records_grad
 from devabs.jit.autograd.sharing import separated
@@ -39,18 +40,17 @@ class Segment:
         inputs: Sequence[Any],
         options: Mapping[str, Any],
         home: Home,
-        defer_checks: bool = False,
+        kind: Kind | None = None,
         new_runner: Callable[[Lowered], GraphRunner] | None = None,
-        is_step: bool = False,
     ) -> None:
-        self._options, self._home, self._is_step = options, home, is_step
+        self._options, self._home, self._is_step = options, home, kind == "step"
         self._new_runner = new_runner or functools.partial(GraphRunner, home=home)
         grouped_heads.read_in_place(module)
         self.runners: list[GraphRunner] = []
         self._module, self._returns_view = _copied(module), facts.returns_a_view(module)
         self.compiled: Callable[..., Any] = self._module
         results = (tensor for node in module.graph.output_node().all_input_nodes for tensor in facts.tensors_of(node))
-        self.written, records = frozenset[int](), not is_step or any(tensor.requires_grad for tensor in results)
+        self.written, records = frozenset[int](), kind != "step" or any(tensor.requires_grad for tensor in results)
         self.why_eager = (
             _LAZY
             if any(isinstance(value, torch.Tensor) and (is_lazy(value) or value.is_mkldnn) for value in inputs)
@@ -61,22 +61,21 @@ class Segment:
             data_writes.as_written(self._module)
         try:
             if not self.why_eager:
-                self.compiled, self.written = self._compiled(module, inputs, defer_checks, _prologue_for(inputs))
+                self.compiled, self.written = self._compiled(module, inputs, kind, _prologue_for(inputs))
         except Exception as error:
             if not (reason := why_not_compiled(error)):
                 raise
             self.why_eager = reason
             warnings.warn(f"devabs runs a graph in eager, because {reason}", RuntimeWarning, stacklevel=1)
         self._records_grad, self._has_run, self._has_variants = records_grad(inputs) and records, False, False
-        self._variants: dict[object, Callable[..., Any] | str] = {}
-        self._confirming: Callable[[list[Any]], Any] | None = None
+        self._variants: dict[object, Callable[[list[Any]], Any] | str] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         self._overlap = Overlap(self.written, self._symbolic)
 
     def _compiled(
-        self, module: torch.fx.GraphModule, inputs: Sequence[Any], defer: bool = False, prologue: Prologue | None = None
+        self, module: torch.fx.GraphModule, inputs: Sequence[Any], kind: Kind | None, prologue: Prologue | None = None
     ) -> tuple[Callable[..., Any], frozenset[int]]:
-        return compile_graph(module, inputs, self._options, self._runner, separated, defer, prologue, self._is_step)
+        return compile_graph(module, inputs, self._options, self._runner, separated, kind, prologue)
 
     def _runner(self, lowered: Lowered) -> GraphRunner:
         self.runners.append(self._new_runner(lowered))
@@ -114,14 +113,12 @@ class Segment:
         if not self._has_variants:
             self._has_variants = True
             if overlap or not self._merges_inputs(args):
-                self._variants[overlap] = self.compiled
-                self._confirming = confirming(self.compiled) if self._is_step and not overlap else None
-        if self._confirming and not overlap:
-            return self._confirming(list(args))
+                # Here, or the entry above would learn to go round the check of overlaps.
+                self._variants[overlap] = confirming(self.compiled)
         if overlap and self._returns_view:
             return self._in_eager(_VIEWED, args)
         variant = self._variants.get(overlap) or self._compile(overlap, args)
-        return self._in_eager(variant, args) if isinstance(variant, str) else variant(*args)
+        return self._in_eager(variant, args) if isinstance(variant, str) else variant(list(args))
 
     def _merges_inputs(self, args: Sequence[Any]) -> bool:
         """Whether AOTAutograd took inputs that only share a storage for overlapping, and built their places in."""
@@ -137,14 +134,18 @@ class Segment:
         status.runs += 1
         return self._module(*args)
 
-    def _compile(self, overlap: tuple[Any, ...], args: Sequence[Any]) -> Callable[..., Any] | str:
+    def _compile(self, overlap: tuple[Any, ...], args: Sequence[Any]) -> Callable[[list[Any]], Any] | str:
         problem = "an input that is written in place overlaps others in a new way"
         if self._home.for_forward()[0].status.frozen or len(self._variants) > _MAX_VARIANTS:
             return f"{problem}, and no more is compiled"
         if not overlap and self._symbolic:  # it would be compiled for these sizes, and used for all
             return problem
         try:
-            self._variants[overlap] = self._compiled(_copied(self._module), args if overlap else _apart(args))[0]
+            self._variants[overlap] = confirming(
+                self._compiled(
+                    _copied(self._module), args if overlap else _apart(args), "step" if self._is_step else None
+                )[0]
+            )
         except (RuntimeError, AssertionError) as error:
             self._variants[overlap] = f"{problem}, which AOTAutograd refused: {str(error).partition(chr(10))[0]}"
         return self._variants[overlap]

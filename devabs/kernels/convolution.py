@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import NO_EPILOGUE, Tiling, take_turn, tile
+from devabs.kernels.tiles import NO_EPILOGUE, Tiling, for_dot, take_turn, tile
 
 
 def _vector(image: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> int:
@@ -83,7 +83,11 @@ def convolution(
     top = row // out_width % out_height * stride - padding
     first = (row % out_width * step - margin) * VECTOR
     corner = image + (row // (out_width * out_height) * height + top) * line + first
-    take_turn(weight + tl.minimum(columns, n - 1) * k, tl.where(tl.program_id(1) == 0, k, 0), 64)
+    take_turn(
+        weight + tl.minimum(columns, n - 1) * k,
+        tl.where(tl.program_id(1) == 0, k, 0),
+        1024 // weight.dtype.element_ty.primitive_bitwidth,
+    )
     if more is not None:
         fetched = FETCH(rows[:, None], columns[None, :], m, n, more)
     for start in range(0, k, SPLIT * DEPTH):
@@ -92,7 +96,7 @@ def convolution(
         inside = (row < m) & (inner < k) & (top + y >= 0) & (top + y < height) & (first + x >= 0) & (first + x < line)
         a = tl.load(corner + y * line + x, inside, 0.0)
         b = tl.load(weight + column * k + (start + down), (start + down < k) & (column < n), 0.0)
-        total = tl.dot(a, b, total)
+        total = tl.dot(for_dot(a), for_dot(b), total)
     if SPLIT > 1:
         total = tl.sum(total, 0)
     if more is not None:

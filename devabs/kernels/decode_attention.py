@@ -1,24 +1,35 @@
 """Attention for one query of each head, split along the keys, since the heads alone would leave the device idle."""
 
 # mypy: ignore-errors
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from devabs.kernels.row_stores import position
 from devabs.kernels.tiles import Tiling, prefetch, steps, wait_for_turn
 
 
-def launch_parts(tiling: Tiling, scale: float, call: Sequence[Tensor]) -> None:
-    *bias, query, key, value, parts = call
-    (batch, heads, _, width), (_, shared, n, _), count = query.shape, key.shape, parts.shape[2]
+def launch_parts(
+    tiling: Tiling, scale: float, heads: Mapping[str, Any], call: Sequence[Tensor], more: Any = None
+) -> None:
+    """An extended call also has a position, a key and a value. ``heads`` computes some operands, from ``more``."""
+    *given, parts = call
+    index, *new = given[-3:] if len(given) > 4 else (None, None, None)
+    *bias, query, key, value = given[:-3] if len(given) > 4 else given
+    producers = {name.upper(): heads.get(name) for name in ("query", "key", "value")}
+    (batch, wide, _, width), (_, shared, n, _), count = query.shape, key.shape, parts.shape[2]
     attention_parts[count, shared, batch](
         bias[0] if bias else None,
-        *(query, key, value, parts),
-        steps(bias[0].expand(batch, heads, 1, n)) if bias else None,
+        *(query, key, value, parts, index, *new, more),
+        steps(bias[0].expand(batch, wide, 1, n)) if bias else None,
         *(steps(tensor)[:3] for tensor in (query, key, value, parts)),
-        *(n, -(-n // (count * tiling.columns)) * tiling.columns, width, heads // shared, scale),
+        *(None if row is None else steps(row)[:2] for row in new),
+        *(n, -(-n // (count * tiling.columns)) * tiling.columns, width, wide // shared, scale),
+        GROUP=triton.next_power_of_2(wide // shared),
+        **producers,
         **tiling.options(),
     )
 
@@ -30,6 +41,19 @@ def launch_sum(call: Sequence[Tensor]) -> None:
     attention_sum[heads, batch](parts, out, steps(parts)[:3], steps(out)[:2], parts.shape[2], width, **sizes)
 
 
+@triton.jit
+def _operand(tensor, places, wanted, more, PRODUCE: tl.constexpr):
+    """Some elements, which the first part stores if they are computed here."""
+    if PRODUCE is None:
+        found = tl.load(tensor + places, wanted, 0.0)
+    else:
+        count: tl.constexpr = places.shape[0] * places.shape[1]
+        is_stored = tl.reshape(wanted, (count,)) & (tl.program_id(0) == 0)
+        found = PRODUCE(tl.reshape(tl.where(wanted, places, 0), (count,)), is_stored, more)
+        found = tl.where(wanted, tl.reshape(found, places.shape), 0.0).to(tensor.dtype.element_ty)
+    return found
+
+
 @triton.jit(do_not_specialize=["n", "group"])
 def attention_parts(
     bias,
@@ -37,22 +61,32 @@ def attention_parts(
     key,
     value,
     parts,
+    index,
+    new_key,
+    new_value,
+    more,
     bias_steps,
     query_steps,
     key_steps,
     value_steps,
     part_steps,
+    new_key_steps,
+    new_value_steps,
     n,
     length,
     width,
     group,
     scale,
+    GROUP: tl.constexpr,
+    QUERY: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """``length`` keys, for the ``group`` heads that share them."""
+    """``length`` keys, for the ``group`` heads that share them. The first part also takes the new key."""
     first, shared, batch = tl.program_id(0) * length, tl.program_id(1), tl.program_id(2)
     members, inner = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     heads, asked = shared * group + members, (members < group) & (inner < width)
@@ -62,18 +96,37 @@ def attention_parts(
     prefetch(key + early * key_steps[2] + line)
     prefetch(value + early * value_steps[2] + line)
     wait_for_turn()
-    q = tl.load(query + batch * query_steps[0] + heads * query_steps[1] + inner, asked, 0.0)
+    place = -1 if index is None else position(index, n)
+    few = tl.arange(0, GROUP)[:, None]
+    places = batch * query_steps[0] + (shared * group + few) * query_steps[1] + inner
+    q = _operand(query, places, (few < group) & (inner < width), more, QUERY)
+    q = tl.reshape(tl.broadcast_to(q[None, :, :], (ROWS // GROUP, GROUP, DEPTH)), (ROWS, DEPTH))
     best, weight = tl.full((ROWS, 1), -float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     total = tl.zeros((ROWS, DEPTH), tl.float32)
+    if bias is not None:
+        bias += batch * bias_steps[0] + heads * bias_steps[1]
+    if index is not None:
+        is_mine = (members < group) & (place >= 0) & (first == 0)
+        new_k = _operand(
+            new_key, batch * new_key_steps[0] + shared * new_key_steps[1] + inner, inner < width, more, KEY
+        )
+        places = batch * new_value_steps[0] + shared * new_value_steps[1] + inner
+        new_v = _operand(new_value, places, inner < width, more, VALUE)
+        score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1, keep_dims=True) * scale
+        if bias is not None:
+            score += tl.load(bias + place * bias_steps[3], is_mine, 0.0)
+        best = tl.where(is_mine, score, best)
+        weight = tl.where(best == -float("inf"), 0.0, 1.0)
+        total = tl.where(is_mine, weight * new_v.to(tl.float32), total)
     for start in range(first, tl.minimum(first + length, n), COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
-        inside, seen = (columns[:, None] < n) & (inner < width), (members < group) & (columns[None, :] < n)
+        is_old = (columns < n) & (columns != place)
+        inside, seen = is_old[:, None] & (inner < width), (members < group) & is_old[None, :]
         k = tl.load(key + columns[:, None] * key_steps[2] + inner, inside, 0.0)
         v = tl.load(value + columns[:, None] * value_steps[2] + inner, inside, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if bias is not None:
-            places = batch * bias_steps[0] + heads * bias_steps[1] + columns[None, :] * bias_steps[3]
-            scores += tl.load(bias + places, seen, 0.0)
+            scores += tl.load(bias + columns[None, :] * bias_steps[3], (members < group) & (columns[None, :] < n), 0.0)
         scores = tl.where(seen, scores, -float("inf"))
         new = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
         top = tl.where(new == -float("inf"), 0.0, new)

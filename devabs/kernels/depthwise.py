@@ -1,35 +1,43 @@
 """Channels-last convolutions in which each channel has a filter of its own."""
 
 # mypy: ignore-errors
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import Tiling, wait_for_turn
+from devabs.kernels.tiles import NO_EPILOGUE, Tiling, prefetch, wait_for_turn
 
 
-def launch(tiling: Tiling, stride: Sequence[int], padding: Sequence[int], call: Sequence[Tensor]) -> None:
+def launch(
+    tiling: Tiling,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    call: Sequence[Tensor],
+    epilogue: Sequence[Any] = NO_EPILOGUE,
+) -> None:
+    """A thread takes ``tiling.depth`` channels at most, and ``tiling.split`` rows of the filter are unrolled."""
     image, weight, out = call
     (_, channels, height, width), (batch, _, out_height, out_width) = image.shape, out.shape
-    m = batch * out_height * out_width
+    m, wide, tall = batch * out_height * out_width, math.gcd(tiling.depth, channels), weight.shape[2]
     depthwise[-(-m // tiling.rows), -(-channels // tiling.columns)](
         *call,
-        *(m, channels, height, width, out_height, out_width, *stride, *padding),
-        *(weight.stride(0), weight.stride(2), weight.stride(3)),
-        TALL=weight.shape[2],
+        *(m, channels // wide, height, width, out_height, out_width, *stride, *padding),
+        *epilogue,
+        STEPS=(weight.stride(0), weight.stride(2), weight.stride(3)),
+        TALL=tall,
         WIDE=weight.shape[3],
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
-        num_warps=tiling.warps,
+        VECTOR=wide,
+        **tiling._replace(split=tall if tall <= tiling.split else 1).options(),
     )
 
 
-_SIZES = ["m", "height", "width", "out_height", "out_width", "down", "across", "above", "beside"]
-
-
-@triton.jit(do_not_specialize=[*_SIZES, "filter_step", "y_step", "x_step"])
+@triton.jit(
+    do_not_specialize=["m", "n", "height", "width", "out_height", "out_width", "down", "across", "above", "beside"]
+)
 def depthwise(
     image,
     weight,
@@ -44,24 +52,38 @@ def depthwise(
     across,
     above,
     beside,
-    filter_step,
-    y_step,
-    x_step,
+    more,
+    FETCH: tl.constexpr,
+    FINISH: tl.constexpr,
+    STEPS: tl.constexpr,
     TALL: tl.constexpr,
     WIDE: tl.constexpr,
+    VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLIT: tl.constexpr,
 ):
     """Some pixels of some channels. ``down`` and ``across`` are the stride, ``above`` and ``beside`` the padding."""
+    n *= VECTOR
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     top, left = row // out_width % out_height * down - above, row % out_width * across - beside
     corner = image + ((row // (out_width * out_height) * height + top) * width + left) * n + column
     total, wanted = tl.zeros((ROWS, COLUMNS), tl.float32), (row < m) & (column < n)
+    taps = weight + tl.minimum(column, n - 1) * STEPS[0]
+    prefetch(taps)
     wait_for_turn()
-    for y in range(TALL):
-        for x in tl.static_range(WIDE):
-            inside = wanted & (top + y >= 0) & (top + y < height) & (left + x >= 0) & (left + x < width)
-            tap = tl.load(weight + column * filter_step + y * y_step + x * x_step, column < n, 0.0)
-            total += tl.load(corner + (y * width + x) * n, inside, 0.0).to(tl.float32) * tap.to(tl.float32)
-    tl.store(out + row * n + column, total, wanted)
+    if more is not None:
+        fetched = FETCH(row, column, m, n, more)
+    for start in range(0, TALL, SPLIT):
+        for step in tl.static_range(SPLIT):
+            y = start + step
+            for x in tl.static_range(WIDE):
+                inside = wanted & (top + y >= 0) & (top + y < height) & (left + x >= 0) & (left + x < width)
+                tap = tl.load(taps + y * STEPS[1] + x * STEPS[2]).to(tl.float32)
+                total += tl.load(corner + (y * width + x) * n, inside, 0.0).to(tl.float32) * tap
+    if more is not None:
+        FINISH(total, fetched, row, column, m, n, out, more)
+    else:
+        tl.store(out + row * n + column, total, wanted)

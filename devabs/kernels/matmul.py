@@ -8,13 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import NO_EPILOGUE, Tiling, pick, take_turn, tile
+from devabs.kernels.tiles import NO_EPILOGUE, Tiling, for_dot, pick, take_turn, tile
 
 MOST = 32  # in one launch
 _PREFETCHED = 8 << 20  # bytes of weights; more are bound by bandwidth, and asking twice slows them
 
 
-def launch(tiling: Tiling, *calls: Sequence[Tensor], epilogue: Sequence[Any] = NO_EPILOGUE) -> None:
+def launch(
+    tiling: Tiling, *calls: Sequence[Tensor], epilogue: Sequence[Any] = NO_EPILOGUE, precision: str = "ieee"
+) -> None:
     """Each call is ``left, right, out`` or ``bias, left, right, out``. They differ in width alone."""
     padded = next(size for size in (1, 4, MOST) if size >= len(calls))  # each length is a build of its own
     *biases, lefts, rights, outs = zip(*calls, *[calls[0]] * (padded - len(calls)))
@@ -34,6 +36,7 @@ def launch(tiling: Tiling, *calls: Sequence[Tensor], epilogue: Sequence[Any] = N
         *(strides[0], left.stride(1), strides[1], right.stride(1), right.stride(2), strides[2]),
         k if right.stride(1) == 1 and sum(call[-2].nbytes for call in calls) <= _PREFETCHED else 0,
         *epilogue,
+        PRECISION=precision,
         **tiling.options(),
     )
 
@@ -59,6 +62,7 @@ def matmuls(
     more,
     FETCH: tl.constexpr,
     FINISH: tl.constexpr,
+    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -95,7 +99,9 @@ def matmuls(
             a = tl.load(left + row * left_row + (start + across), (row < m) & (start + across < k), 0.0)
             inside = (start + down < k) & (column < n)
             b = tl.load(right + (start + down) * right_row + column * right_column, inside, 0.0)
-            total = tl.dot(a, b, total, input_precision="ieee")
+            if PRECISION == "tf32":
+                a, b = for_dot(a), for_dot(b)
+            total = tl.dot(a, b, total, input_precision=PRECISION)
         if SPLIT > 1:
             total = tl.sum(total, 0)
     if biases is not None:

@@ -74,6 +74,14 @@ def take_turn(weights, count, LINE: tl.constexpr):
 
 
 @triton.jit
+def for_dot(values):
+    """float32 is rounded to TensorFloat-32, as the libraries do. ``tl.dot`` would cut it off, which is biased."""
+    if values.dtype == tl.float32:
+        values = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1)
+    return values
+
+
+@triton.jit
 def tile(rows, columns, DEPTH: tl.constexpr, SPLIT: tl.constexpr):
     """Indices of rows, of columns and of the inner dimension on both sides, shaped for ``tl.dot``, and a zero sum."""
     if SPLIT == 1:

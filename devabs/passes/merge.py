@@ -10,7 +10,7 @@ from devabs.ir.statements import Statement
 from devabs.passes.dependences import dependences
 
 
-def _depths(needed: Sequence[set[int]]) -> list[int]:
+def depths_of(needed: Sequence[set[int]]) -> list[int]:
     depths: list[int] = []
     for needs in needed:
         depths.append(1 + max((depths[need] for need in needs), default=0))
@@ -19,7 +19,7 @@ def _depths(needed: Sequence[set[int]]) -> list[int]:
 
 def by_depth(program: Program, among: Iterable[int]) -> list[list[int]]:
     """Sort launches by their longest chain of dependences. Any of one depth can merge, and no cycle comes of it."""
-    depths = _depths(dependences(program))
+    depths = depths_of(dependences(program))
     found: dict[int, list[int]] = defaultdict(list)
     for index in among:
         found[depths[index]].append(index)
@@ -29,7 +29,7 @@ def by_depth(program: Program, among: Iterable[int]) -> list[list[int]]:
 def held_up_by(program: Program, among: Container[int]) -> dict[int, list[int]]:
     """For each of these launches, the followers whose other needs are all less deep. They can merge at its depth."""
     needed = dependences(program)
-    depths, found = _depths(needed), defaultdict[int, list[int]](list)
+    depths, found = depths_of(needed), defaultdict[int, list[int]](list)
     for index, needs in enumerate(needed):
         deepest = [need for need in needs if depths[need] == depths[index] - 1]
         if len(deepest) == 1 and deepest[0] in among:

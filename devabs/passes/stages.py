@@ -1,4 +1,4 @@
-"""Cuts a training step before its first write, so that the head can be launched ahead of the guards."""
+"""Cuts a program before its first write, so that the head can be launched ahead of the guards."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -18,12 +18,12 @@ class Stages(NamedTuple):
     fresh: tuple[Empty, ...]  # results that only the tail's generated kernels touch
 
 
-def cut(program: Program, late: Container[str]) -> Stages | None:
-    """``late`` are inputs that get their values during the call."""
+def cut(program: Program, late: Container[str] | None) -> Stages | None:
+    """For a training step, ``late`` are the inputs that get their values during the call. Only it has fresh buffers."""
     inputs, early = set(program.inputs), set[int]()
     for index, (launch, needs) in enumerate(zip(program.launches, dependences(program))):
         is_pure = launch.cannot_fault and not any(region.buffer in inputs for region in launch.writes)
-        if is_pure and needs <= early and not any(name in late for name in launch.uses):
+        if is_pure and needs <= early and not any(name in (late or ()) for name in launch.uses):
             early.add(index)
     first, last = (
         tuple(launch for index, launch in enumerate(program.launches) if (index in early) == is_early)
@@ -37,6 +37,7 @@ def cut(program: Program, late: Container[str]) -> Stages | None:
     opaque = _variables(tuple(launch for launch in last if not isinstance(launch.code[0], TritonCall | CppCall)))
     results = {name: each.value for name, each in own.items() if name in program.result_uses - opaque}
     fresh = {name: value for name, value in results.items() if isinstance(value, Empty) and not variables(value)}
+    fresh = {} if late is None else fresh
     head = replace(
         program,
         launches=first,

@@ -16,9 +16,11 @@ from devabs.passes.table import Pass, run_passes
 from devabs.pipeline.resize import holds_at, known_shapes
 from devabs.runtime.binaries import Binary, LoadedKernel
 from devabs.selection import own_builds, own_kernels, own_matmuls, triton_binaries, varying
+from devabs.selection.forward_rows import forward_rows
 from devabs.selection.own_kernels import Selection
 from devabs.selection.patterns import library_calls
 from devabs.selection.patterns.layouts import Layouts
+from devabs.selection.producers.candidates import fuse_producers
 from devabs.selection.split_attention import split_attention
 
 # Once for a graph, on its first call. The context is the ``Lowered``.
@@ -39,13 +41,12 @@ _MATCH = Pass(
     "match_library_calls", lambda found, to: replace(found, calls=library_calls.find(found.program, to.layouts))
 )
 SELECT = [
-    Pass(
-        "split_attention",
-        lambda found, to: split_attention(found.program, to.layouts, to.offer, to.device_type, to.programmatic),
-    ),
     _MATCH,
+    Pass("forward_rows", lambda found, to: forward_rows(found, to.offer, to.programmatic)),
+    Pass("split_attention", lambda found, to: split_attention(found, to.offer, to.device_type)),
     Pass("fuse_horizontally", lambda found, to: own_kernels.fuse_horizontally(found, to.offer)),
     Pass("fuse_epilogues", lambda found, to: own_kernels.fuse_epilogues(found, to.namespace, to.offer)),
+    Pass("fuse_producers", lambda found, to: fuse_producers(found, to.namespace, to.offer)),
     Pass("substitute_kernels", lambda found, to: own_kernels.substitute(found, to.device_type, to.programmatic)),
 ]
 # In its place, for a program that the C++ wrapper launches.

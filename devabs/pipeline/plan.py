@@ -57,7 +57,7 @@ def _plan_memory(plan: Plan, request: _Request) -> Plan:
 
 # Once for a program that will be replayed.
 PARTITION = [Pass("partition", partition)]
-STAGE = [Pass("cut_before_writes", cut)]  # in its place, for a training step that one graph could hold
+STAGE = [Pass("cut_before_writes", cut)]  # for a program that writes inputs, and that one graph could hold
 
 # For each partition and count of streams, captured or not.
 PLAN = [
@@ -72,7 +72,7 @@ def partitions(program: Program, fits: Fits = without_draws) -> list[Partition]:
     return run_passes(PARTITION, program, fits)
 
 
-def stages(program: Program, late: frozenset[str]) -> Stages | None:
+def stages(program: Program, late: frozenset[str] | None) -> Stages | None:
     return run_passes(STAGE, program, late)
 
 

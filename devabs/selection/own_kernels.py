@@ -39,6 +39,12 @@ class Selection:
     choices: Mapping[int, Choice] = field(default_factory=dict)  # by their first launches
     kernels: Mapping[str, Any] = field(default_factory=dict)  # what the program now calls: each OwnKernel or Binary
 
+    @classmethod
+    def of(cls, program: Program, calls: Mapping[int, Call], kernels: Mapping[str, Any]) -> "Selection":
+        """For launches that have moved. ``calls`` goes by their ids."""
+        found = {index: calls[id(launch)] for index, launch in enumerate(program.launches) if id(launch) in calls}
+        return cls(program, found, kernels=kernels)
+
     def __str__(self) -> str:
         found = [f"# launch {index} is a call of {call.operator}" for index, call in self.calls.items()]
         chosen = [f"# launches {choice.members} become {choice.title}" for choice in self.choices.values()]

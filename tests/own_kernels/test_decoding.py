@@ -37,7 +37,7 @@ def taken():
             return devabs.BackendInfo("splitting", torch_device="cpu", multi_stream_capture=True)
 
         @devabs.hookimpl
-        def own_kernel(self, operator, options):
+        def own_kernel(self, operator, calls, options):
             def parts(call):
                 bias, query, key, value, out = call
                 seen.append(key.shape[1])
@@ -47,7 +47,7 @@ def taken():
             def total(call):
                 call[1].copy_(call[0][..., :-16].sum(2, keepdim=True))
 
-            return {"attention parts": parts, "attention sum": total}.get(operator)
+            return {"attention parts": parts, "attention sum": total}.get(operator) if len(calls) == 1 else None
 
     with registered(Splitting), devabs.device_guard("splitting"):
         yield seen

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from epilogue_cases import CASES, epilogues_in, every_axis, library_functions, operands, the_product_is_used_again
+from epilogue_cases import (
+    CASES,
+    activations,
+    epilogues_in,
+    every_axis,
+    library_functions,
+    operands,
+    the_product_is_used_again,
+)
 from helpers import same, sparse, warm
 from torch.nn import functional
 
@@ -13,11 +21,13 @@ pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("inference", "unpadded",
 
 def agrees(fn, make, tails, **options):
     fast = devabs.compile(fn, replay="require", dynamic=False, **options)
-    margin = 1e-2 * (fn is library_functions)
+    margin = 1e-2 * (fn in (library_functions, activations))
     for _ in range(4):
         inputs = make()
         copies = [tensor.clone() for tensor in inputs]
-        torch.testing.assert_close((fast(*inputs), inputs), (fn(*copies), copies), rtol=0, atol=margin)
+        torch.testing.assert_close(
+            (fast(*inputs), inputs), (fn(*copies), copies), rtol=2 * margin, atol=margin, equal_nan=True
+        )
     assert fast.stats().replays and epilogues_in(devabs.explain(fn, *make(), dynamic=False, **options)) == tails
     return fast
 

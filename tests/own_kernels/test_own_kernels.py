@@ -57,7 +57,7 @@ def groups():
                         left @ right + sum(bias) if operator == "product" else torch.conv2d(left, right, **options)
                     )
 
-            return run
+            return run if operator in ("product", "convolution", "attention") else None
 
     with registered(Greedy), devabs.device_guard("greedy"):
         yield seen
@@ -167,6 +167,33 @@ def test_convolutions_on_the_gpu(ampere_or_later):
 
     def fn(*inputs):
         return [functional.conv2d(*inputs[2 * n : 2 * n + 2], None, *case[2:]) for n, case in enumerate(cases)]
+
+    agrees(fn, make, len(cases))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("tail", [False, True])
+def test_grouped_and_depthwise_convolutions_on_the_gpu(tail, ampere_or_later):
+    """Groups that share a tile, fill one or leave part of one, and channels that take each width of vector."""
+    cases = [
+        ((1, 128, 14, 14), (128, 4, 3, 3), 1, 1),
+        ((2, 18, 15, 13), (30, 3, 1, 5), (2, 1), (0, 2)),
+        ((1, 72, 9, 10), (72, 24, 3, 3), 2, 1),
+        ((1, 128, 7, 7), (64, 64, 1, 1), 1, 0),
+        ((1, 8, 20, 20), (16, 1, 3, 3), 1, 1),
+        ((2, 40, 30, 31), (40, 1, 7, 7), 1, 3),
+        ((1, 27, 16, 16), (27, 1, 5, 3), (2, 1), (2, 0)),
+        ((1, 92, 8, 8), (92, 1, 9, 1), 1, (4, 0)),
+    ]
+
+    def make():
+        tensors = (sparse(*size, device="cuda", dtype=torch.float16) for case in cases for size in case[:2])
+        return [tensor.contiguous(memory_format=torch.channels_last) for tensor in tensors]
+
+    def fn(*inputs):
+        pairs = zip(inputs[::2], inputs[1::2], cases)
+        outs = [functional.conv2d(x, w, None, *case[2:], groups=x.shape[1] // w.shape[1]) for x, w, case in pairs]
+        return [out.relu() + w[None, :, :1, :1, 0] for out, w in zip(outs, inputs[1::2])] if tail else outs
 
     agrees(fn, make, len(cases))
 

@@ -133,3 +133,21 @@ def test_libraries_read_the_new_cache(kernel, dtype, place, inference):
             x, twins = torch.randn(2, 8, 1, 64, device=place, dtype=dtype), [t.clone() for t in caches[number]]
             same((fast(*caches[number], position, x), caches[number]), (reference(*twins, position, x), twins))
     assert fast.stats().captures == 1, fast.stats()
+
+
+def test_what_comes_before_a_late_write_is_speculated(place, inference):
+    weight = torch.nn.Parameter(torch.eye(16, device=place).flip(0))
+
+    def fn(x, state, stop=False):
+        if not stop:
+            state.copy_(x := ((x @ weight).relu() @ weight + state) @ weight % 5)
+        return x * 2
+
+    fast, states = devabs.compile(fn), [[(each := ints(4, 16, device=place)), each.clone()] for _ in range(2)]
+    for number, stop in [(0, False)] * 5 + [(0, True)] + [(1, False)] * 6 + [(0, False)]:
+        x, (ours, theirs) = ints(4, 16, device=place), states[number]
+        same(fast(x, ours, stop), fn(x, theirs, stop))
+        same(*zip(*states))
+    assert fast.stats().right_guesses >= 3 and fast.stats().wrong_guesses >= 2, fast.stats()
+    for _ in range(3):  # the input is part of the state
+        same(fast(ours[:], ours), fn(theirs[:], theirs))

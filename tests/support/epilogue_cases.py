@@ -42,7 +42,18 @@ def library_functions(x, w, like, row, column, picks):
 
 
 def a_slow_function_of_each_element(x, w, like, row, column, picks):
-    return (x @ w.T).erf().sign()
+    return (x @ w.T).atan().sign()
+
+
+def activations(x, w, like, row, column, picks):
+    y = (x @ w.T) / 3 + row * 20 * column
+    return (
+        functional.gelu(y),
+        functional.gelu(y, approximate="tanh"),
+        functional.silu(y),
+        (y / row).erf(),
+        (y / row).tanh(),
+    )
 
 
 def reads_other_tiles(x, w, like, row, column, picks):
@@ -73,6 +84,7 @@ CASES = {
         (masked_and_unaligned_loads, 1),
         (a_late_operand, 1),
         (library_functions, 1),
+        (activations, 1),
         (a_slow_function_of_each_element, 0),
         (reads_other_tiles, 0),
         (reads_a_part, 0),

@@ -119,7 +119,7 @@ class _Tracer:
             inputs,
             self._inductor,
             home,
-            defers_index_checks(inputs),
+            "pure" if defers_index_checks(inputs) else None,
             lambda lowered: _Recorder(lowered, home, self),
         )
         if segment.why_eager:

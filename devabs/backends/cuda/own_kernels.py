@@ -12,7 +12,17 @@ from typing import Any
 import torch
 
 from devabs.compat.tensors import is_dense
-from devabs.kernels import attention, convolution, decode_attention, depthwise, matmul, square_sums
+from devabs.kernels import (
+    attention,
+    convolution,
+    decode_attention,
+    depthwise,
+    grouped,
+    matmul,
+    row_stores,
+    square_sums,
+    vector,
+)
 from devabs.kernels.tiles import Tiling, steps, with_epilogue
 
 Tensors = Sequence[torch.Tensor]
@@ -22,7 +32,7 @@ _DEEP, _TALL, _SQUARE = Tiling(64, 32, 128, 1, 4, 4), Tiling(64, 32, 64, 1, 4, 4
 _ONE_ROW, _ONE_SHORT_ROW = Tiling(1, 8, 1024, 1, 8, 1), Tiling(1, 16, 256, 1, 4, 1)
 _FEW_ROWS, _SINGLE = Tiling(16, 16, 256, 1, 2, 5), Tiling(16, 16, 64, 1, 4, 1)
 _SQUARE_SINGLE, _LARGE = Tiling(64, 64, 16, 1, 4, 3), Tiling(128, 128, 64, 1, 8, 3)
-_DEPTHWISE = Tiling(16, 32, 1, 1, 4, 1)
+_DEPTHWISE = Tiling(16, 32, 2, 7, 4, 1)
 # By the bytes of an element, the operations past which a library's speed is worth a capture for each size.
 _LONG = {2: 8e9, 4: 1e9}
 _HALF = (torch.bfloat16, torch.float16)
@@ -37,11 +47,17 @@ def choose(
     if operator == "square sums":
         fits = len(calls) == 1 and all(is_dense(tensor) and 0 < tensor.numel() < 2**30 for tensor in calls[0])
         return square_sums.launch if fits else None
+    if operator == "row stores":
+        return row_stores.launch if _are_stored_together(calls) else None
     if operator == "attention sum":
-        return decode_attention.launch_sum if calls[0][-1].stride(3) == 1 else None
-    if operator == "attention parts":
-        tiling = _for_attention_parts(calls[0])
-        return tiling and functools.partial(decode_attention.launch_parts, tiling, options["scale"])
+        return decode_attention.launch_sum if len(calls) == 1 and calls[0][-1].stride(3) == 1 else None
+    if operator.removeprefix("extended ").removesuffix(" with heads") == "attention parts":
+        tiling = _for_attention_parts(calls[0]) if len(calls) == 1 else None
+        launch_parts = decode_attention.launch_parts
+        return tiling and functools.partial(launch_parts, tiling, options["scale"], options.get("heads", {}))
+    if operator == "product with heads":
+        found = _for_vectors(calls, units)
+        return found and functools.partial(vector.launch, *found, options["heads"]["left"])
     plain = operator.removeprefix("sized ").removesuffix(" with tail")
     if not all(isinstance(size, int) for size in _fixed_sizes(plain, calls[0])):
         return None
@@ -79,6 +95,8 @@ def _choose(
         return functools.partial(convolution.launch, tiling, options["stride"], options["padding"])
     if operator == "depthwise convolution" and (tiling := _for_depthwise(calls[0], options)):
         return functools.partial(depthwise.launch, tiling, options["stride"], options["padding"])
+    if operator == "grouped convolution" and (tiling := _for_groups(calls[0], options)):
+        return functools.partial(grouped.launch, tiling, options["stride"], options["padding"])
     if operator == "attention" and (tiling := _for_attention(calls[0], units, is_needed)):
         return functools.partial(attention.launch, tiling, options["scale"], options["causal"])
     return None
@@ -153,6 +171,28 @@ def _for_small_matmuls(calls: Sequence[Tensors], units: int, saved: float) -> Ti
     return _FEW_ROWS if m <= _FEW_ROWS.rows and right.stride(-2) == 1 and k >= 4 * _FEW_ROWS.depth else None
 
 
+def _for_vectors(calls: Sequence[Tensors], units: int) -> tuple[Tiling, int] | None:
+    """For calls that ``_for_matmuls`` has taken. Also says how many blocks."""
+    left, right, _ = calls[0][-3:]
+    if len(calls) > vector.MOST or left.numel() != (k := left.shape[-1]) or right.stride(-2) != 1 or k > 8192:
+        return None
+    depth = max(1 << (k - 1).bit_length(), 128)
+    warps = min(max(depth // 256, 4), _VECTOR["warps"])
+    return Tiling(1, max(_VECTOR["each"] * 32 * warps // depth, 1), depth, 1, warps, 1), _VECTOR["threads"] // (
+        32 * warps
+    ) * units
+
+
+_VECTOR = {"warps": 16, "each": 32, "threads": 1024}
+
+
+def _are_stored_together(calls: Sequence[Tensors]) -> bool:
+    _, row, cache = calls[0]
+    layouts = {(steps(row), cache.shape, steps(cache), cache.dtype) for _, row, cache in calls}
+    fits = row.stride(3) == cache.stride(3) == 1 and _extent(cache) < 2**30 and row[0].numel() <= 1 << 14
+    return fits and len(layouts) == 1 and len(calls) <= row_stores.MOST
+
+
 def _family(call: Tensors) -> object:
     """What the matmuls of one launch share."""
     left, right, out = call[-3:]
@@ -162,8 +202,8 @@ def _family(call: Tensors) -> object:
 def _has_rows(call: Tensors) -> bool:
     """Whether the left factor and the output lie row by row, and the bias is one row."""
     *bias, left, _, out = call
-    for vector in bias:
-        if not vector.dim() or vector.shape[-1] != out.shape[-1] or (vector.dim() > 1 and _has_columns(vector)):
+    for each in bias:
+        if not each.dim() or each.shape[-1] != out.shape[-1] or (each.dim() > 1 and _has_columns(each)):
             return False
     return all(tensor.stride(-1) == 1 or tensor.shape[-1] == 1 for tensor in (*bias, left, out))
 
@@ -216,27 +256,44 @@ def _for_depthwise(call: Tensors, options: Mapping[str, Any]) -> Tiling | None:
     return _DEPTHWISE if 2 * int(out.numel()) * weight.shape[2] * weight.shape[3] <= _LONG[4] else None
 
 
+def _for_groups(call: Tensors, options: Mapping[str, Any]) -> Tiling | None:
+    image, weight, out = call
+    if image.dtype not in _HALF or not _is_planar(image, options):
+        return None
+    if not all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in call):
+        return None
+    taken, made = weight.shape[1], weight.shape[0] * weight.shape[1] // image.shape[1]
+    depth, columns = (max(16, 1 << (count - 1).bit_length()) for count in (taken, made))
+    if max(depth, columns) > 64 or 2 * int(out.numel()) * weight.numel() // weight.shape[0] > _LONG[4]:
+        return None
+    return Tiling(64, columns, depth, 1, 4, 4)
+
+
 def _is_planar(image: torch.Tensor, options: Mapping[str, Any]) -> bool:
     return image.dim() == 4 and len(options["stride"]) == len(options["padding"]) == 2
 
 
-def _has_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+def _has_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, widest: int = 128) -> bool:
     """Whether their heads are of a width, a grouping and a layout that our attention kernels read."""
     if key.shape != value.shape or key.shape[0] != query.shape[0] or query.shape[1] % key.shape[1]:
         return False
     width = int(query.shape[3])
-    return not width % 16 and width <= 128 and all(tensor.stride(3) == 1 for tensor in (query, key, value))
+    return not width % 16 and width <= widest and all(tensor.stride(3) == 1 for tensor in (query, key, value))
 
 
 def _for_attention_parts(call: Tensors) -> Tiling | None:
-    query, key, value, _ = call[-4:]
+    given, new = (call[:-4], call[-3:-1]) if len(call) > 5 else (call[:-1], ())
+    query, key, value = given[-3:]
     if query.dtype not in (*_HALF, torch.float32) or _is_left_to_the_library("attention", query.dtype):
         return None
-    if any(tensor.dtype != query.dtype for tensor in call[:-1]) or any(_extent(tensor) >= 2**30 for tensor in call):
+    if any(tensor.dtype != query.dtype for tensor in (*given, *new)) or any(
+        _extent(tensor) >= 2**30 for tensor in call
+    ):
         return None
-    if not _has_heads(query, key, value) or query.shape[1] > 16 * key.shape[1]:
+    if not _has_heads(query, key, value, 512 // query.itemsize) or query.shape[1] > 16 * key.shape[1]:
         return None
-    return Tiling(16, 64, 1 << (query.shape[3] - 1).bit_length(), 1, 4, 2)
+    depth = 1 << (query.shape[3] - 1).bit_length()
+    return Tiling(16, min(64, 8192 // depth), depth, 1, 4, 2) if all(row.stride(3) == 1 for row in new) else None
 
 
 def _for_attention(call: Tensors, units: int, is_needed: bool) -> Tiling | None:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -113,17 +113,22 @@ class CapturedGraph:
         if relocation:
             relocation.refusal = relocation.refusal or self._why_fixed()
             relocation.bind(self._graph, inputs, trials, pool.handle, index)
-        moving = relocation.positions if relocation and not relocation.refusal else ()
-        self._moved_inputs = inputs if moving and ops.queues_on_host else None  # which each replay's results may view
+        self._moved_inputs = (
+            inputs if self.moving and ops.queues_on_host else None
+        )  # which each replay's results may view
         del inputs
         self.static_inputs = {
             p: StaticInput(id(args[p]), args[p].data_ptr(), storage, max(holders(storage) - before[p], 0))
             for p, storage in storages.items()
-            if p not in moving
         }
         self._targets, self._changed = list(self._buffers.values()), [self._buffers[p] for p in self._mutated]
         self._copy_in, self._copy_back = copier(self._targets), copier(self._changed)
         self._outputs = self._first_outputs()
+
+    @property
+    def moving(self) -> Collection[int]:
+        """The static arguments that it can follow to other addresses."""
+        return set(self.relocation.positions) if self.relocation and not self.relocation.refusal else ()
 
     def _relocation(self, args: list[Any]) -> Relocation | None:
         return relocation_for(self._ops, self.signature, args, self.static)
@@ -205,7 +210,7 @@ class CapturedGraph:
 
     def bind(self) -> None:
         """Take the backend's quicker way to launch. It copies bytes, so it needs a prediction's check of layouts."""
-        is_plain = not (self._ops.replay_is_wrapped or self.signature.draws)
+        is_plain = not (self._ops.replay_is_wrapped or self.signature.draws or self.moving)
         if is_plain and all(t.device.index in (None, self._index) for t in self._targets):
             self.bound = self._ops.bind_replay(self._graph, self._targets, self._index)
 

@@ -91,7 +91,8 @@ class Placement:
     def _count_moves(self, args: list[Any], graphs: list[CapturedGraph], call: int) -> None:
         """A weight has not moved if it is another layer's, whose code is the same. New state only looks like one."""
         latest = graphs[0]
-        in_place = {position: pin for position, pin in latest.static_inputs.items() if not is_leased(args[position])}
+        moving = latest.moving
+        in_place = {p: pin for p, pin in latest.static_inputs.items() if p not in moving and not is_leased(args[p])}
         others = {
             p for p, old in in_place.items() if p in self._weights and id(args[p]) != old.tensor and old.is_in_use()
         }

@@ -130,7 +130,8 @@ class Prediction:
             return
         ops = self._ops
         with self._lock, (lifeline := self._lifeline).lock:
-            if not ((graph := self._graph()) and self._is_readable()):
+            # A graph that has followed its state elsewhere has another lifeline.
+            if not ((graph := self._graph()) and graph.lifeline is lifeline and self._is_readable()):
                 return
             pool = graph.pool
             if pool.leased and not pool.allows(graph):

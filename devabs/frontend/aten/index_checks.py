@@ -45,16 +45,17 @@ def is_whole(graph: Graph) -> bool:
     return graph.owning_module is not None and _WHOLE in graph.owning_module.meta
 
 
-def defer_checks_of_a_step(graph: Graph) -> None:
+def defer_checks_of_a_step(graph: Graph) -> dict[Node, Node]:
     """It stores its inputs last, and its backward adds to the places that its forward has read."""
-    defer_checks(graph, _WRITES)
+    return defer_checks(graph, _WRITES)
 
 
-def defer_checks(graph: Graph, writes: Container[Any] = ()) -> None:
+def defer_checks(graph: Graph, writes: Container[Any] = ()) -> dict[Node, Node]:
+    """Returns the node that has taken the place of each one with indices."""
     calls = [node for node in graph.nodes if node.op == "call_function" and node.target not in writes]
     if not is_whole(graph) or not all(map(_is_pure, calls)):
-        return
-    from_data = set(graph.find_nodes(op="placeholder"))
+        return {}
+    from_data, replaced = set(graph.find_nodes(op="placeholder")), dict[Node, Node]()
     faults: dict[str, Node] = {}  # by shape, so that indices of one shape share a reduction
     for node in list(graph.nodes):
         # Inductor proves indices by itself only if they follow from sizes in whole numbers, with no choice on the way.
@@ -72,11 +73,13 @@ def defer_checks(graph: Graph, writes: Container[Any] = ()) -> None:
                 shape = str(index.meta["val"].shape)
                 faults[shape] = _either(graph, [below, above, *filter(None, [faults.get(shape)])])
             clamped = [span and _clamped(graph, *span) for span in ranges]
-            from_data.add(last := _unchecked(graph, node, clamped))
+            replaced[node] = last = _unchecked(graph, node, clamped)
+            from_data.add(last)
     if faults:
         with graph.inserting_before(last.next if writes else graph.output_node()):
             failed = _either(graph, [add_call(graph, aten.any.default, fault) for fault in faults.values()])
             add_call(graph, torch.ops.devabs.check_indices.default, add_call(graph, aten.logical_not.default, failed))
+    return replaced
 
 
 def _has_floats(node: Node) -> bool:

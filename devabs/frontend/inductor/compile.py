@@ -75,16 +75,16 @@ def compile_graph(
     options: Mapping[str, Any],
     runner: Callable[[Lowered], Boxed],
     separate: Callable[[Sequence[Any]], Sequence[Any]],
-    defer_checks: bool = False,
+    kind: passes.Kind | None = None,
     kernel_prologue: prologue.Prologue | None = None,
-    is_step: bool = False,
 ) -> tuple[Callable[..., Any], frozenset[int]]:
     """Compile a graph, and return it with the positions of the inputs that it may write.
 
     ``runner`` supplies what runs in place of each wrapper, the backward's included. A backward that only hands
-    on its inputs has no wrapper, and its results go through ``separate``. ``defer_checks`` moves the checks of indices
-    to the end of a graph that writes no input, and ahead of the writes of a training step.
+    on its inputs has no wrapper, and its results go through ``separate``. With a ``kind``, the checks of indices
+    move to the end of a graph that writes no input, and ahead of a step's writes.
     """
+    is_step = kind == "step"
     patches.install(adopt_cache_hit=_adopt_cache_hit)
     if not os.access(os.path.expanduser("~/."), os.W_OK):  # Triton builds its driver there, before Inductor says where
         os.environ.setdefault("TRITON_HOME", cache_dir())
@@ -134,7 +134,8 @@ def compile_graph(
 
     known = config.get_config_copy()
     chosen = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
-    chosen |= passes.settings(options, defer_checks and not written and index_checks.has_integers(module), is_step)
+    keeps_checks = kind == "pure" and (written or not index_checks.has_integers(module))
+    chosen |= passes.settings(options, None if keeps_checks else kind)
     if is_step:  # or each weight's gradient would wait, with its activations, until the update needs it
         chosen.setdefault("reorder_for_locality", False)
         chosen.setdefault("reorder_for_peak_memory", False)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from devabs.compat import patches
 from devabs.frontend.aten import (
+    cache_rows,
     casts,
     channels_last,
     decompositions,
@@ -26,9 +27,12 @@ from devabs.frontend.aten import (
 )
 from devabs.passes.table import Pass, run_passes
 
+# Of a graph whose checks of indices can move: one that may turn out to write no input, or either kind of step.
+Kind = Literal["pure", "decoder", "step"]
+
 
 def _pass(change: Callable[[Graph], object], applies: Callable[[Any], object] = lambda context: True) -> Pass:
-    return Pass(change.__name__, lambda graph, _: change(graph) or graph, applies)
+    return Pass(change.__name__, lambda graph, _: (change(graph), graph)[1], applies)
 
 
 # By Inductor's setting. Each table follows the passes that the user has put there.
@@ -39,9 +43,10 @@ _BY_SETTING = {
         _pass(recomputation.keep_draws),
         _pass(masks.share_biases),
     ],
-    "post_grad_custom_post_pass": [_pass(index_checks.defer_checks)],
 }
-# In place of the last, for a whole training step.
+# For ``post_grad_custom_post_pass``, by the kind of graph.
+_FOR_A_PURE_GRAPH = [_pass(index_checks.defer_checks)]
+_FOR_A_DECODER = [_pass(cache_rows.store_rows_apart)]
 _FOR_A_STEP = [
     _pass(index_checks.defer_checks_of_a_step),
     _pass(pooling.unchecked_pool_indices),
@@ -50,16 +55,15 @@ _FOR_A_STEP = [
     _pass(statistics.store_statistics_last),
     _pass(casts.cast_inputs_together),
 ]
+_BY_KIND = {"pure": _FOR_A_PURE_GRAPH, "decoder": _FOR_A_DECODER, "step": _FOR_A_STEP}
 # After all of Inductor's, where no setting offers a place. The context says whether an input is written in part.
 _LAST = [_pass(host_bias.unfuse_host_bias), _pass(partial_writes.narrow_stores, bool)]
 
 _writes_parts: ContextVar[bool | None] = ContextVar("devabs_last_passes", default=None)
 
 
-def settings(options: Mapping[str, Any], defer_checks: bool, is_step: bool) -> dict[str, CustomGraphPass]:
-    tables = dict(_BY_SETTING, post_grad_custom_post_pass=_FOR_A_STEP) if is_step else dict(_BY_SETTING)
-    if not (defer_checks or is_step):
-        del tables["post_grad_custom_post_pass"]
+def settings(options: Mapping[str, Any], kind: Kind | None) -> dict[str, CustomGraphPass]:
+    tables = dict(_BY_SETTING, post_grad_custom_post_pass=_BY_KIND[kind]) if kind else _BY_SETTING
     return {name: _After(options.get(name, getattr(config, name)), table) for name, table in tables.items()}
 
 
@@ -71,7 +75,7 @@ class _After(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for step in self._theirs:
             step(graph)
-        if self._table is not _FOR_A_STEP or index_checks.is_whole(graph):
+        if self._table in _BY_SETTING.values() or index_checks.is_whole(graph):
             run_passes(self._table, graph)
 
     def uuid(self) -> Any:

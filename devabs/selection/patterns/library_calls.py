@@ -5,10 +5,10 @@ import torch
 from devabs.ir.operands import Empty, Global
 from devabs.ir.program import Program
 from devabs.ir.sizes import checked_shapes
-from devabs.selection.patterns import attention, linear, square_sums
+from devabs.selection.patterns import attention, linear, rows, square_sums
 from devabs.selection.patterns.layouts import Call, Layout, Layouts
 
-_PATTERNS = linear.match, attention.match, square_sums.match
+_PATTERNS = linear.match, attention.match, square_sums.match, rows.match
 
 
 def find(program: Program, inputs: Layouts) -> dict[int, Call]:

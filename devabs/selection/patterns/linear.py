@@ -35,7 +35,6 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
         return None
     operator = "convolution" if expected else MATMUL
     if groups != 1:
-        if not layouts.sizing or any(tensors[n].shape[1] != size for n, size in enumerate((groups, 1, groups))):
-            return None
-        operator = "depthwise convolution"
+        is_depthwise = all(tensors[n].shape[1] == size for n, size in enumerate((groups, 1, groups)))
+        operator = "depthwise convolution" if is_depthwise else "grouped convolution"
     return Call(operator, tuple(operands), tensors, rows, options)

@@ -1,0 +1,99 @@
+"""Channels-last convolutions in groups. Narrow groups share a tile, whose weights are then zero off its diagonal."""
+
+# mypy: ignore-errors
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from devabs.kernels.tiles import NO_EPILOGUE, Tiling, for_dot, take_turn
+
+
+def launch(
+    tiling: Tiling,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    call: Sequence[Tensor],
+    epilogue: Sequence[Any] = NO_EPILOGUE,
+) -> None:
+    """The tile must hold one group's inputs and outputs at least."""
+    image, weight, out = call
+    (_, channels, height, width), (batch, n, out_height, out_width) = image.shape, out.shape
+    groups, m = channels // weight.shape[1], batch * out_height * out_width
+    taken, made = channels // groups, n // groups
+    bundle = math.gcd(groups, min(tiling.depth // taken, tiling.columns // made))
+    grouped[groups // bundle, -(-m // tiling.rows)](
+        *call,
+        *(m, groups // bundle, height, width, out_height, out_width, *stride, *padding),
+        *epilogue,
+        TALL=weight.shape[2],
+        WIDE=weight.shape[3],
+        TAKEN=taken,
+        MADE=made,
+        BUNDLE=bundle,
+        **tiling.options(),
+    )
+
+
+_SIZES = ["m", "bundles", "height", "width", "out_height", "out_width", "down", "across", "above", "beside"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def grouped(
+    image,
+    weight,
+    out,
+    m,
+    bundles,
+    height,
+    width,
+    out_height,
+    out_width,
+    down,
+    across,
+    above,
+    beside,
+    more,
+    FETCH: tl.constexpr,
+    FINISH: tl.constexpr,
+    TALL: tl.constexpr,
+    WIDE: tl.constexpr,
+    TAKEN: tl.constexpr,
+    MADE: tl.constexpr,
+    BUNDLE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLIT: tl.constexpr,
+):
+    """Some pixels of a ``BUNDLE`` of groups, each of which turns ``TAKEN`` channels into ``MADE``."""
+    channels, n = bundles * (BUNDLE * TAKEN), bundles * (BUNDLE * MADE)
+    row, inner, outer = (
+        (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None],
+        tl.arange(0, DEPTH),
+        tl.arange(0, COLUMNS),
+    )
+    columns = tl.program_id(0) * (BUNDLE * MADE) + outer
+    top, left = row // out_width % out_height * down - above, row % out_width * across - beside
+    corner = image + ((row // (out_width * out_height) * height + top) * width + left) * channels
+    corner += tl.program_id(0) * (BUNDLE * TAKEN) + inner[None, :]
+    filters = weight + columns * (TALL * WIDE * TAKEN)
+    is_paired = (inner[:, None] // TAKEN == outer[None, :] // MADE) & (outer[None, :] < BUNDLE * MADE)
+    take_turn(weight + tl.minimum(columns, n - 1) * (TALL * WIDE * TAKEN), TALL * WIDE * TAKEN, 64)
+    column = columns[None, :] if COLUMNS == BUNDLE * MADE else tl.where(outer < BUNDLE * MADE, columns, n)[None, :]
+    if more is not None:
+        fetched = FETCH(row, column, m, n, more)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for tap in tl.range(TALL * WIDE, loop_unroll_factor=SPLIT):
+        y, x = tap // WIDE, tap % WIDE
+        inside = (row < m) & (top + y >= 0) & (top + y < height) & (left + x >= 0) & (left + x < width)
+        a = tl.load(corner + (y * width + x) * channels, inside & (inner[None, :] < BUNDLE * TAKEN), 0.0)
+        b = tl.load(filters[None, :] + tap * TAKEN + inner[:, None] % TAKEN, is_paired, 0.0)
+        total = tl.dot(for_dot(a), for_dot(b), total)
+    if more is not None:
+        FINISH(total, fetched, row, column, m, n, out, more)
+    else:
+        tl.store(out + row * n + column, total, (row < m) & (column < n))

@@ -1,0 +1,69 @@
+"""The generated Triton kernels whose statements can become part of an own kernel."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor.codecache import PyCodeCache
+
+from devabs.ir.operands import Buffer, Operand, View
+from devabs.ir.program import Launch
+from devabs.ir.statements import TritonCall, variables
+from devabs.selection.symbolic import Sizing
+
+_DTYPES = {"*bf16": torch.bfloat16, "*fp16": torch.float16, "*fp32": torch.float32, "*fp64": torch.float64}
+_DTYPES |= {"*i1": torch.bool, "*u8": torch.uint8, "*i8": torch.int8, "*i32": torch.int32, "*i64": torch.int64}
+_COMPILED_AS_OURS = {"enable_fp_fusion": True, "disable_ftz": False}
+
+loaded = functools.cache(PyCodeCache.load)
+
+
+class Generated(NamedTuple):
+    source: str
+    pointers: list[str]  # its parameters before the counts, sizes too
+    operands: tuple[Operand, ...]  # what it is given for those
+    layouts: list[Any]  # stand-ins for them, of the same type and alignment
+    counts: tuple[Any, ...]  # of its elements, or of its rows and their length
+
+    def position_of(self, buffer: str) -> int | None:
+        """Of the one argument that is in a buffer, if it starts where that does."""
+        found = [position for position, operand in enumerate(self.operands) if buffer in variables(operand)]
+        return found[0] if len(found) == 1 and start_of(self.operands[found[0]]) == buffer else None
+
+
+def described(launch: Launch, namespace: Mapping[str, Any], sizing: Sizing | None = None) -> Generated | None:
+    if launch.barrier or launch.random or launch.uncapturable or launch.defines or len(launch.code) != 1:
+        return None
+    run, kernel = launch.code[0], namespace.get(launch.name)
+    if not isinstance(run, TritonCall) or kernel is None or getattr(kernel, "custom_kernel", True):
+        return None
+    meta = kernel.triton_meta
+    taken = [name for name in meta["signature"] if name not in ("XBLOCK", "R0_BLOCK")]
+    pointers = taken[: taken.index("xnumel")] if "xnumel" in taken else []
+    if taken[len(pointers) :] not in (["xnumel"], ["xnumel", "r0_numel"]) or len(run.args) != len(taken):
+        return None
+    if any(meta.get(option, ours) != ours for option, ours in _COMPILED_AS_OURS.items()):
+        return None
+    layouts, aligned = [], meta["configs"][0]
+    for position, name in enumerate(pointers):
+        if sizing and is_size(name) and meta["signature"][name] == "i64":
+            layouts.append(sizing.size(run.args[position]))
+        elif dtype := _DTYPES.get(meta["signature"][name]):
+            layouts.append(torch.empty(2, dtype=dtype, device="meta")[(position,) not in aligned :])
+        else:
+            return None
+    counts = tuple(sizing.size(count) if sizing else count for count in run.args[len(pointers) :])
+    return Generated(kernel.fn.src, pointers, run.args[: len(pointers)], layouts, counts)
+
+
+def is_size(parameter: str) -> bool:
+    return parameter.startswith("ks") and parameter[2:].isdigit()
+
+
+def start_of(operand: Operand) -> str | None:
+    """The buffer at whose first element an operand starts."""
+    match operand:
+        case Buffer(name) | View(Buffer(name), _, _, 0):
+            return name
+    return None

@@ -1,0 +1,21 @@
+"""The store of a new key or value in a cache."""
+
+import torch
+
+from devabs.ir.operands import LibraryCall
+from devabs.ir.program import Launch
+from devabs.selection.patterns.layouts import Call, Layouts, dtype_among, meta_tensor
+
+STORES = "row stores"
+
+
+def match(launch: Launch, layouts: Layouts) -> Call | None:
+    match launch.code:
+        case [LibraryCall(_, (cache, index, row, _))] if launch.name == "devabs::store_row":
+            dtype, operands = dtype_among([cache], layouts), (index, row, cache)
+        case _:
+            return None
+    tensors = tuple(meta_tensor(each, layouts, kind) for each, kind in zip(operands, (torch.int64, dtype, dtype)))
+    if layouts.sizing or any(tensor is None for tensor in tensors):
+        return None
+    return Call(STORES, operands, tensors, (None,) * 3, {})
