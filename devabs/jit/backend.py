@@ -27,6 +27,9 @@ from devabs.jit.step import Run, Steps, is_training
 from devabs.jit.user_streams.runner import StreamRunner
 from devabs.runtime.device import backend_running, chosen_backend
 
+# What the max-autotune modes set. With any other setting, the user has chosen more closely.
+_AUTOTUNING = {"max_autotune", "coordinate_descent_tuning", "triton.cudagraphs"}
+
 if not why_untested():  # which compiling then reports
     bytecode.install(entry)
 
@@ -62,18 +65,24 @@ class Backend:
             return _in_eager(module, home, "torch traced its streams itself, because DDP split the graph")
         if cutting.needs_cutting(module, inputs):
             return self._streamed(module, inputs, home)
-        return Segment(module, inputs, self.inductor, home, "step" if is_step else self._kind(module, inputs)).entry
+        options = self.inductor
+        if options.get("max_autotune") and options.keys() <= _AUTOTUNING and self._replays_own_kernels(inputs):
+            options = {"max_autotune_pointwise": True}  # own kernels cannot take the place of Inductor's templates
+        return Segment(module, inputs, options, home, "step" if is_step else self._kind(module, inputs)).entry
 
     def _kind(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Kind | None:
         if not defers_index_checks(inputs):
             return None
         if not (module.graph.find_nodes(op="call_function", target=attention) and cutting.partly_written(module)):
             return "pure"
-        tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-        # The one case where options change the kernels: only own kernels make up for stores that are not fused.
-        pays = functools.partial(_replays_own_kernels, tensors[0].device.type, self.options)
-        guard("___replays_own_kernels() == ___did", ___replays_own_kernels=pays, ___did=pays())
-        return "decoder" if pays() and not records_grad(tensors) else None
+        return "decoder" if not records_grad(inputs) and self._replays_own_kernels(inputs) else None
+
+    def _replays_own_kernels(self, inputs: list[Any]) -> bool:
+        """A graph that asks is compiled again for a function whose options give the other answer."""
+        kinds = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
+        ask = functools.partial(_replays_own_kernels, min(kinds - {"cpu"}, default="cpu"), self.options)
+        guard("___replays_own_kernels() == ___did", ___replays_own_kernels=ask, ___did=ask())
+        return ask()
 
     def _streamed(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home) -> StreamRunner:
         compile_segment = functools.partial(Segment, options=self.inductor, home=home)

@@ -11,7 +11,7 @@ import torch
 from devabs.compat.tensors import compiled_nodes, is_lazy, is_plain, saved_count, unfilled_like
 from devabs.execution.aliasing import Overlap
 from devabs.frontend.dynamo.convert import why_not_compiled
-from devabs.frontend.fx import data_writes, facts, grouped_heads
+from devabs.frontend.fx import attention_masks, data_writes, facts, grouped_heads
 from devabs.frontend.inductor.compile import compile_graph
 from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.inductor.passes import Kind
@@ -45,6 +45,7 @@ class Segment:
     ) -> None:
         self._options, self._home, self._is_step = options, home, kind == "step"
         self._new_runner = new_runner or functools.partial(GraphRunner, home=home)
+        attention_masks.simplify(module)
         grouped_heads.read_in_place(module)
         self.runners: list[GraphRunner] = []
         self._module, self._returns_view = _copied(module), facts.returns_a_view(module)

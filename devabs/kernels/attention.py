@@ -1,13 +1,52 @@
 """Attention, with grouped heads, a bias or a causal mask."""
 
 # mypy: ignore-errors
+import functools
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from devabs.kernels.rules import FLOATS, HALF, LONG, Launcher, Offer, Tensors, power_of_two
 from devabs.kernels.tiles import Tiling, steps, wait_for_turn
+
+
+def choose(offer: Offer) -> Launcher | None:
+    call = offer.calls[0]
+    if len(offer.calls) > 1 or not has_heads(call, *call[-4:-1], 128) or call[-1].stride(3) != 1:
+        return None
+    tiling = _tiling(*call[-4:-2], offer.units, offer.is_needed)
+    return tiling and functools.partial(launch, tiling, offer.options["scale"], offer.options["causal"])
+
+
+def has_heads(alike: Tensors, query: Tensor, key: Tensor, value: Tensor, widest: int) -> bool:
+    """Whether they are of a width, a grouping and a layout that our attention kernels read."""
+    if query.dtype not in FLOATS or any(tensor.dtype != query.dtype for tensor in alike):
+        return False
+    if key.shape != value.shape or key.shape[0] != query.shape[0] or query.shape[1] % key.shape[1]:
+        return False
+    return query.shape[3] <= widest and all(tensor.stride(3) == 1 for tensor in (query, key, value))
+
+
+def _tiling(query: Tensor, key: Tensor, units: int, is_needed: bool) -> Tiling | None:
+    (batch, heads, m, width), n = map(int, query.shape), int(key.shape[2])
+    depth, keys = power_of_two(width), power_of_two(n, 64 if is_needed else 16)  # the typical call is not the longest
+    if is_needed and 4 * batch * heads * m * n * width > LONG[query.itemsize]:
+        return None
+    if query.dtype == torch.float32 and query.shape[2] == 1:
+        tiling, blocks, turns = Tiling(1, min(keys, 16384 // depth), depth, 1, 16, 2), units, 4
+    elif query.dtype not in HALF:
+        return Tiling(16, 32, depth, 1, 4, 2) if is_needed else None
+    elif batch * heads * -(-m // 16) <= units and (n <= 16384 // depth or m <= 16 or is_needed):
+        tiling, blocks, turns = Tiling(16, min(keys, 8192 // depth), depth, 1, 4, 2), units, 2
+    else:
+        tiling, blocks = Tiling(64, min(keys, 4096 // depth), depth, 1, 4, 3), 3 * units
+        turns = 12 if batch * heads * -(-m // 64) <= units else 1
+    turns = min(turns, 2) if width % 16 else turns  # it then loads one element at a time
+    is_small = batch * heads * -(-m // tiling.rows) <= blocks and n <= turns * tiling.columns
+    return tiling if is_small or is_needed else None
 
 
 def launch(tiling: Tiling, scale: float, causal: bool, call: Sequence[Tensor]) -> None:
@@ -22,6 +61,15 @@ def launch(tiling: Tiling, scale: float, causal: bool, call: Sequence[Tensor]) -
         CAUSAL=causal,
         **tiling.options(),
     )
+
+
+@triton.jit
+def softmax_step(scores, best, weight):
+    """Further scores' shares, the factor by which earlier ones fade, and each row's new maximum and sum."""
+    new = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
+    top = tl.where(new == -float("inf"), 0.0, new)
+    shares, fade = tl.exp(scores - top), tl.exp(best - top)
+    return shares, fade, new, weight * fade + tl.sum(shares, 1, keep_dims=True)
 
 
 @triton.jit
@@ -73,11 +121,7 @@ def attention(
             scores += tl.load(_rows_of(bias, bias_steps, head, rows) + columns[None, :] * bias_steps[3], seen, 0.0)
         if CAUSAL:
             seen &= columns[None, :] <= rows[:, None]
-        scores = tl.where(seen, scores, -float("inf"))
-        new = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
-        top = tl.where(new == -float("inf"), 0.0, new)
-        shares, fade = tl.exp(scores - top), tl.exp(best - top)
-        best, weight = new, weight * fade + tl.sum(shares, 1, keep_dims=True)
+        shares, fade, best, weight = softmax_step(tl.where(seen, scores, -float("inf")), best, weight)
         if ROWS == 1:
             total = total * fade + tl.sum(tl.reshape(shares, (COLUMNS, 1)) * v.to(tl.float32), 0, keep_dims=True)
         else:

@@ -1,6 +1,7 @@
 """Attention for one query of each head, split along the keys, since the heads alone would leave the device idle."""
 
 # mypy: ignore-errors
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from devabs.kernels.attention import has_heads, softmax_step
 from devabs.kernels.row_stores import position
+from devabs.kernels.rules import Launcher, Offer, power_of_two
 from devabs.kernels.tiles import Tiling, prefetch, steps, wait_for_turn
+
+TUNE = {"warps": 4, "stages": 2, "keys": 64}
+
+
+def choose_parts(offer: Offer) -> Launcher | None:
+    call = offer.calls[0]
+    given, new = (call[:-4], call[-3:-1]) if len(call) > 5 else (call[:-1], ())
+    query, key, _ = given[-3:]
+    if len(offer.calls) > 1 or not has_heads((*given, *new), *given[-3:], 512 // query.itemsize) or query.shape[3] % 16:
+        return None
+    if query.shape[1] > 16 * key.shape[1] or any(row.stride(3) != 1 for row in new):
+        return None
+    tiling = Tiling(
+        16, min(TUNE["keys"], 8192 // (depth := power_of_two(query.shape[3]))), depth, 1, TUNE["warps"], TUNE["stages"]
+    )
+    return functools.partial(launch_parts, tiling, offer.options["scale"], offer.options.get("heads", {}))
+
+
+def choose_sum(offer: Offer) -> Launcher | None:
+    return launch_sum if len(offer.calls) == 1 and offer.calls[0][-1].stride(3) == 1 else None
 
 
 def launch_parts(
@@ -95,29 +118,26 @@ def attention_parts(
     early, line = tl.minimum(first + tl.arange(0, COLUMNS), n - 1)[:, None], tl.arange(0, 2)[None, :] * (width // 2)
     prefetch(key + early * key_steps[2] + line)
     prefetch(value + early * value_steps[2] + line)
+    if index is not None:
+        prefetch(index)
     wait_for_turn()
     place = -1 if index is None else position(index, n)
     few = tl.arange(0, GROUP)[:, None]
     places = batch * query_steps[0] + (shared * group + few) * query_steps[1] + inner
     q = _operand(query, places, (few < group) & (inner < width), more, QUERY)
+    if index is not None:
+        places = batch * new_key_steps[0] + shared * new_key_steps[1] + inner
+        new_k = _operand(new_key, places, inner < width, more, KEY)
+        places = batch * new_value_steps[0] + shared * new_value_steps[1] + inner
+        new_v = _operand(new_value, places, inner < width, more, VALUE)
     q = tl.reshape(tl.broadcast_to(q[None, :, :], (ROWS // GROUP, GROUP, DEPTH)), (ROWS, DEPTH))
     best, weight = tl.full((ROWS, 1), -float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     total = tl.zeros((ROWS, DEPTH), tl.float32)
     if bias is not None:
         bias += batch * bias_steps[0] + heads * bias_steps[1]
-    if index is not None:
-        is_mine = (members < group) & (place >= 0) & (first == 0)
-        new_k = _operand(
-            new_key, batch * new_key_steps[0] + shared * new_key_steps[1] + inner, inner < width, more, KEY
-        )
-        places = batch * new_value_steps[0] + shared * new_value_steps[1] + inner
-        new_v = _operand(new_value, places, inner < width, more, VALUE)
-        score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1, keep_dims=True) * scale
-        if bias is not None:
-            score += tl.load(bias + place * bias_steps[3], is_mine, 0.0)
-        best = tl.where(is_mine, score, best)
-        weight = tl.where(best == -float("inf"), 0.0, 1.0)
-        total = tl.where(is_mine, weight * new_v.to(tl.float32), total)
+    is_mine = (members < group) & (place >= 0) & (first == 0)
+    if bias is not None and index is not None:
+        new_bias = tl.load(bias + place * bias_steps[3], is_mine, 0.0)
     for start in range(first, tl.minimum(first + length, n), COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         is_old = (columns < n) & (columns != place)
@@ -127,12 +147,14 @@ def attention_parts(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if bias is not None:
             scores += tl.load(bias + columns[None, :] * bias_steps[3], (members < group) & (columns[None, :] < n), 0.0)
-        scores = tl.where(seen, scores, -float("inf"))
-        new = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
-        top = tl.where(new == -float("inf"), 0.0, new)
-        shares, fade = tl.exp(scores - top), tl.exp(best - top)
-        best, weight = new, weight * fade + tl.sum(shares, 1, keep_dims=True)
+        shares, fade, best, weight = softmax_step(tl.where(seen, scores, -float("inf")), best, weight)
         total = tl.dot(shares.to(v.dtype), v, total * fade, input_precision="ieee")
+    if index is not None:
+        score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1, keep_dims=True) * scale
+        if bias is not None:
+            score += new_bias
+        share, fade, best, weight = softmax_step(tl.where(is_mine, score, -float("inf")), best, weight)
+        total = total * fade + share * new_v.to(tl.float32)
     parts += batch * part_steps[0] + heads * part_steps[1] + tl.program_id(0) * part_steps[2]
     tl.store(parts + inner, total, asked)
     tl.store(parts + width, best, members < group)

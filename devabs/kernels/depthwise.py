@@ -1,6 +1,7 @@
 """Channels-last convolutions in which each channel has a filter of its own."""
 
 # mypy: ignore-errors
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from devabs.kernels.rules import FLOATS, LONG, Launcher, Offer, is_channels_last
 from devabs.kernels.tiles import NO_EPILOGUE, Tiling, prefetch, wait_for_turn
+
+_SMALL, _LARGE, _LARGEST = Tiling(16, 32, 2, 7, 4, 1), Tiling(32, 32, 4, 7, 4, 1), Tiling(64, 32, 4, 3, 4, 1)
+_MOST_OPERATIONS = 8e7
+
+
+def choose(offer: Offer) -> Launcher | None:
+    image, weight, out = call = offer.calls[0]
+    if (
+        not is_channels_last(offer, image, out)
+        or image.dtype not in FLOATS
+        or any(t.dtype != image.dtype for t in call)
+    ):
+        return None
+    count, taps = int(out.numel()), weight.shape[2] * weight.shape[3]
+    if weight.shape[3] > 15 or 2 * count * taps > (LONG[4] if offer.is_sized else _MOST_OPERATIONS):
+        return None
+    tiling = _SMALL if count <= 800 * offer.units else _LARGE if count <= 1600 * offer.units else _LARGEST
+    if out.shape[1] <= 16:
+        tiling = tiling._replace(rows=2 * tiling.rows, columns=16)
+    tiling = tiling._replace(split=tiling.split if taps <= 49 else 1)
+    return functools.partial(launch, tiling, offer.options["stride"], offer.options["padding"])
 
 
 def launch(

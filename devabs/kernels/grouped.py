@@ -1,6 +1,7 @@
 """Channels-last convolutions in groups. Narrow groups share a tile, whose weights are then zero off its diagonal."""
 
 # mypy: ignore-errors
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import NO_EPILOGUE, Tiling, for_dot, take_turn
+from devabs.kernels.rules import HALF, LONG, Launcher, Offer, is_channels_last, power_of_two
+from devabs.kernels.tiles import NO_EPILOGUE, Tiling, take_turn
+
+_MOST_OPERATIONS = 4e8
+
+
+def choose(offer: Offer) -> Launcher | None:
+    image, weight, out = call = offer.calls[0]
+    if not is_channels_last(offer, *call) or image.dtype not in HALF or any(t.dtype != image.dtype for t in call):
+        return None
+    depth, columns = map(power_of_two, (weight.shape[1], weight.shape[0] * weight.shape[1] // image.shape[1]))
+    operations = 2 * int(out.numel()) * weight.numel() // weight.shape[0]
+    if max(depth, columns) > 64 or operations > (LONG[4] if offer.is_sized else _MOST_OPERATIONS):
+        return None
+    return functools.partial(
+        launch, Tiling(64, columns, depth, 1, 4, 4), offer.options["stride"], offer.options["padding"]
+    )
 
 
 def launch(
@@ -87,12 +104,12 @@ def grouped(
     if more is not None:
         fetched = FETCH(row, column, m, n, more)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for tap in tl.range(TALL * WIDE, loop_unroll_factor=SPLIT):
+    for tap in range(TALL * WIDE):
         y, x = tap // WIDE, tap % WIDE
         inside = (row < m) & (top + y >= 0) & (top + y < height) & (left + x >= 0) & (left + x < width)
         a = tl.load(corner + (y * width + x) * channels, inside & (inner[None, :] < BUNDLE * TAKEN), 0.0)
         b = tl.load(filters[None, :] + tap * TAKEN + inner[:, None] % TAKEN, is_paired, 0.0)
-        total = tl.dot(for_dot(a), for_dot(b), total)
+        total = tl.dot(a, b, total)
     if more is not None:
         FINISH(total, fetched, row, column, m, n, out, more)
     else:

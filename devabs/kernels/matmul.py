@@ -1,23 +1,133 @@
 """Matmuls, several in one launch."""
 
 # mypy: ignore-errors
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import NO_EPILOGUE, Tiling, for_dot, pick, take_turn, tile
+from devabs.kernels.rules import (
+    FLOATS,
+    HALF,
+    LONG,
+    MB,
+    ONE_ROW,
+    SPLIT,
+    SQUARE,
+    THIN,
+    Launcher,
+    Offer,
+    Tensors,
+    power_of_two,
+    tiles,
+    traffic,
+)
+from devabs.kernels.tiles import NO_EPILOGUE, Tiling, pick, row_times, steps, take_turn, tile
 
 MOST = 32  # in one launch
 _PREFETCHED = 8 << 20  # bytes of weights; more are bound by bandwidth, and asking twice slows them
+_DEEP, _FEW_ROWS, _ONE_SHORT_ROW = (
+    Tiling(64, 32, 128, 1, 4, 4),
+    Tiling(16, 16, 256, 1, 2, 5),
+    Tiling(1, 16, 256, 1, 4, 1),
+)
+_WIDE, _WIDE_SPLIT = Tiling(64, 64, 64, 1, 4, 4), Tiling(16, 32, 64, 4, 4, 4)
+_SINGLE, _SQUARE_SINGLE = Tiling(16, 16, 64, 1, 4, 1), Tiling(64, 64, 16, 1, 4, 3)
+
+
+def choose(offer: Offer) -> Launcher | None:
+    calls = offer.calls
+    if len(calls) > MOST or not are_alike(calls):
+        return None
+    left = calls[0][-3]
+    batches, m, k = map(int, (1, *left.shape)[-3:])
+    widths = [int(call[-1].shape[-1]) for call in calls] * batches
+    if batches * len(calls) <= 4096 and (found := _for_small_ones(offer, m, widths, k)):
+        return found
+    if not offer.is_needed or len(calls) > 1 or 2 * m * sum(widths) * k > LONG[left.itemsize]:
+        return None
+    larger = SQUARE if left.dtype in HALF else _SQUARE_SINGLE
+    return functools.partial(launch, _SINGLE if tiles(_SINGLE, m, widths) <= 4 * offer.units else larger)
+
+
+def _for_small_ones(offer: Offer, m: int, widths: list[int], k: int) -> Launcher | None:
+    (left, right, _), units = offer.calls[0][-3:], offer.units
+    if left.shape[-2] == 1 and right.stride(-2) == 1:
+        is_wasteful = -k % ONE_ROW.depth > k // 4 and sum(widths) > 64 * units
+        return None if k < 128 else functools.partial(launch, _ONE_SHORT_ROW if is_wasteful else ONE_ROW)
+    if left.dtype == torch.float32:
+        return functools.partial(launch, _SINGLE) if k <= 128 and tiles(_SINGLE, m, widths) <= 2 * units else None
+    if not all(not count % 16 for call in offer.calls for count in _runs(call)):
+        return None if offer.is_sized else _for_unaligned_ones(offer, m, widths, k)
+    if tiles(SPLIT, m, widths) <= units and k >= 192:
+        tiling = SPLIT
+    elif tiles(THIN, m, widths) <= units or m <= 16:
+        tiling = _WIDE_SPLIT if k >= 1536 and m > 16 else THIN
+    else:
+        tiling = _WIDE if tiles(_DEEP, m, widths) > 1.5 * units else _DEEP
+    if traffic(tiling, m, widths, k) > (20 * MB + offer.saved if len(offer.calls) == 1 else 36 * MB):
+        tiling = _FEW_ROWS if m <= _FEW_ROWS.rows and right.stride(-2) == 1 and k >= 4 * _FEW_ROWS.depth else None
+    return tiling and functools.partial(launch, tiling)
+
+
+def _for_unaligned_ones(offer: Offer, m: int, widths: list[int], k: int) -> Launcher | None:
+    vector = math.gcd(8, *(count for call in offer.calls for count in _runs(call)))
+    if any(1 in t.shape[-2:] or steps(t).count(1) != 1 for call in offer.calls for t in call[-3:-1]):
+        vector = 1  # ``_runs`` has then left out a stride that the kernel would round
+    tiling = THIN if tiles(THIN, m, widths) <= 1.5 * offer.units else _DEEP
+    tiling = tiling._replace(depth=min(tiling.depth, power_of_two(k)))
+    if traffic(tiling, m, widths, k) > (12 if vector > 2 else 6) * MB or (vector == 1 and k > 256):
+        return None
+    return functools.partial(launch, tiling, vector=vector)
+
+
+def are_alike(calls: Sequence[Tensors]) -> bool:
+    """Whether one launch can do them: each lies row by row, and they differ in width alone."""
+    dtypes = {tensor.dtype for call in calls for tensor in call}
+    return (
+        len(dtypes) == 1 and dtypes <= {*FLOATS} and len(set(map(_family, calls))) == 1 and all(map(_has_rows, calls))
+    )
+
+
+def _family(call: Tensors) -> object:
+    left, right, out = call[-3:]
+    return len(call), left.shape, steps(left), right.stride(), out.stride()[:-2]
+
+
+def _has_rows(call: Tensors) -> bool:
+    """Whether the left factor and the output lie row by row, and the bias is one row."""
+    *bias, left, _, out = call
+    for row in bias:
+        if not row.dim() or row.shape[-1] != out.shape[-1] or (row.dim() > 1 and row.shape[0] != 1 and row.stride(0)):
+            return False
+    return all(tensor.stride(-1) == 1 or tensor.shape[-1] == 1 for tensor in (*bias, left, out))
+
+
+def _runs(call: Tensors) -> list[int]:
+    """The numbers that a load of several elements must divide."""
+    left, right, _ = call[-3:]
+    if 1 not in right.stride()[-2:]:
+        return [1]
+    strides = [stride for t in (left, right) for size, stride in zip(t.shape, t.stride()) if size > 1 and stride != 1]
+    run = right.shape[-2] if right.stride(-2) == 1 else right.shape[-1]
+    return [*strides, *(2 * tensor.storage_offset() for tensor in (left, right)), left.shape[-1], run]
 
 
 def launch(
-    tiling: Tiling, *calls: Sequence[Tensor], epilogue: Sequence[Any] = NO_EPILOGUE, precision: str = "ieee"
+    tiling: Tiling,
+    *calls: Sequence[Tensor],
+    epilogue: Sequence[Any] = NO_EPILOGUE,
+    vector: int = 1,
 ) -> None:
-    """Each call is ``left, right, out`` or ``bias, left, right, out``. They differ in width alone."""
+    """Each call is ``left, right, out`` or ``bias, left, right, out``. They differ in width alone.
+
+    ``vector`` divides the factors' strides and the lengths of their runs. Triton itself sees only multiples of 16.
+    """
     padded = next(size for size in (1, 4, MOST) if size >= len(calls))  # each length is a build of its own
     *biases, lefts, rights, outs = zip(*calls, *[calls[0]] * (padded - len(calls)))
     left, right, out = (tensor if tensor.dim() == 3 else tensor[None] for tensor in calls[0][-3:])
@@ -36,7 +146,8 @@ def launch(
         *(strides[0], left.stride(1), strides[1], right.stride(1), right.stride(2), strides[2]),
         k if right.stride(1) == 1 and sum(call[-2].nbytes for call in calls) <= _PREFETCHED else 0,
         *epilogue,
-        PRECISION=precision,
+        VECTOR=vector,
+        ALONG=vector > 1 and right.stride(1) == 1,
         **tiling.options(),
     )
 
@@ -62,7 +173,8 @@ def matmuls(
     more,
     FETCH: tl.constexpr,
     FINISH: tl.constexpr,
-    PRECISION: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ALONG: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -73,6 +185,13 @@ def matmuls(
     n = pick(widths, member)
     if tl.program_id(0) * COLUMNS >= n:
         return
+    if VECTOR > 1:
+        k, left_row = k // VECTOR * VECTOR, left_row // VECTOR * VECTOR
+        left_batch, right_batch = left_batch // VECTOR * VECTOR, right_batch // VECTOR * VECTOR
+        if ALONG:
+            right_column = right_column // VECTOR * VECTOR
+        else:
+            right_row, n = right_row // VECTOR * VECTOR, n // VECTOR * VECTOR
     left, right = pick(lefts, member) + batch * left_batch, pick(rights, member) + batch * right_batch
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -83,25 +202,16 @@ def matmuls(
     if more is not None:
         fetched = FETCH(rows[:, None], columns[None, :], m, n, more)
     if ROWS == 1:
-        total = tl.zeros((COLUMNS, DEPTH), tl.float32)
-        for start in range(0, k, DEPTH):
-            inner = start + tl.arange(0, DEPTH)[None, :]
-            a = tl.load(left + rows[:, None] * left_row + inner, inner < k, 0.0)
-            inside = (inner < k) & (columns[:, None] < n)
-            b = tl.load(
-                right + inner * right_row + columns[:, None] * right_column, inside, 0.0, eviction_policy="evict_first"
-            )
-            total += a.to(tl.float32) * b.to(tl.float32)
-        total = tl.sum(total, 1)[None, :]
+        total = row_times(
+            left + rows[:, None] * left_row, right + columns * right_column, columns < n, k, right_row, DEPTH
+        )
     else:
         row, column, across, down, total = tile(rows, columns, DEPTH, SPLIT)
         for start in range(0, k, SPLIT * DEPTH):
             a = tl.load(left + row * left_row + (start + across), (row < m) & (start + across < k), 0.0)
             inside = (start + down < k) & (column < n)
             b = tl.load(right + (start + down) * right_row + column * right_column, inside, 0.0)
-            if PRECISION == "tf32":
-                a, b = for_dot(a), for_dot(b)
-            total = tl.dot(a, b, total, input_precision=PRECISION)
+            total = tl.dot(a, b, total, input_precision="ieee")
         if SPLIT > 1:
             total = tl.sum(total, 0)
     if biases is not None:

@@ -74,11 +74,15 @@ def take_turn(weights, count, LINE: tl.constexpr):
 
 
 @triton.jit
-def for_dot(values):
-    """float32 is rounded to TensorFloat-32, as the libraries do. ``tl.dot`` would cut it off, which is biased."""
-    if values.dtype == tl.float32:
-        values = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1)
-    return values
+def row_times(row, columns, wanted, k, down, DEPTH: tl.constexpr):
+    """One row's products with some columns, where each of these is a pointer to its first element."""
+    total = tl.zeros((columns.shape[0], DEPTH), tl.float32)
+    for start in range(0, k, DEPTH):
+        inner = start + tl.arange(0, DEPTH)[None, :]
+        a = tl.load(row + inner, inner < k, 0.0)
+        b = tl.load(columns[:, None] + inner * down, (inner < k) & wanted[:, None], 0.0, eviction_policy="evict_first")
+        total += a.to(tl.float32) * b.to(tl.float32)
+    return tl.sum(total, 1)[None, :]
 
 
 @triton.jit

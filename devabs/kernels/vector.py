@@ -1,74 +1,116 @@
-"""Products of matrices with one vector, which each block computes for itself: a norm's result, say, or a gate's."""
+"""Products of matrices with one vector, which each block may compute for itself: a norm's result, say, or a gate's."""
 
 # mypy: ignore-errors
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from devabs.kernels.tiles import Tiling, pick, prefetch, wait_for_turn
+from devabs.kernels import matmul
+from devabs.kernels.rules import Launcher, Offer, power_of_two
+from devabs.kernels.tiles import Tiling, pick, wait_for_turn
 
 MOST = 4  # in one launch
-AHEAD = 16 << 20  # bytes of weights that all blocks ask for while the kernel before still runs
+TUNE = {"warps": 8, "each": 64, "threads": 768, "per": 256, "plain": 1 << 40, "produced": 4096, "longest": 8192}
 
 
-def launch(tiling: Tiling, blocks: int, produce: Any, *groups: Sequence[Any]) -> None:
-    """Each call is ``left, right, out`` or ``bias, left, right, out``. About so many ``blocks`` share them."""
-    *calls, more = groups
-    *biases, _, rights, outs = zip(*calls, *[calls[0]] * (len(calls) > 1) * (MOST - len(calls)))
-    widths, k = tuple(out.shape[-1] for out in outs), rights[0].shape[-2]
-    share = -(-sum(widths[: len(calls)]) // (blocks * tiling.columns)) * tiling.columns
-    vectors[-(-max(widths) // share), len(calls)](
-        *(rights, biases[0] if biases else None, outs, widths),
-        *(k, rights[0].stride(-1), share, min(share, AHEAD // (blocks * k * rights[0].element_size()))),
-        more,
+def choose(offer: Offer) -> Launcher | None:
+    calls, produce = offer.calls, offer.options.get("heads", {}).get("left")
+    left, right, _ = calls[0][-3:]
+    if offer.is_sized or len(calls) > MOST or not matmul.are_alike(calls) or left.numel() != (k := left.shape[-1]):
+        return None
+    is_constant = offer.options.get("constant", False)
+    if (
+        right.stride(-2) != 1
+        or not 128 <= k <= TUNE["produced" if produce else "longest"]
+        or not (produce or is_constant)
+    ):
+        return None
+    if sum(call[-2].nbytes for call in calls) > TUNE["plain"]:
+        return None
+    depth = power_of_two(k)
+    warps = min(max(depth // TUNE["per"], 4), TUNE["warps"])
+    columns = max(TUNE["each"] * 2 // left.itemsize * 32 * warps // depth, 1)
+    columns = min(columns, power_of_two(-(-sum(call[-1].shape[-1] for call in calls) // offer.units), 1))
+    blocks = max(TUNE["threads"] // (32 * warps), 1) * offer.units
+    return functools.partial(launch, Tiling(1, columns, depth, 1, warps, 1), blocks, is_constant, produce)
+
+
+def launch(tiling: Tiling, blocks: int, is_constant: bool, produce: Any, *groups: Sequence[Tensor]) -> None:
+    """Each call is ``left, right, out`` or ``bias, left, right, out``. At most so many ``blocks`` share them.
+
+    With ``produce``, its ``more`` comes last. Weights that are constant are loaded while the kernel before still runs.
+    """
+    *calls, more = groups if produce else (*groups, None)
+    *biases, lefts, rights, outs = zip(*calls, *[calls[0]] * (len(calls) > 1) * (MOST - len(calls)))
+    tiles = [-(-call[-1].shape[-1] // tiling.columns) for call in calls]
+    share = -(-sum(tiles) // blocks)
+    while sum(-(-count // share) for count in tiles) > blocks:
+        share += 1
+    ends = [sum(-(-count // share) for count in tiles[: member + 1]) for member in range(len(outs))]
+    vectors[(ends[-1],)](
+        *(lefts, rights, biases[0] if biases else None, outs, tuple(out.shape[-1] for out in outs)),
+        tuple(16 * end for end in ends),  # or each pattern of such multiples would be a build of its own
+        *(rights[0].shape[-2], rights[0].stride(-1), share * tiling.columns, more),
         PRODUCE=produce,
+        EARLY=is_constant,
         **tiling.options(),
     )
 
 
-@triton.jit(do_not_specialize=["share", "ahead"])
+@triton.jit
+def _weights(places, wanted, start, step, last, COLUMNS: tl.constexpr):
+    inside = wanted & (start + tl.arange(0, COLUMNS)[:, None] < last)
+    return tl.load(places + start * step, inside, 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _multiply(weights, vector, bias, out, columns, last):
+    total = tl.sum(weights.to(tl.float32) * vector, 1)
+    if bias is not None:
+        total += tl.load(bias + columns, columns < last).to(tl.float32)
+    tl.store(out + columns, total, columns < last)
+
+
+@triton.jit(do_not_specialize=["share"])
 def vectors(
+    lefts,
     rights,
     biases,
     outs,
     widths,
+    ends,
     k,
     step,
     share,
-    ahead,
     more,
     PRODUCE: tl.constexpr,
+    EARLY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
     """A block's ``share`` of one member's columns, whose weights lie ``step`` apart. ``DEPTH`` covers all of ``k``."""
-    member, first = tl.program_id(1), tl.program_id(0) * share
+    block, member, before = tl.program_id(0), 0, 0
+    for other in tl.static_range(len(ends) - 1):
+        member += (16 * block >= ends[other]).to(tl.int32)
+        before = tl.where(16 * block >= ends[other], ends[other] // 16, before)
+    first, inner, tile = (block - before) * share, tl.arange(0, DEPTH), tl.arange(0, COLUMNS)
     last = tl.minimum(first + share, pick(widths, member))
-    if first >= last:
-        return
-    right, inner, tile = pick(rights, member), tl.arange(0, DEPTH), tl.arange(0, COLUMNS)
-    line: tl.constexpr = 1024 // right.dtype.element_ty.primitive_bitwidth
-    lines = tl.minimum(tl.arange(0, DEPTH // line) * line, k - 1)[None, :]
-    for start in range(first, tl.minimum(first + ahead, last), COLUMNS):
-        prefetch(right + tl.minimum(start + tile, last - 1)[:, None] * step + lines)
-    wait_for_turn()
-    places, wanted = right + tile[:, None] * step + inner[None, :], inner[None, :] < k
-    weights = tl.load(
-        places + first * step, wanted & (first + tile[:, None] < last), 0.0, eviction_policy="evict_first"
-    )
-    vector = PRODUCE(inner, (first == 0) & (member == 0), more)
+    places, wanted = pick(rights, member) + tile[:, None] * step + inner[None, :], inner[None, :] < k
+    if not EARLY:
+        wait_for_turn()
+    weights = _weights(places, wanted, first, step, last, COLUMNS)
+    if EARLY:
+        wait_for_turn()
+    vector = tl.load(pick(lefts, member) + inner, inner < k) if PRODUCE is None else PRODUCE(inner, block == 0, more)
     vector = tl.where(wanted, vector.to(tl.float32)[None, :], 0.0)
-    for start in range(first, last, COLUMNS):
-        columns, after = start + tile, start + COLUMNS
-        following = tl.load(
-            places + after * step, wanted & (after + tile[:, None] < last), 0.0, eviction_policy="evict_first"
-        )
-        total = tl.sum(weights.to(tl.float32) * vector, 1)
-        if biases is not None:
-            total += tl.load(pick(biases, member) + columns, columns < last).to(tl.float32)
-        tl.store(pick(outs, member) + columns, total, columns < last)
-        weights = following
+    bias = None if biases is None else pick(biases, member)
+    out = pick(outs, member)
+    _multiply(weights, vector, bias, out, first + tile, last)
+    for start in range(first + COLUMNS, last, COLUMNS):
+        _multiply(_weights(places, wanted, start, step, last, COLUMNS), vector, bias, out, start + tile, last)

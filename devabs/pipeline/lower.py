@@ -44,6 +44,7 @@ SELECT = [
     _MATCH,
     Pass("forward_rows", lambda found, to: forward_rows(found, to.offer, to.programmatic)),
     Pass("split_attention", lambda found, to: split_attention(found, to.offer, to.device_type)),
+    Pass("note_constant_weights", lambda found, _: own_kernels.note_constant_weights(found)),
     Pass("fuse_horizontally", lambda found, to: own_kernels.fuse_horizontally(found, to.offer)),
     Pass("fuse_epilogues", lambda found, to: own_kernels.fuse_epilogues(found, to.namespace, to.offer)),
     Pass("fuse_producers", lambda found, to: fuse_producers(found, to.namespace, to.offer)),

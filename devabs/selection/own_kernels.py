@@ -9,7 +9,7 @@ import torch
 from devabs.ir.listing import listing
 from devabs.ir.operands import Buffer, Empty, Global, Operand
 from devabs.ir.program import Allocation, Program
-from devabs.ir.statements import OwnCall
+from devabs.ir.statements import OwnCall, variables
 from devabs.passes import merge
 from devabs.selection.epilogue import candidates
 from devabs.selection.patterns.layouts import MATMUL, Call
@@ -49,6 +49,16 @@ class Selection:
         found = [f"# launch {index} is a call of {call.operator}" for index, call in self.calls.items()]
         chosen = [f"# launches {choice.members} become {choice.title}" for choice in self.choices.values()]
         return "\n".join(found + chosen) or listing(self.program)
+
+
+def note_constant_weights(selection: Selection) -> Selection:
+    """For products with one row. A kernel may read such weights before the kernel ahead of it has finished."""
+    program, calls = selection.program, dict(selection.calls)
+    constant = set(program.inputs) - {region.buffer for launch in program.launches for region in launch.writes}
+    for index, call in selection.calls.items():
+        if call.operator == MATMUL and call.tensors[-1].shape[-2] == 1 and variables(call.operands[-2]) <= constant:
+            calls[index] = replace(call, options={**call.options, "constant": True})
+    return replace(selection, calls=calls)
 
 
 def fuse_horizontally(selection: Selection, offer: Offer) -> Selection:
@@ -98,7 +108,8 @@ def _word(operator: str) -> str:
 
 
 def title(operator: str, count: int) -> str:
-    return f"{count} own {_word(operator)}s" if count > 1 else f"own {_word(operator)}"
+    words = _word(operator).replace("_", " ")
+    return f"{count} own {words}s" if count > 1 else f"own {words}"
 
 
 def allocating(program: Program, calls: Mapping[int, Call], device_type: str) -> Program:

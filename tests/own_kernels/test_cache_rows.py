@@ -1,4 +1,4 @@
-"""A decoder's step takes its new key and value directly, and stores them last, so it is launched ahead of the guards."""
+"""A decoder's step takes its new key and value directly and stores them last, so it is speculated."""
 
 import copy
 
@@ -78,12 +78,8 @@ def step(x, layers, sign=1):
         shared = layer.keys.shape[1]
         index = layer.store(rotated(x[:, :shared]), x[:, -shared:] * sign)
         mask = torch.arange(layer.keys.shape[2], device=x.device) <= index
-        x = (
-            F.scaled_dot_product_attention(
-                rotated(x), layer.keys, layer.values, mask.view(1, 1, 1, -1), enable_gqa=True
-            )
-            + x
-        )
+        pair = layer.keys, layer.values
+        x = (F.scaled_dot_product_attention(rotated(x), *pair, mask.view(1, 1, 1, -1), enable_gqa=True) + x) / 2
     return x
 
 

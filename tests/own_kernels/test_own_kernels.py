@@ -135,7 +135,16 @@ def agrees(fn, make, taken):
 def test_matmuls_on_the_gpu(dtype, ampere_or_later):
     """Each tiling, with ragged edges, a bias or none, either layout of the weights, and a batch."""
     shapes = [(1, 200, 1104), (20, 40, 128), (7, 48, 112), (3, 16, 16)]
-    shapes += [] if dtype == torch.float32 else [(33, 72, 528), (130, 2000, 208)]
+    halves = [
+        (33, 72, 528),
+        (130, 2000, 208),
+        (40, 96, 1552),
+        (200, 3200, 64),
+        (50, 36, 120),
+        (49, 30, 49),
+        (20, 18, 52),
+    ]
+    shapes += [] if dtype == torch.float32 else halves
 
     def make():
         sizes = [size for m, n, k in shapes for size in ((m, k), (n, k), (n,))] + [(3, 20, 32), (3, 32, 48)]
@@ -150,6 +159,29 @@ def test_matmuls_on_the_gpu(dtype, ampere_or_later):
 
 
 @pytest.mark.cuda
+def test_a_mask_that_is_broadcast_along_the_keys_does_not_force_the_math_path(ampere_or_later):
+    def fn(x, rows):
+        mask = rows[:, None, :, None].expand(-1, 1, -1, x.shape[2])
+        first = functional.scaled_dot_product_attention(x, x, x, mask)
+        rows.logical_not_()
+        second, ramp = (
+            functional.scaled_dot_product_attention(first, x, x, attn_mask=mask),
+            torch.arange(200, device="cuda"),
+        )
+        masks = ((ramp[:, None] >= least).expand(-1, 200) for least in (0, 7))
+        return first, second, *(functional.scaled_dot_product_attention(x, first, x, each) for each in masks)
+
+    fast = devabs.compile(fn)
+    for _ in range(3):
+        x, rows = (
+            torch.randn(2, 3, 200, 24, device="cuda", dtype=torch.float16),
+            torch.rand(2, 200, device="cuda") < 0.7,
+        )
+        torch.testing.assert_close(fast(x, rows.clone()), fn(x, rows), atol=1e-2, rtol=1e-2)
+    assert devabs.explain(fn, x, rows).source.count(" own_attention") == 4
+
+
+@pytest.mark.cuda
 def test_convolutions_on_the_gpu(ampere_or_later):
     """Each tiling and each width of vector, with uneven filters, strides and paddings."""
     cases = [
@@ -159,6 +191,8 @@ def test_convolutions_on_the_gpu(ampere_or_later):
         ((1, 3, 64, 64), (24, 3, 16, 16), 16, 0),
         ((1, 36, 120, 120), (20, 36, 1, 1), 1, 0),
         ((2, 8, 90, 90), (72, 8, 3, 1), 1, (2, 0)),
+        ((1, 1100, 1, 1), (46, 1100, 1, 1), 1, 0),
+        ((1, 8, 70, 70), (12, 8, 1, 1), 1, 0),
     ]
 
     def make():

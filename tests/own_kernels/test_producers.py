@@ -36,9 +36,9 @@ def beside_another_reader(x, y, scale, first, second, bias):
         (after_a_norm, 3001, torch.float32, True),
         (after_a_layer_norm_that_is_used_again, 768, torch.bfloat16, True),
         (after_a_layer_norm_that_is_used_again, 2560, torch.float16, True),
-        (after_a_gate, 8192, torch.bfloat16, True),
+        (after_a_gate, 4096, torch.bfloat16, True),
         (after_a_gate, 1100, torch.float32, True),
-        (after_a_gate, 9000, torch.float16, False),
+        (after_a_gate, 8000, torch.float16, False),
         (beside_another_reader, 1536, torch.bfloat16, None),
     ],
 )

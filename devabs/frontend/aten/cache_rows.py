@@ -54,6 +54,19 @@ def store_rows_apart(graph: Graph) -> None:
         graph.erase_node(node)
     if unchecked:
         statistics.store_statistics_last(graph)
+        _store_rotations(graph)
+
+
+def _store_rotations(graph: Graph) -> None:
+    """Inductor would compute the sines and cosines again in each layer, and attention's kernel then in each block."""
+    for node in [node for node in graph.nodes if node.target in (aten.sin.default, aten.cos.default)]:
+        users = list(node.users)
+        with graph.inserting_after(node):
+            stored = add_call(
+                graph, torch.ops.prims.inductor_force_stride_order.default, node, node.meta["val"].stride()
+            )
+        for user in users:
+            user.replace_input_with(node, stored)
 
 
 def _extends_a_cache(put: Any) -> bool:
