@@ -62,7 +62,11 @@ def _build(name: str) -> Workload:
     if name in _TIMM:
         import timm
 
-        return keep_signal(timm.create_model(name)), (image(256 if name == "mobilevit_xs" else 224),)
+        model = keep_signal(timm.create_model(name))
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear) and not layer.weight.any():  # some heads start at zero
+                layer.reset_parameters()
+        return model, (image(256 if name == "mobilevit_xs" else 224),)
     import transformers
 
     stock = transformers.AutoConfig.for_model(name)

@@ -32,6 +32,7 @@ def compile(
     speculate: bool = True,
     own_kernels: bool = True,
     wrapper: Literal["python", "cpp"] = "python",
+    capture_collectives: bool = False,
     fullgraph: bool = False,
     dynamic: bool | None = None,
     mode: str | None = None,
@@ -52,6 +53,7 @@ def compile(
         speculate: Launch the graph that the last calls ran while the guards are checked, where a miss has no effect.
         own_kernels: Let the backend's own kernels do small matmuls and convolutions, which may round differently.
         wrapper: ``"cpp"`` launches whatever is not replayed from generated C++, without the GIL.
+        capture_collectives: Put collectives inside graphs, DDP's too. All ranks must then make the same calls.
         backend: ``"inductor"`` or ``"devabs"``, which mean the same here.
         name: What the log and ``explain`` call it.
         fullgraph, dynamic, mode, options, disable, keywords: As in the installed ``torch.compile``.
@@ -90,7 +92,7 @@ def compile(
         keywords["guard_filter_fn"] = options.pop("guard_filter_fn")
     settings = Settings(
         None if ops is None else ops.name if index is None else f"{ops.name}:{index}",
-        Options(streams, replay, on_race, speculate, own_kernels, wrapper),
+        Options(streams, replay, on_race, speculate, own_kernels, wrapper, capture_collectives),
         checked_options(options, mode),
         {"nopython": fullgraph, "dynamic": dynamic, **keywords},
         name,

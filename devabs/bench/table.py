@@ -36,7 +36,7 @@ def problems(result: dict[str, Any]) -> list[str]:
         found += [
             f"{name}: {contender} disagrees with eager (error {figures['error']:.2f} of a stale output's)"
             for contender, figures in workload["contenders"].items()
-            if not figures["correct"]
+            if figures["correct"] is False
         ]
         if identical and identical["different"]:
             found.append(f"{name}: {identical['different']} of {identical['calls']} calls differ from streams=1")
@@ -104,7 +104,7 @@ def show(result: dict[str, Any]) -> None:
 
 
 def _error(figures: dict[str, Any]) -> str:
-    return "random" if figures["error"] is None else f"{figures['error']:.3f}"
+    return "no verdict" if figures["error"] is None else f"{figures['error']:.3f}"
 
 
 def _time(figures: dict[str, Any]) -> str:

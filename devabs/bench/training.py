@@ -105,6 +105,5 @@ class Training(Measurement):
         is_repeatable = (want - again).norm() < typical * ERROR_LIMIT / 5
         for name, figures in self.result["contenders"].items():
             error = ((self._gradients(name, inputs) - want).norm() / typical).item()
-            figures.update(
-                error=error if is_repeatable else None, correct=bool(error < ERROR_LIMIT or not is_repeatable)
-            )
+            verdict = (error, error < ERROR_LIMIT) if is_repeatable else (None, None)
+            figures["error"], figures["correct"] = verdict

@@ -177,6 +177,8 @@ PATCHES = {
     "watch_launches": Patch(
         "triton.runtime.jit:JITFunction.run", "self args grid warmup", "Own kernels are built without being launched."
     ),
+    # jit/ranks.py. This one acts for the whole process, from the first use of capture_collectives=True.
+    "shutdown": Patch("torch.distributed:ProcessGroup.shutdown", "", "Graphs with collectives end before their group."),
     # CUDA: backends/cuda/synchronizes.py. This one acts for the whole process, while we capture.
     "synchronize": Patch(
         "torch._C:{_cuda_synchronize,_accelerator_synchronizeDevice}",

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from devabs.compat import settings
+from devabs.execution import collectives
 from devabs.execution.call import current_call
 from devabs.execution.draws import UntilRefused, with_draws
 from devabs.execution.options import Options
@@ -71,6 +72,9 @@ class Executable:
 
     def bind(self, state: FunctionState, ops: DeviceOpOverrides) -> Run:
         """Return what runs it for one function, under torch's present settings. That does not hold the state."""
+        if state.options.capture_collectives and any(x.collective and x.uncapturable for x in self.program.launches):
+            if whole := collectives.captured(self.program, ops, state.status):
+                return replace(self, program=whole, late=None, vary=None, _planners={}).bind(state, ops)
         program, owner = self.program, weakref.ref(state)
         is_resized = self.vary and program.scalars  # such a graph is launched without torch, which sets the seeds
         if "draws" not in ops.capabilities or is_resized or not any(launch.random for launch in program.launches):

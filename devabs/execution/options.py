@@ -1,4 +1,4 @@
-"""The options that take effect at run time. Functions that differ only in these share their kernels."""
+"""The options that take effect at run time. Functions that differ only in these share most kernels."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +15,7 @@ class Options:
     speculate: bool = True
     own_kernels: bool = True
     wrapper: Literal["python", "cpp"] = "python"
+    capture_collectives: bool = False
 
     def __post_init__(self) -> None:
         if self.streams != "auto" and (type(self.streams) is not int or self.streams < 1):
@@ -25,7 +26,7 @@ class Options:
             raise UsageError(f"on_race={self.on_race!r} is not valid. Pass 'auto', 'repair' or 'raise'.")
         if self.wrapper not in ("python", "cpp"):
             raise UsageError(f"wrapper={self.wrapper!r} is not valid. Pass 'python' or 'cpp'.")
-        for name in ("speculate", "own_kernels"):
+        for name in ("speculate", "own_kernels", "capture_collectives"):
             if not isinstance(getattr(self, name), bool):
                 raise UsageError(f"{name}={getattr(self, name)!r} is not valid. Pass True or False.")
 

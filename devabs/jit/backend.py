@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from devabs.compat.versions import why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
-from devabs.frontend.dynamo import bytecode, training
+from devabs.frontend.dynamo import bytecode, data_parallel, training
 from devabs.frontend.fx import cutting, data_writes
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
@@ -40,11 +40,14 @@ class Backend:
 
     inductor: Mapping[str, Any]
     options: Options | None = None  # for graphs that have no compiled function of ours around them
+    traces_ranks: bool = False
 
     __name__ = "devabs"
     traces_devabs_streams = traces_training = True
 
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self.traces_ranks:
+            data_parallel.check_averaged()
         freezing.guard_folded_weights(module)
         data_writes.drop_idle_assignments(module)
         read = settings_of(module, self.inductor)
@@ -123,8 +126,8 @@ _shared: list[tuple[object, Backend]] = []
 
 def backend_for(settings: Settings) -> Backend:
     """Code that was compiled with fewer guards must not serve a function that asked for all."""
-    key = settings.inductor, settings.dynamo.get("guard_filter_fn")
+    key = settings.inductor, settings.dynamo.get("guard_filter_fn"), settings.options.capture_collectives
     backend = next((backend for known, backend in _shared if known == key), None)
     if backend is None:
-        _shared.append((key, backend := Backend(settings.inductor)))
+        _shared.append((key, backend := Backend(settings.inductor, traces_ranks=settings.options.capture_collectives)))
     return backend

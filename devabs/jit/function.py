@@ -22,6 +22,7 @@ from devabs.execution.status import Status
 from devabs.frontend.dynamo import convert
 from devabs.jit.backend import backend_for
 from devabs.jit.blocks import module_called_by, new_state
+from devabs.jit.ranks import Settling
 from devabs.jit.settings import Settings
 from devabs.report.stats import Kind, Stats
 from devabs.runtime import device as devices
@@ -76,6 +77,8 @@ class CompiledFunction:
         self._notes = notes = _breaks.setdefault(_code_of(fn if module is None else module), {})
         watcher = _Watcher(state.status, settings.fullgraph, notes)
         self._run = convert.optimize(fn, module, backend_for(settings), settings.dynamo, watcher)
+        if settings.options.capture_collectives:
+            self._run = Settling(fn, self._run, state)
         # Dynamo's wrappers can outlive this object, in cycles and in its caches.
         weakref.finalize(self, state.abandon).atexit = False
 

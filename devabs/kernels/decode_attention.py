@@ -14,8 +14,6 @@ from devabs.kernels.row_stores import position
 from devabs.kernels.rules import Launcher, Offer, power_of_two
 from devabs.kernels.tiles import Tiling, prefetch, steps, wait_for_turn
 
-TUNE = {"warps": 4, "stages": 2, "keys": 64}
-
 
 def choose_parts(offer: Offer) -> Launcher | None:
     call = offer.calls[0]
@@ -25,9 +23,8 @@ def choose_parts(offer: Offer) -> Launcher | None:
         return None
     if query.shape[1] > 16 * key.shape[1] or any(row.stride(3) != 1 for row in new):
         return None
-    tiling = Tiling(
-        16, min(TUNE["keys"], 8192 // (depth := power_of_two(query.shape[3]))), depth, 1, TUNE["warps"], TUNE["stages"]
-    )
+    depth = power_of_two(query.shape[3])
+    tiling = Tiling(16, min(64, 8192 // depth), depth, 1, 4, 3 if query.itemsize == 2 else 2)
     return functools.partial(launch_parts, tiling, offer.options["scale"], offer.options.get("heads", {}))
 
 

@@ -36,7 +36,6 @@ _DEEP, _FEW_ROWS, _ONE_SHORT_ROW = (
     Tiling(16, 16, 256, 1, 2, 5),
     Tiling(1, 16, 256, 1, 4, 1),
 )
-_WIDE, _WIDE_SPLIT = Tiling(64, 64, 64, 1, 4, 4), Tiling(16, 32, 64, 4, 4, 4)
 _SINGLE, _SQUARE_SINGLE = Tiling(16, 16, 64, 1, 4, 1), Tiling(64, 64, 16, 1, 4, 3)
 
 
@@ -67,9 +66,9 @@ def _for_small_ones(offer: Offer, m: int, widths: list[int], k: int) -> Launcher
     if tiles(SPLIT, m, widths) <= units and k >= 192:
         tiling = SPLIT
     elif tiles(THIN, m, widths) <= units or m <= 16:
-        tiling = _WIDE_SPLIT if k >= 1536 and m > 16 else THIN
+        tiling = THIN
     else:
-        tiling = _WIDE if tiles(_DEEP, m, widths) > 1.5 * units else _DEEP
+        tiling = _DEEP
     if traffic(tiling, m, widths, k) > (20 * MB + offer.saved if len(offer.calls) == 1 else 36 * MB):
         tiling = _FEW_ROWS if m <= _FEW_ROWS.rows and right.stride(-2) == 1 and k >= 4 * _FEW_ROWS.depth else None
     return tiling and functools.partial(launch, tiling)

@@ -14,7 +14,8 @@ from devabs.kernels.rules import Launcher, Offer, power_of_two
 from devabs.kernels.tiles import Tiling, pick, wait_for_turn
 
 MOST = 4  # in one launch
-TUNE = {"warps": 8, "each": 64, "threads": 768, "per": 256, "plain": 1 << 40, "produced": 4096, "longest": 8192}
+_LONGEST, _LONGEST_PRODUCED = 8192, 4096  # past that, a launch of its own makes the vector sooner than each block does
+_THREADS, _BYTES = 512, 128  # that a multiprocessor holds; and of weights that each has in flight
 
 
 def choose(offer: Offer) -> Launcher | None:
@@ -22,21 +23,14 @@ def choose(offer: Offer) -> Launcher | None:
     left, right, _ = calls[0][-3:]
     if offer.is_sized or len(calls) > MOST or not matmul.are_alike(calls) or left.numel() != (k := left.shape[-1]):
         return None
-    is_constant = offer.options.get("constant", False)
-    if (
-        right.stride(-2) != 1
-        or not 128 <= k <= TUNE["produced" if produce else "longest"]
-        or not (produce or is_constant)
-    ):
+    is_constant, longest = offer.options.get("constant", False), _LONGEST_PRODUCED if produce else _LONGEST
+    if right.stride(-2) != 1 or not 128 <= k <= longest or not (produce or is_constant):
         return None
-    if sum(call[-2].nbytes for call in calls) > TUNE["plain"]:
-        return None
-    depth = power_of_two(k)
-    warps = min(max(depth // TUNE["per"], 4), TUNE["warps"])
-    columns = max(TUNE["each"] * 2 // left.itemsize * 32 * warps // depth, 1)
-    columns = min(columns, power_of_two(-(-sum(call[-1].shape[-1] for call in calls) // offer.units), 1))
-    blocks = max(TUNE["threads"] // (32 * warps), 1) * offer.units
-    return functools.partial(launch, Tiling(1, columns, depth, 1, warps, 1), blocks, is_constant, produce)
+    depth, width = power_of_two(k), sum(call[-1].shape[-1] for call in calls)
+    threads = 128 if depth <= 1024 else 256
+    columns = min(_BYTES // left.itemsize * threads // depth, power_of_two(-(-width // offer.units), 1))
+    tiling = Tiling(1, columns, depth, 1, threads // 32, 1)
+    return functools.partial(launch, tiling, _THREADS // threads * offer.units, is_constant, produce)
 
 
 def launch(tiling: Tiling, blocks: int, is_constant: bool, produce: Any, *groups: Sequence[Tensor]) -> None:

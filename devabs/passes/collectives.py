@@ -23,3 +23,32 @@ def sink_collective_waits(program: Program) -> Program:
         latest = max(latest, stages[-1])
     order = sorted(range(len(stages)), key=stages.__getitem__)
     return replace(program, launches=tuple(program.launches[index] for index in order))
+
+
+def start_collectives_early(program: Program) -> Program:
+    """Put ahead of each collective only what it needs, so that a gradient's overlaps the rest of the backward."""
+    needs, order = dependences(program), dict[int, None]()
+    for start in (index for index, launch in enumerate(program.launches) if launch.collective == "start"):
+        wanted = {start}
+        for index in reversed(range(start + 1)):
+            if index in wanted and index not in order:
+                wanted |= needs[index]
+        order |= dict.fromkeys(sorted(wanted))
+    order |= dict.fromkeys(range(len(needs)))
+    return replace(program, launches=tuple(program.launches[index] for index in order))
+
+
+def why_not_paired(program: Program) -> str | None:
+    """A graph can hold its collectives only if it holds all of the program, and waits for just those that it starts."""
+    started: list[set[str]] = []
+    for launch in program.launches:
+        buffers = {region.buffer for region in launch.writes if not region.buffer.startswith("<")}
+        if launch.collective == "start":
+            started.append(buffers)
+        elif launch.collective == "wait":
+            if (place := next((n for n, each in enumerate(started) if each & buffers), None)) is None:
+                return "it waits for a collective that began before it"
+            del started[place]
+        elif launch.uncapturable:
+            return launch.uncapturable
+    return "it leaves a collective in flight" if started else None

@@ -11,7 +11,7 @@ from devabs.selection.own_kernels import Offer, Selection, allocating
 from devabs.selection.patterns.layouts import Call
 
 EXTENDED = "extended attention"  # it also takes a position, and the key and the value that belong there
-_KEYS, _MOST_PARTS, _BLOCKS = 64, 64, 512  # the fewest keys of a part; and how many parts a head and a call may have
+_KEYS, _MOST_PARTS, _BLOCKS = 64, 64, 256  # the fewest keys of a part; and how many parts a head and a call may have
 
 
 def split_attention(selection: Selection, offer: Offer, device_type: str) -> Selection:

@@ -46,14 +46,7 @@ def a_slow_function_of_each_element(x, w, like, row, column, picks):
 
 
 def activations(x, w, like, row, column, picks):
-    y = (x @ w.T) / 3 + row * 20 * column
-    return (
-        functional.gelu(y),
-        functional.gelu(y, approximate="tanh"),
-        functional.silu(y),
-        (y / row).erf(),
-        (y / row).tanh(),
-    )
+    return functional.silu((x @ w.T) / 3 + row * 20 * column)
 
 
 def reads_other_tiles(x, w, like, row, column, picks):

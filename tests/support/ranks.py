@@ -1,6 +1,8 @@
 """One rank of test_distributed.py, started by torchrun: ``ranks.py DEVICE CHECK...``."""
 
+import contextlib
 import copy
+import os
 import sys
 
 import torch
@@ -85,6 +87,51 @@ def whole_steps(place):
         torch.testing.assert_close(whole, list(reference.parameters()))
 
 
+def captured(place):
+    """DDP's step is one graph, and matches DDP in eager, also where one rank is left to the reducer."""
+
+    def step(model, optimizer, x, syncs, breaks):
+        if every == 1:
+            optimizer.zero_grad()
+        with contextlib.nullcontext() if syncs else model.no_sync():
+            loss = model(x).square().mean()
+            if breaks:
+                torch._dynamo.graph_break()
+            loss.backward()
+        if syncs:
+            optimizer.step()
+        if syncs and every > 1:
+            optimizer.zero_grad(set_to_none=False)
+        return loss.detach()
+
+    nn = torch.nn
+    for every, breaks in ((1, False), (2, False), (1, dist.get_rank() == 0)):
+        torch._dynamo.reset(), torch.manual_seed(0)
+        layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(32, 600), nn.Tanh(), nn.Linear(600, 500)
+        model = nn.Sequential(*layers).to(place, torch.float64, memory_format=torch.channels_last)
+        ids = {"device_ids": [place]} if place.type == "cuda" else {}
+        both = [nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1, **ids) for _ in range(2)]
+        optimizers = [torch.optim.SGD(each.parameters(), 0.1, momentum=0.9) for each in both]
+        fast = devabs.compile(step, capture_collectives=True)
+        torch.manual_seed(1 + dist.get_rank())
+        for call in range(1, 1 + 8 * every):
+            given = torch.randn(4, 3, 4, 4, dtype=torch.float64, device=place), not call % every, breaks
+            got, want = (
+                (run(each, optimizer, *given), dict(each.state_dict()), [p.grad for p in each.parameters()])
+                for run, each, optimizer in zip((fast, step), both, optimizers)
+            )
+            torch.testing.assert_close(got, want)
+        stats = fast.stats()
+        if not breaks:
+            assert stats.replays >= 4 and {each.kind for each in stats.fallbacks} == {"eager"}, stats
+            assert stats.graphs == 1 or every > 1, stats
+        if not breaks and every == 1:  # the first bucket is on its way before the convolution's backward
+            (source,) = (shown().source for shown in fast._state.shown.values())
+            calls = [source.index(f"{name}.default(") for name in ("all_reduce_", "convolution_backward")]
+            assert calls[0] < calls[1] < source.rindex("wait_tensor.default(")
+    return fast  # whose graphs must not keep the group from ending
+
+
 def overlap(place):
     group = dist.group.WORLD
 
@@ -106,11 +153,14 @@ def overlap(place):
 
 
 def main(device, *checks):
+    os.environ["NCCL_HOSTID"] = f"rank {os.environ['RANK']}"  # or NCCL refuses two ranks on one GPU
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     with devabs.device_guard(device):
         place = devabs.current_device().torch_device
         dist.init_process_group("gloo" if place.type == "cpu" else "nccl")
+        kept = []
         for check in checks:
-            globals()[check](place)
+            kept.append(globals()[check](place))
             print(f"{check} passed on rank {dist.get_rank()}\n", end="", flush=True)
         dist.destroy_process_group()
 

@@ -116,18 +116,11 @@ def is_kernel(node: int) -> bool:
     return bool(call("cuGraphNodeGetType", node) == api().CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL)
 
 
-def depend_on(stream: int, nodes: Sequence[int], programmatic: bool) -> None:
-    """Make these nodes all that the stream's next depends on."""
+def depend_on(stream: int, node: int, programmatic: bool) -> None:
+    """Make one node all that the stream's next depends on."""
     edge, flags = api().CUgraphEdgeData(), api().CUstreamUpdateCaptureDependencies_flags
     if programmatic:
         edge.from_port = api().CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
         edge.type = int(api().CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     replace = int(flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES)
-    call(
-        "cuStreamUpdateCaptureDependencies_v2",
-        stream,
-        list(map(api().CUgraphNode, nodes)),
-        [edge] * len(nodes),
-        len(nodes),
-        replace,
-    )
+    call("cuStreamUpdateCaptureDependencies_v2", stream, [api().CUgraphNode(node)], [edge], 1, replace)

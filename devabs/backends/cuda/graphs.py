@@ -107,18 +107,15 @@ class DriverGraph:
         driver.call("cuGraphLaunch", self._executable, self._stream() or driver.LEGACY_STREAM)
 
 
-MOST_EDGES = 1
-
-
 @contextlib.contextmanager
 def start_early(stream: int) -> Iterator[None]:
     """Give the next kernel a programmatic edge. Done on the graph, it needs nothing of the kernel's launcher."""
     before = driver.last_nodes(stream)
-    if chained := 0 < len(before) <= MOST_EDGES and all(map(driver.is_kernel, before)):
-        driver.depend_on(stream, before, programmatic=True)
+    if chained := len(before) == 1 and driver.is_kernel(before[0]):
+        driver.depend_on(stream, before[0], programmatic=True)
     yield
     if chained and driver.last_nodes(stream) == before:  # an empty grid launches nothing, and the next may not wait
-        driver.depend_on(stream, before, programmatic=False)
+        driver.depend_on(stream, before[0], programmatic=False)
 
 
 def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool: Pool, draws: bool = False) -> Any:

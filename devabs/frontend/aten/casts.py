@@ -1,4 +1,4 @@
-"""Casts the weights for autocast together. Inductor would launch a kernel for each."""
+"""Casts a training step's weights for autocast together. Inductor would launch a kernel for each."""
 
 import torch
 from torch.fx import Graph, Node
@@ -8,15 +8,6 @@ from devabs.frontend.aten.editing import add_call, has_fixed_sizes, replace_with
 aten, prims = torch.ops.aten, torch.ops.prims
 _LIBRARY = aten.mm.default, aten.addmm.default, aten.bmm.default  # a convolution's cast also changes the layout
 _VIEWS = aten.permute.default, aten.view.default, aten.reshape.default, aten.expand.default
-_SMALL = 512 << 20  # bytes
-
-
-def cast_small_inputs_together(graph: Graph) -> None:
-    """For inference, which would otherwise hold one cast at a time."""
-    tensors = [value for node in graph.nodes if isinstance(value := node.meta.get("val"), torch.Tensor)]
-    inputs = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
-    if all(map(has_fixed_sizes, tensors)) and sum(each.nbytes for each in inputs if torch.is_tensor(each)) <= _SMALL:
-        cast_inputs_together(graph)
 
 
 def cast_inputs_together(graph: Graph) -> None:

@@ -1,7 +1,7 @@
 """Has Dynamo trace ``loss.backward()``, where that does all that autograd would."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch._dynamo.variables import TensorVariable
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils.hooks import RemovableHandle
 
+from devabs.frontend.dynamo import data_parallel
 from devabs.frontend.dynamo.training import check_place, refuse
 from devabs.frontend.fx import facts
 from devabs.frontend.guards.conditions import guard
@@ -41,17 +42,27 @@ def trace(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], as_torch_does
     for source, leaf in leaves.items():
         if leaf.has_grad_fn:
             refuse(_CALL, "its forward began before this graph")
-        if _has_hooks(leaf.get_real_value()):
+        value = leaf.get_real_value()
+        if _has_hooks(value, is_held=data_parallel.owns(tx, value)):
             refuse(_CALL, f"{source.name} has hooks")
         install_guard(*(AttrSource(source, name).make_guard(GuardBuilder.NONE_MATCH) for name in _UNSET))
-    if names := [source.name for source in leaves]:
+    if names := [source.name for source, leaf in leaves.items() if not data_parallel.owns(tx, leaf.get_real_value())]:
         condition = f"___devabs_unhooked.still({names[0]}) or ___devabs_unhooked.check({', '.join(names)})"
         guard(condition, ___devabs_unhooked=_Unhooked())
+    earlier = tx.output.graph.find_nodes(op="call_function", target=torch.autograd.grad)
     with config.patch(trace_autograd_ops=True):
         result = as_torch_does()
     for node in tx.output.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        if node not in earlier:
+            data_parallel.after_backward(tx, _reached(node, leaves.values()))
         facts.mark_backward(node)
     return result
+
+
+def _reached(node: Any, leaves: Iterable[Any]) -> set[int]:
+    """The ids of the leaves that a traced backward gives a gradient."""
+    given = {each for each, grad in zip(node.args[1], facts.value_of(node)) if grad is not None}
+    return {id(leaf.get_real_value()) for leaf in leaves if leaf.as_proxy().node in given}
 
 
 def _has_sparse_gradient(node: torch.fx.Node) -> bool:
@@ -74,10 +85,12 @@ class _Unhooked:
         return True
 
 
-def _has_hooks(leaf: torch.Tensor) -> bool:
+def _has_hooks(leaf: torch.Tensor, is_held: bool = False) -> bool:
     """Those on the node that accumulates its gradient cannot be seen, but whoever has put one there holds the node."""
     if not leaf.requires_grad or any(getattr(leaf, name) is not None for name in _UNSET):
         return True
+    if is_held:
+        return False
     with unset_fake_temporarily(), torch.enable_grad():
         fresh = torch.zeros(1, device="cpu", requires_grad=True)
         node, unheld = (torch.autograd.graph.get_gradient_edge(each).node for each in (leaf, fresh))

@@ -9,9 +9,10 @@ import torch
 from torch._dynamo import config, variables
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
+from torch.nn.parallel import DistributedDataParallel
 
 from devabs.compat import patches
-from devabs.frontend.dynamo import backward, spent, traced_api, training, weights
+from devabs.frontend.dynamo import backward, data_parallel, spent, traced_api, training, weights
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant
 from devabs.frontend.fx import facts, positions
 from devabs.frontend.guards import hooks, state_guards
@@ -55,6 +56,8 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
     given = [*(variable.self_args() if is_python else ()), *args]
     if handler := traced_api.handler_for(variable.fn if is_python else variable.value):
         return handler(tx, *given, **kwargs)
+    if is_python and variable.fn is DistributedDataParallel.forward and data_parallel.is_traced(tx, given[0].realize()):
+        return data_parallel.forward(tx, given[0].realize(), given[1:], kwargs)
     if is_python and given:
         state_guards.guard_method(tx, variable.fn, given[0])
         state_guards.guard_environment(variable.fn, given)

@@ -134,7 +134,8 @@ def compile_graph(
 
     known = config.get_config_copy()
     chosen = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
-    chosen |= passes.settings(options, None if kind == "pure" and written else kind, index_checks.has_integers(module))
+    keeps_checks = kind == "pure" and (written or not index_checks.has_integers(module))
+    chosen |= passes.settings(options, None if keeps_checks else kind)
     if is_step:  # or each weight's gradient would wait, with its activations, until the update needs it
         chosen.setdefault("reorder_for_locality", False)
         chosen.setdefault("reorder_for_peak_memory", False)

@@ -45,8 +45,7 @@ _BY_SETTING = {
     ],
 }
 # For ``post_grad_custom_post_pass``, by the kind of graph.
-_WITHOUT_INDICES = [_pass(casts.cast_small_inputs_together)]
-_FOR_A_PURE_GRAPH = [_pass(index_checks.defer_checks), *_WITHOUT_INDICES]
+_FOR_A_PURE_GRAPH = [_pass(index_checks.defer_checks)]
 _FOR_A_DECODER = [_pass(cache_rows.store_rows_apart)]
 _FOR_A_STEP = [
     _pass(index_checks.defer_checks_of_a_step),
@@ -63,9 +62,8 @@ _LAST = [_pass(host_bias.unfuse_host_bias), _pass(partial_writes.narrow_stores, 
 _writes_parts: ContextVar[bool | None] = ContextVar("devabs_last_passes", default=None)
 
 
-def settings(options: Mapping[str, Any], kind: Kind | None, has_integers: bool) -> dict[str, CustomGraphPass]:
-    last = kind and (_WITHOUT_INDICES if kind == "pure" and not has_integers else _BY_KIND[kind])
-    tables = dict(_BY_SETTING, post_grad_custom_post_pass=last) if last else _BY_SETTING
+def settings(options: Mapping[str, Any], kind: Kind | None) -> dict[str, CustomGraphPass]:
+    tables = dict(_BY_SETTING, post_grad_custom_post_pass=_BY_KIND[kind]) if kind else _BY_SETTING
     return {name: _After(options.get(name, getattr(config, name)), table) for name, table in tables.items()}
 
 

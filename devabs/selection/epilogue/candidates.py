@@ -68,8 +68,7 @@ def _epilogue(
 ) -> Epilogue | None:
     if not kernel or kernel.counts != (shape[0] * shape[1],) or (taken := kernel.position_of(buffer)) is None:
         return None
-    is_half = kernel.layouts[taken].itemsize == 2
-    if not (made := functions.rewrite(kernel.source, kernel.pointers, taken, shape[1], keep, is_half)):
+    if not (made := functions.rewrite(kernel.source, kernel.pointers, taken, shape[1], keep)):
         return None
     operands, layouts = ([each[position] for position in made.pointers] for each in (kernel.operands, kernel.layouts))
     module = generated.loaded(made.text)

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from devabs.frontend.reader.expressions import callee, names
-from devabs.selection.epilogue import quotients
 from devabs.selection.generated import is_size
 
 _HEADER = re.compile(
@@ -22,7 +21,8 @@ _ELEMENTWISE = re.compile(
     r"float|(tl_math|libdevice)\.\w+|tl\.(where|full|sigmoid|sqrt_rn|div_rn|fma|maximum|minimum)"
     r"|triton_helpers\.(maximum|minimum|div_floor_integer|remainder_integer)"
 )
-# A tile has too few threads to hide these: an error function on each element took longer than its own launch.
+# A tile has too few threads to hide these: GELU as an epilogue made bert 8% slower, and still 5% with the error
+# function as a quotient of polynomials.
 _SLOW = re.compile(r"libdevice\.(?!(signbit|isnan|isinf|floor|ceil|trunc|nearbyint|exp)$)\w+")
 _MODULES = {"float", "tl", "tl_math", "libdevice", "triton_helpers"}
 _ROWS, _COLUMNS = "(row < m)", "(column < n)"
@@ -56,14 +56,12 @@ class _NeedsItsGrid(Exception):
     """The kernel cannot be an epilogue."""
 
 
-def rewrite(
-    kernel: str, pointers: Sequence[str], taken: int, width: int, keep: bool, is_half: bool
-) -> Rewritten | None:
+def rewrite(kernel: str, pointers: Sequence[str], taken: int, width: int, keep: bool) -> Rewritten | None:
     """For a kernel over the dense matrix that is its argument ``taken``. With ``keep``, that matrix is stored too."""
     if not (header := _HEADER.search(kernel)):
         return None
     block: Any = ast.parse(f"if True:\n{kernel[header.end() :]}").body[0]
-    rewriter = _Rewriter(pointers, taken, width, is_half)
+    rewriter = _Rewriter(pointers, taken, width)
     try:
         for statement in block.body:
             rewriter.statement(statement)
@@ -75,7 +73,6 @@ def rewrite(
         loads=", ".join(rewriter.loads),
         rest="\n    ".join(kept + rewriter.rest),
     )
-    text += "".join(map(quotients.SOURCES.__getitem__, sorted(rewriter.quotients)))
     return Rewritten(text, [pointers.index(name) for name in rewriter.others], rewriter.numbers)
 
 
@@ -86,9 +83,8 @@ def _parsed(text: str) -> ast.expr:
 class _Rewriter(ast.NodeTransformer):
     """A value spans only the axes that it varies along, so what belongs to a column is computed once for it."""
 
-    def __init__(self, pointers: Sequence[str], taken: int, width: int, is_half: bool) -> None:
-        self._taken, self._width, self._is_half = pointers[taken], width, is_half
-        self.quotients: set[str] = set()
+    def __init__(self, pointers: Sequence[str], taken: int, width: int) -> None:
+        self._taken, self._width = pointers[taken], width
         self.others = [name for name in pointers if name != self._taken]
         self.indices = ["xindex = row * n + column", "xmask = tl.full([1, 1], True, tl.int1)"]
         self.loads: list[str] = []
@@ -171,10 +167,7 @@ class _Rewriter(ast.NodeTransformer):
         if not (_ELEMENTWISE.fullmatch(callee(node)) or getattr(node.func, "attr", None) == "to"):
             raise _NeedsItsGrid
         if _SLOW.fullmatch(callee(node)) and self._axes_of(node) == {_ROWS, _COLUMNS}:
-            if not self._is_half or (name := callee(node).removeprefix("libdevice.")) not in quotients.SOURCES:
-                raise _NeedsItsGrid
-            self.quotients.add(name)
-            return ast.Call(ast.Name(name), list(map(self.visit, node.args)), [])
+            raise _NeedsItsGrid
         return self.generic_visit(node)
 
     def _load(self, node: ast.Call) -> ast.expr:
