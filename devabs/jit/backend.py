@@ -12,7 +12,7 @@ from devabs.compat.versions import why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
 from devabs.frontend.dynamo import bytecode, data_parallel, training
-from devabs.frontend.fx import cutting, data_writes
+from devabs.frontend.fx import cutting, data_writes, facts
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
 from devabs.frontend.guards.conditions import guard
@@ -76,7 +76,10 @@ class Backend:
     def _kind(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Kind | None:
         if not defers_index_checks(inputs):
             return None
-        if not (module.graph.find_nodes(op="call_function", target=attention) and cutting.partly_written(module)):
+        graph = module.graph
+        given = (tensor for node in graph.find_nodes(op="placeholder") for tensor in facts.tensors_of(node))
+        has_cache = not cutting.partly_written(module).isdisjoint(map(facts.buffer_of, given))
+        if not (has_cache and graph.find_nodes(op="call_function", target=attention)):
             return "pure"
         return "decoder" if not records_grad(inputs) and self._replays_own_kernels(inputs) else None
 

@@ -165,3 +165,17 @@ def test_a_position_out_of_range_raises_and_writes_nothing(position, place):
     with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
         fast(torch.randn(2, 6, 1, 32).to(ours[0].keys), ours)
     same(*([layer.state() for layer in layers] for layers in (ours, before)))
+
+
+def test_a_write_to_part_of_its_own_tensor_leaves_a_graph_pure(place):
+    table = torch.nn.Parameter(torch.randn(9, 32, device=place))
+
+    def fn(ids):
+        x = F.embedding(ids, table)
+        x[..., 0] += 1
+        return F.scaled_dot_product_attention(x, x, x)
+
+    fast = devabs.compile(fn)
+    for _ in range(5):
+        torch.testing.assert_close(fast(ids := torch.randint(9, (1, 2, 5), device=place)), fn(ids))
+    assert fast.stats().right_guesses
