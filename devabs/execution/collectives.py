@@ -25,7 +25,7 @@ def captured(program: Program, ops: DeviceOpOverrides, status: Status) -> Progra
 
 def _why_not_recorded(program: Program, ops: DeviceOpOverrides) -> str | None:
     """Other libraries work on the host, which a replay would skip."""
-    groups = {name: group for group, name in torch.distributed.distributed_c10d._world.pg_names.items()}
+    groups = {str(name): group for group, name in torch.distributed.distributed_c10d._world.pg_names.items()}
     for launch in (each for each in program.launches if each.collective == "start"):
         texts = [part.value for part in walk(launch.code) if isinstance(part, Constant) and isinstance(part.value, str)]
         group = next((groups[text] for text in texts if text in groups), None)

@@ -45,7 +45,7 @@ def described(launch: Launch, namespace: Mapping[str, Any], sizing: Sizing | Non
         return None
     if any(meta.get(option, ours) != ours for option, ours in _COMPILED_AS_OURS.items()):
         return None
-    layouts, aligned = [], meta["configs"][0]
+    layouts, aligned = list[Any](), meta["configs"][0]
     for position, name in enumerate(pointers):
         if sizing and is_size(name) and meta["signature"][name] == "i64":
             layouts.append(sizing.size(run.args[position]))

@@ -170,4 +170,4 @@ def _average(ddp: Any, buckets: Any, name: str, ranks: int) -> None:
 
 
 def _order(weight: torch.Tensor) -> list[int]:
-    return sorted(range(weight.dim()), key=lambda dim: -weight.stride(dim))
+    return sorted(range(weight.dim()), key=lambda dim: -weight.stride()[dim])
