@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from devabs.building import get_include
+from devabs.building import get_include, shared_library
 from devabs.errors import (
     BackendUnavailable,
     CompileError,
@@ -60,6 +60,7 @@ __all__ = [
     "set_device",
     "set_replay_limit",
     "set_stream",
+    "shared_library",
     "stats",
     "stream",
     "synchronize",

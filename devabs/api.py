@@ -15,7 +15,7 @@ from devabs.execution.finding import Maker, freeze, release, stats  # noqa: F401
 from devabs.execution.options import Options
 from devabs.execution.replay.budget import budget, default_limit
 from devabs.runtime import declarations
-from devabs.runtime.device import DeviceLike, parse, resolve
+from devabs.runtime.device import DeviceLike, is_torchs_alone, parse, resolve
 
 if TYPE_CHECKING:
     from devabs.aot.load.loaded import Loaded
@@ -70,7 +70,7 @@ def compile(
             f"devabs schedules the kernels that Inductor makes, so it cannot run backend={backend!r}. "
             "Leave backend out, or call torch.compile for that one."
         )
-    ops, index = (None, None) if device is None else parse(device)
+    ops, index = (None, None) if device is None or is_torchs_alone(device) else parse(device)
     if reason := why_no_compiler(ops.info.torch_device if ops else None):
         raise CompileError(f"{reason}. Streams, events and guards work without the compiler.")
     if not isinstance(fullgraph, bool) or not isinstance(dynamic, bool | None):

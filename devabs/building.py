@@ -27,7 +27,10 @@ def _headers() -> bytes:
 
 
 def shared_library(source: Path, flags: Sequence[str] = (), salt: str = "") -> Path:
-    """Return the build of a C++ file, from the user's cache folder. Raises ``OSError`` if it cannot be made."""
+    """Return the build of a C++ file, from the user's cache folder. Raises ``OSError`` if it cannot be made.
+
+    It is built again when its text, the compiler's ``flags`` or ``salt``, such as a library's version, changes.
+    """
     try:
         folder = platformdirs.user_cache_path("devabs", appauthor=False)
     except RuntimeError as error:  # there is no home folder

@@ -85,6 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("backend", help="an installed backend's name, or module:Class")
     check.add_argument("--only", default="", metavar="TEXT", help="run the rules whose names hold this text")
     check.add_argument("--known-failure", action="append", default=[], metavar="RULE", help="a rule that must fail")
+    check.add_argument("--must-prove", action="store_true", help="fail a rule that is unproven")
+    check.add_argument("--no-compile", action="store_true", help="leave out the rules that compile, which take longest")
     check.add_argument(
         "--timeout",
         type=_at_least(1),
@@ -92,6 +94,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="when a rule counts as hanging (default: 30, and 20 times that for one that compiles)",
     )
+
+    report = command("report", _report, "Check and benchmark a device, and write a report to attach to an issue.")
+    report.add_argument("backend", help="an installed backend's name, such as xpu")
+    report.add_argument("workloads", nargs="*", default=["moe", "ranker", "bert", "resnet50"], help="as for bench")
+    report.add_argument("--output", type=Path, metavar="PATH", help="default: devabs-BACKEND-report.txt")
 
     new = command("new-backend", _new_backend, "Write an installable plugin, with tests, that passes the suite.")
     new.add_argument("name", help="what users will pass as device")
@@ -112,8 +119,17 @@ def _backends(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> int:
     from devabs.testing.check import check
+    from devabs.testing.rules import RULES
 
-    return 0 if check(arguments.backend, arguments.only, arguments.known_failure, arguments.timeout) else 1
+    rules = [rule for rule in RULES.values() if not (arguments.no_compile and "compile" in rule.needs)]
+    names = [rule.name for rule in rules if arguments.only in rule.name]
+    return 0 if check(arguments.backend, names, arguments.known_failure, arguments.timeout, arguments.must_prove) else 1
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from devabs.bench.device_report import write_report
+
+    return 0 if write_report(arguments.backend, arguments.workloads, arguments.output) else 1
 
 
 def _new_backend(arguments: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ import torch
 import devabs
 
 pytest_plugins = ["pytester"]
+ON_SYCL = {"test_conformance.py", "test_eager.py", "test_mutants.py", "test_stream_cases.py", "test_sycl.py"}
 
 # For the processes that tests start, too. Inductor would try out each of the processor's instruction sets in each one.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -23,6 +24,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    if "sycl" not in config.getoption("devabs_backend"):  # or every test of devabs_device would run once more
+        items[:] = [item for item in items if not item.get_closest_marker("sycl") or item.path.name in ON_SYCL]
     for item in () if config.getoption("long") else items:
         for mark in item.iter_markers("long"):
             is_kept = "but" in mark.kwargs and re.search(mark.kwargs["but"], item.callspec.id)

@@ -1,5 +1,7 @@
 """Text for a C++ wrapper over c10's own guards, streams and events, which need none of a vendor's headers."""
 
+from typing import Any
+
 import torch
 
 from devabs.overrides import hookimpl
@@ -8,7 +10,7 @@ from devabs.overrides import hookimpl
 class C10Cpp:
     """Mixed into a ``TorchDeviceBackend`` whose device is registered with c10 in C++."""
 
-    device_type: str
+    device_type: Any
 
     @hookimpl
     def cpp_preamble(self) -> str:

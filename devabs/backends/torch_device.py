@@ -1,4 +1,4 @@
-"""The base of every backend that torch itself drives through a device module such as ``torch.cuda``."""
+"""The base of every backend that torch itself drives, through a device module or ``torch.accelerator``."""
 
 import ctypes
 import functools
@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from devabs.backends.generic import GenericModule, has_cuda_spelling
 from devabs.building import shared_library, torch_flags
+from devabs.errors import DeviceError
 from devabs.overrides import BackendInfo, BackendUnavailable, hookimpl
 
 
@@ -25,7 +27,17 @@ class TorchDeviceBackend:
 
     @functools.cached_property
     def module(self) -> Any:
-        return getattr(torch, self.device_type)
+        """The device's own module if it is spelled like ``torch.cuda``, or else torch's generic API, so spelled."""
+        own = getattr(torch, self.device_type)
+        return own if has_cuda_spelling(own) else GenericModule(self.device_type)
+
+    def _spelled(self, name: str) -> str:
+        """The module's function, in a generated wrapper."""
+        return (
+            f"ops.plugin.module.{name}"
+            if isinstance(self.module, GenericModule)
+            else f"torch.{self.device_type}.{name}"
+        )
 
     @functools.cached_property
     def torch_table(self) -> int | None:
@@ -47,12 +59,16 @@ class TorchDeviceBackend:
     def device_count(self) -> int:
         if not hasattr(torch, self.device_type):
             raise BackendUnavailable(f"there is no torch.{self.device_type}; import the vendor's package first")
-        if not self.module.is_available():
+        if not getattr(torch, self.device_type).is_available():
             raise BackendUnavailable(
                 f"torch {torch.__version__} finds no {self.device_type} device; "
                 f"that takes the hardware, its driver and a build of torch for {self.device_type}"
             )
-        return self.module.device_count()
+        if isinstance(self.module, GenericModule) and str(torch.accelerator.current_accelerator()) != self.device_type:
+            raise BackendUnavailable(
+                f"torch.{self.device_type} has no streams, and torch.accelerator is another device"
+            )
+        return getattr(torch, self.device_type).device_count()
 
     @hookimpl
     def current_device(self) -> int:
@@ -64,7 +80,7 @@ class TorchDeviceBackend:
 
     @hookimpl
     def native_types(self) -> tuple[type, type]:
-        return self.module.Stream, self.module.Event
+        return (torch.Stream if isinstance(self.module, GenericModule) else self.module.Stream), self.module.Event
 
     @hookimpl
     def new_stream(self, index: int, priority: int) -> Any:
@@ -92,7 +108,12 @@ class TorchDeviceBackend:
 
     @hookimpl
     def native_handle(self, stream: Any) -> int:
-        return getattr(stream, f"{self.device_type}_stream", stream.stream_id)
+        try:
+            return stream.native_handle if (own := getattr(stream, f"{self.device_type}_stream", None)) is None else own
+        except (AttributeError, RuntimeError) as error:
+            raise DeviceError(
+                f"torch has no handle for a {self.device_type} stream: {error} Implement native_handle."
+            ) from error
 
     @hookimpl
     def new_event(self, enable_timing: bool) -> Any:
@@ -100,6 +121,9 @@ class TorchDeviceBackend:
 
     @hookimpl
     def record_event(self, event: Any, stream: Any) -> None:
+        if self.module.Event is torch.Event and (ours := _owner(event)) and ours.enable_timing:
+            ours._twin = _twin(event) or torch.Event(enable_timing=True)
+            ours._twin.record(stream)
         event.record(stream)
 
     @hookimpl
@@ -116,8 +140,7 @@ class TorchDeviceBackend:
 
     @hookimpl
     def elapsed_time(self, start: Any, end: Any) -> float:
-        # A devabs.Event arrives as a proxy for its torch half, which torch takes as a receiver only.
-        return start.elapsed_time(end.__self__ if isinstance(end, super) else end)  # type: ignore[attr-defined]
+        return (_twin(start) or start).elapsed_time(_twin(end) or _owner(end) or end)
 
     @hookimpl
     def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
@@ -130,23 +153,25 @@ class TorchDeviceBackend:
 
     @hookimpl
     def codegen_device_guard(self, index: str) -> str:
-        return f"torch.{self.device_type}.device({index})"
+        return f"{self._spelled('device')}({index})" if hasattr(self.module, "device") else f"ops.device_guard({index})"
 
     @hookimpl
     def codegen_current_stream(self, index: str) -> str:
-        return f"torch.{self.device_type}.current_stream({index})"
+        return f"{self._spelled('current_stream')}({index})"
 
     @hookimpl
     def codegen_set_stream(self, stream: str) -> str:
-        return f"torch.{self.device_type}.set_stream({stream})"
+        return f"{self._spelled('set_stream')}({stream})"
 
     @hookimpl
     def codegen_new_event(self, enable_timing: str) -> str:
-        return f"torch.{self.device_type}.Event(enable_timing={enable_timing})"
+        return f"{self._spelled('Event')}(enable_timing={enable_timing})"
 
     @hookimpl
     def codegen_record_event(self, event: str, stream: str) -> str:
-        return f"{event}.record({stream})"
+        return (
+            f"ops.record_event({event}, {stream})" if self.module.Event is torch.Event else f"{event}.record({stream})"
+        )
 
     @hookimpl
     def codegen_wait_event(self, stream: str, event: str) -> str:
@@ -155,6 +180,16 @@ class TorchDeviceBackend:
     @hookimpl
     def codegen_record_stream(self, tensor: str, stream: str) -> str:
         return f"{tensor}.record_stream({stream})"
+
+
+def _owner(event: Any) -> Any:
+    """A ``devabs.Event`` arrives as a proxy for its torch half, which torch takes as a receiver only."""
+    return event.__self__ if type(event) is super else None  # type: ignore[attr-defined]
+
+
+def _twin(event: Any) -> Any:
+    """``torch.Event.elapsed_time`` takes no subclass, so a plain event is recorded beside such a one of ours."""
+    return getattr(_owner(event), "_twin", None)
 
 
 def capture_with(graph: Any, module: Any, fn: Callable[[], object], streams: Sequence[Any], **begin: Any) -> Any:

@@ -56,7 +56,7 @@ def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
         "devabs": devabs.__version__,
         "torch": str(torch.__version__),
         "device": str(config.device),
-        "hardware": torch.cuda.get_device_name(place) if place.type == "cuda" else platform.machine(),
+        "hardware": getattr(torch.get_device_module(place), "get_device_name", lambda _: platform.machine())(place),
         "dtype": str(config.dtype),
         "train": config.train,
         "serve": config.serve,

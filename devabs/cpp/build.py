@@ -39,7 +39,7 @@ def to_cpp(planner: Planner, python: Wrapper, args: list[Any], index: int) -> Wr
         if program.has_triton():
             if "binary_kernels" not in ops.capabilities:
                 return f"the {ops.name} backend cannot launch a Triton kernel's binary"
-            program, binaries = extract_binaries(Selection(program), namespace)
+            program, binaries = extract_binaries(Selection(program), namespace, ops, index)
             namespace |= {name: LoadedKernel(binary, ops, index) for name, binary in binaries.items()}
         translation = translate(program, namespace, args)
         source = emit_cpp(Plan(program, python.plan.steps), translation.text, ops)

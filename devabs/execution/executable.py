@@ -234,7 +234,9 @@ def _can_replay(program: Program, status: Status, ops: DeviceOpOverrides, fits: 
 def _stream_limits(program: Program, capturable: bool, status: Status, ops: DeviceOpOverrides) -> tuple[int, int]:
     """Without replay, and with it."""
     direct, in_graphs = (status.options.stream_limit(ops, each) for each in (False, True))
-    if capturable and "multi_stream_capture" not in ops.capabilities:
+    if ops.info.one_stream:
+        why, direct, in_graphs = f"{ops.name} has one stream", 1, 1
+    elif capturable and "multi_stream_capture" not in ops.capabilities:
         why, in_graphs = f"the {ops.name} backend captures one stream only", 1
     else:
         when = "" if capturable or ops.queues_on_host else " without replay"

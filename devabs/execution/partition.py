@@ -22,9 +22,6 @@ from devabs.report.report import Shown
 
 _FOR_STREAMS = 192 << 20  # bytes that more streams may add to a graph's memory, or a third of it if that is more
 _IN_TRAINING = 48 << 20  # or a tenth, since the gradients and the optimizer's state need room too
-# Streams that may call a BLAS library. Training gains little from more than a few, and a resizable graph's rungs would
-# between them use all that they may.
-_WITH_WORKSPACES, _FEW_WITH_WORKSPACES = 4, 2
 
 # Given a Python wrapper whose kernels have run, one call's numbers and a device's index: its twin in C++, or why not.
 ToCpp = Callable[[Planner, Wrapper, list[Any], int], Wrapper | str]
@@ -46,9 +43,8 @@ class BoundPartition:
         self.signature = signature
         self._planner, self._ops, self._index, self._status, self._to_cpp = planner, planner.ops, index, status, to_cpp
         self._direct_limit, self._replay_limit = limits
-        self._sparing = (_FEW_WITH_WORKSPACES if signature.trains else _WITH_WORKSPACES) * (
-            status.options.streams == "auto"
-        )
+        self._is_auto = status.options.streams == "auto"
+        self._sparing = self._library_streams(halved=signature.trains)
         self._has_fitted = False
         self._costs: list[float] | None = None  # as this function's report measured them
         self._untimed: str | None = None
@@ -59,10 +55,15 @@ class BoundPartition:
         """The same work by another program, whose inputs begin with this one's."""
         limits = self._direct_limit, self._replay_limit
         other = BoundPartition(planner, self.signature, self._index, limits, self._aligned, self._status, None)
-        other._sparing = min(self._sparing, _FEW_WITH_WORKSPACES)
+        other._sparing = self._library_streams(halved=True)
         if plan_now:
             other._captured(other._replay_limit)
         return other
+
+    def _library_streams(self, halved: bool) -> int:
+        """0 for any. Training gains little from more than a few, and a resizable graph's rungs would use them all."""
+        most = self._ops.library_streams(self._index) if self._is_auto else None
+        return max(1, most // (1 + halved)) if most else 0
 
     @functools.cached_property
     def _direct(self) -> Wrapper:
@@ -87,14 +88,14 @@ class BoundPartition:
 
     def placed(self, sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
         """In place of ``fit_streams`` too, for a graph that is captured often: a stream holds about two buffers."""
-        if self._sparing:
+        if self._is_auto:
             self._replay_limit = min(self._replay_limit, 1 + _FOR_STREAMS // (2 * max([1, *sizes.values()])))
         return arena.offsets(self._captured(self._replay_limit).plan, sizes)
 
     def fit_streams(self, args: list[Any], pool: Any) -> None:
         """Under ``streams="auto"``, once. It captures the launches several times, which host code would notice."""
         program, limit = self._planner.program, self._replay_limit
-        if self._has_fitted or not self._sparing or limit == 1 or self._ops.queues_on_host:
+        if self._has_fitted or not self._is_auto or limit == 1 or self._ops.queues_on_host:
             return
         if has_branches(program) and not any(launch.on_host for launch in program.launches):
             measure = functools.partial(self._affordable, args, pool)

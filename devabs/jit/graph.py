@@ -30,7 +30,7 @@ from devabs.overrides import DeviceOpOverrides
 from devabs.pipeline.lower import KernelSelector, lower
 from devabs.pipeline.plan import Stored
 from devabs.report.report import Shown
-from devabs.runtime import declarations
+from devabs.runtime import allocation, declarations
 from devabs.runtime.device import backend_running
 from devabs.selection.patterns.layouts import input_layouts
 
@@ -103,7 +103,8 @@ class GraphRunner:
             if position in lowered.realigned or name in reading.realigned or not value.data_ptr() % ALIGNMENT
         )
         bodies = {name: GraphRunner(lowered.body(name), self._home) for name in reading.calls}
-        namespace = {**(lowered.namespace or {}), **bodies}
+        allocators = {allocation.PREFIX + kind: allocation.EmptyStrided(kind) for kind in lowered.device_types}
+        namespace = {**allocators, **(lowered.namespace or {}), **bodies}
         select = KernelSelector(input_layouts(reading.program, args), namespace, aligned)
         return Executable(
             program,
@@ -133,12 +134,14 @@ class GraphRunner:
     def _bind(self, state: FunctionState, chosen: DeviceOpOverrides | None, args: list[Any]) -> Run:
         state.graphs.add(self)
         try:
+            kind = self.lowered.device(args).type
+            if not (ops := backend_running(kind, chosen)):
+                raise Unreadable(f"no backend drives {kind} devices")
+            if ops.info.one_stream and "capture" not in ops.capabilities:
+                raise Unreadable(f"{ops.name} has one stream, and no graphs")
             executable = self.executable(args)
         except Unreadable as reason:
             return self._stock(state, f"Inductor's own wrapper runs, because {reason}")
-        kind = executable.device.type
-        if not (ops := backend_running(kind, chosen)):
-            return self._stock(state, f"Inductor's own wrapper runs, because no backend drives {kind} devices")
         if state.options.wrapper == "cpp" and executable.program.launches:
             build.check_backend(ops)
         if not (self._by_value and state.options.replay and "capture" in ops.capabilities):

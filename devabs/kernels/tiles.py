@@ -45,22 +45,24 @@ def pick(values, which):
     return value
 
 
+@tl.core.builtin
+def _capability(_semantic=None):
+    """NVIDIA's, of the device that is compiled for, or 0. ``tl.target_info`` would ask the compiling thread's."""
+    options = _semantic.builder.options
+    return tl.constexpr(int(options.arch.removeprefix("sm").rstrip("af")) if options.backend_name == "cuda" else 0)
+
+
 @triton.jit
 def prefetch(lines):
     """Into the L2 cache, which is safe while the kernel before may still write them."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
-
-
-@tl.core.builtin
-def _can_overlap(_semantic=None):
-    """Of the device that is compiled for. ``tl.target_info`` would ask the compiling thread's current one."""
-    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm").rstrip("af")) >= 90)
+    if _capability() > 0:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit
 def wait_for_turn():
     """Wait for the kernel before, and let the next one start. Before Hopper, kernels never overlap."""
-    if _can_overlap():
+    if _capability() >= 90:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 

@@ -34,6 +34,7 @@ CAPABILITIES = {
     "query": ("query_event",),
     "timing": ("elapsed_time",),
     "priorities": ("priority_range",),
+    "native_handle": ("native_handle",),
     "launch": ("launch",),
     "observe": ("observe",),
     "record_stream": ("record_stream",),
@@ -62,6 +63,7 @@ class BackendInfo:
         torch_device: The torch device type of the backend's tensors: ``"cpu"`` for a simulator.
         contract: The contract version that the plugin was written against. Write the number itself.
         multi_stream_capture: Whether one captured graph may fork to other streams and join them again.
+        one_stream: Whether the device runs all work in the order in which it is issued. devabs then adds no streams.
     """
 
     name: str
@@ -69,3 +71,4 @@ class BackendInfo:
     torch_device: str
     contract: int = 1
     multi_stream_capture: bool = False
+    one_stream: bool = False

@@ -64,12 +64,17 @@ class DeviceOpOverrides:
         hook = getattr(manager.hook, name)
         return lambda *values: hook(ops=self, **dict(zip(given, values)))
 
-    def why_unavailable(self) -> str | None:
-        """Return why the backend has no device, or None if it has one."""
+    def why_absent(self) -> str | None:
+        """Return why the backend says that it has no device, or None if it has one."""
         try:
             return None if self.device_count() > 0 else "it reports no devices"
         except BackendUnavailable as reason:
             return str(reason)
+
+    def why_unavailable(self) -> str | None:
+        """The same, also where it fails to say."""
+        try:
+            return self.why_absent()
         except Exception as error:
             return f"its device_count hook raised {error!r}"
 

@@ -1,6 +1,7 @@
 """Finds backends. Each entry point is loaded alone and on first need, so a broken one harms no other."""
 
 import contextlib
+import importlib
 import inspect
 import os
 import threading
@@ -15,8 +16,8 @@ from devabs.overrides.ops import DeviceOpOverrides
 from devabs.overrides.validate import check_wrapper, label
 
 # The entry points of pyproject.toml, for a source tree that is used without being installed.
-_OWN = {name: f"devabs.backends.{name}:{name.capitalize()}Backend" for name in ("cuda", "xpu", "cpu")}
-_BY_HAND = "devabs.register"
+_OWN = {name: f"devabs.backends.{name}:{name.capitalize()}Backend" for name in ("cuda", "xpu", "mps", "cpu")}
+_BY_HAND, _IMPLIED = "devabs.register", "torch.accelerator"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ _backends: dict[str, DeviceOpOverrides] = {}
 _usable: dict[str, DeviceOpOverrides] = {}
 _rejected: list[BackendStatus] = []
 _wrappers: list[tuple[object, str]] = []
+_tried: set[str] = set()  # torch's accelerators
 _unloaded: list[EntryPoint] | None = None
 on_change: list[Callable[[], None]] = []  # called when a backend comes into use, goes, or is wrapped
 
@@ -56,7 +58,11 @@ def installed() -> list[EntryPoint]:
 
 def known_names() -> list[str]:
     """The names of the installed and the registered backends. Imports nothing."""
-    return sorted({entry.name for entry in installed()} | _backends.keys())
+    return sorted({entry.name for entry in installed()} | loaded_names())
+
+
+def loaded_names() -> set[str]:
+    return set(_backends)
 
 
 def _pending() -> list[EntryPoint]:
@@ -113,6 +119,8 @@ def _add(plugin: object, origin: str) -> DeviceOpOverrides:
     ops = DeviceOpOverrides(plugin, origin)
     if origin == _BY_HAND or _OWN.get(ops.name, "").replace(":", ".") not in ("", label(plugin)):
         _load_named(ops.name)  # an installed backend keeps its name, whichever is asked for first
+    if ops.name in _backends and _backends[ops.name].origin == _IMPLIED:  # which gives way to any plugin
+        _remove(ops.name)
     if ops.name in _backends:
         raise PluginError(
             f"The plugin {label(plugin)} claims the name {ops.name!r}, which "
@@ -121,6 +129,24 @@ def _add(plugin: object, origin: str) -> DeviceOpOverrides:
     _rebind(ops)
     _backends[ops.name] = ops
     return ops
+
+
+def _remove(name: str) -> None:
+    del _backends[name]
+    _usable.pop(name, None)
+    _tried.discard(name)
+
+
+def _imply() -> bool:
+    """Add a backend for torch's accelerator, unless one has its name. A vendor's package can bring it at any time."""
+    accelerator = importlib.import_module("devabs.backends.accelerator")
+    name = accelerator.device_type()
+    if not name or name in _tried or name in _backends or any(status.name == name for status in _rejected):
+        return False
+    _tried.add(name)
+    if plugin := accelerator.backend_for(name):
+        _add(plugin, _IMPLIED)
+    return plugin is not None
 
 
 def _rebind(ops: DeviceOpOverrides) -> None:
@@ -146,10 +172,10 @@ def _all() -> Iterator[DeviceOpOverrides]:
     while True:
         with _lock:
             fresh = [ops for name, ops in _backends.items() if name not in seen]
-            if not fresh:
-                if not _pending():
-                    return
+            if not fresh and _pending():
                 _load(_pending()[0])
+            elif not fresh and not _imply():
+                return
         for ops in fresh:
             seen.add(ops.name)
             yield ops
@@ -181,8 +207,7 @@ def unregister(plugin: object) -> None:
         if not names and all(wrapper is not plugin for wrapper, _ in _wrappers):
             raise PluginError(f"The plugin {label(plugin)} is not registered. Pass the object that register returned.")
         for name in names:
-            del _backends[name]
-            _usable.pop(name, None)
+            _remove(name)
         _wrappers[:] = [pair for pair in _wrappers if pair[0] is not plugin]
         for ops in _backends.values():
             _rebind(ops)

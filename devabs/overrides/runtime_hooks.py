@@ -7,6 +7,7 @@ An implementation may take any subset of the arguments, by name. ``ops`` is the 
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -98,9 +99,12 @@ def synchronize_stream(ops: Ops, stream: Any, index: int) -> None:
 
 @hookspec
 def query_stream(ops: Ops, stream: Any, index: int) -> bool:
-    """Say whether the stream is idle. The default records an event and queries it."""
+    """Say whether the stream is idle. The default records an event, and gives that a millisecond to complete."""
     event = ops.new_event(index, False)
     ops.record_event(event, stream)
+    if ops.query_event(event):
+        return True
+    time.sleep(0.001)  # an idle queue takes a moment too
     return ops.query_event(event)
 
 
@@ -151,8 +155,13 @@ def priority_range(ops: Ops) -> tuple[int, int]:
 
 @hookspec
 def native_handle(ops: Ops, stream: Any) -> int:
-    """Return the integer by which kernels name the stream. The default is the object's ``id``."""
-    return id(stream)
+    """Return the integer by which kernels name the stream, such as a ``cudaStream_t`` or a ``sycl::queue*``.
+
+    The default is 0 where tensors are on the host. On a device, where 0 may mean another stream, it raises.
+    """
+    if ops.info.torch_device != "cpu":
+        raise _lacks(ops, "native_handle", "handle for its streams")
+    return 0
 
 
 @hookspec
@@ -179,12 +188,24 @@ def auto_streams(ops: Ops, replayed: bool) -> int:
 
 
 @hookspec
+def library_streams(ops: Ops, index: int) -> int | None:
+    """Return how many of a graph's streams may call a BLAS library, if each of those takes a workspace.
+
+    ``streams="auto"`` keeps to that, and to half in training and where sizes vary. The default, None, is no limit.
+    """
+    return None
+
+
+@hookspec
 def launch(ops: Ops, stream: Any, fn: Callable[[], object]) -> None:
     """Queue ``fn`` to run in stream order, with the stream and its device current.
 
-    For backends whose kernels run on the host. Where ``fn`` itself uses that stream, the work happens at
-    once. An exception must be raised by the next host wait that depends on it. Without this hook, devabs
-    makes the stream current and calls ``fn``, which is right when torch's operators queue their own work.
+    For backends whose kernels run on the host. An exception must be raised by the next host wait that depends on it.
+    Without this hook, devabs makes the stream current and calls ``fn``, which is right when torch's operators queue
+    their own work.
+
+    ``fn`` may call any hook, also while other threads wait for it. On its own stream, a launch, a record or a wait
+    happens at once. On another, it is queued as from any thread, and ``fn`` may wait for that.
     """
     raise NotImplementedError
 
@@ -367,6 +388,8 @@ def own_kernel(
 ) -> Callable[..., object] | None:
     """Return a function that does these independent calls faster than torch's libraries, or None.
 
+    With Triton, ``devabs.kernels.choice.choose(operator, calls, options, multiprocessors)`` answers with our kernels.
+
     Each call is a tuple of meta tensors. The function is given one tuple of real ones for each, and fills ``out`` on
     the current stream. A ``"product"`` is a matmul: ``(left, right, out)`` or ``(bias, left, right, out)``, as in
     ``mm``, ``bmm`` and ``addmm``. A ``"convolution"`` is ``(image, weight, out)``, with ``stride`` and ``padding`` in
@@ -385,13 +408,22 @@ def own_kernel(
     shapes ``(R, 1)`` and ``(1, C)``. Call ``fetched = fetch(row, column, m, n, more)`` before a tile's sum, and
     ``finish(total, fetched, row, column, m, n, out, more)`` in place of its store.
 
-    Each of these after ``"sized "``, as in ``"sized product"``, and a ``"sized depthwise convolution"``, is a call
-    whose sizes vary, and needs ``load_kernel``. Their tensors are stand-ins with ``shape``, ``stride``,
+    Each of these after ``"sized "``, as in ``"sized product"``, is a call whose sizes vary,
+    and needs ``load_kernel``. Their tensors are stand-ins with ``shape``, ``stride``,
     ``storage_offset``, ``dtype``, ``dim``, ``numel``, ``nbytes``, ``is_contiguous``, ``expand`` and ``[None]``. A size
     that varies takes ``+ - * // %``, and ``size.factor(n)`` is the greatest divisor of ``n`` that always divides it.
     ``==`` says whether two are always equal. ``int`` and ``<`` go by a typical value, so in this hook let them decide
     speed alone. The function gets the stand-ins too, and makes one Triton launch. ``options["pads"]`` says whether the
     library could do the call on padded rows. If not, None means a capture for each size.
+
+    ``"depthwise convolution"`` and ``"grouped convolution"`` are like ``"convolution"``, with or without a tail.
+
+    For a decoder, ``"row stores"`` is ``(index, row, cache)``: store the row at that position of the cache's third
+    dimension. ``"extended attention parts"`` has ``index, key, value`` before its last tensor, and must attend as if
+    those were stored already. With ``" with heads"`` after either kind of parts or a ``"product"``,
+    ``options["heads"]`` has a Triton function ``produce(index, is_stored, more)`` for some of ``left``, ``query``,
+    ``key`` and ``value``. Call it in place of loading those flat indices, and have ``is_stored`` true in one block for
+    each. ``options["constant"]`` says that no launch of the graph writes a product's ``right``.
 
     Return None for any other operator. If there is a ``kernel_prologue``, the function is one kernel that waits so too.
     If there is a ``load_kernel``, it is also called on the meta tensors, for the binary of its Triton launch.
@@ -430,7 +462,17 @@ def abi_table(ops: Ops) -> int | None:
 def load_kernel(ops: Ops, image: bytes, name: str, sizes: Sequence[int], shared: int, index: int) -> tuple[int, int]:
     """Load a Triton kernel's binary on a device, for good, and return what launches it and its own handle.
 
-    The first is the address of a C function with ``cuLaunchKernel``'s signature. ``shared`` is the kernel's dynamic
+    The first is the address of a C function ``int (handle, x, y, z, threads, 1, 1, shared, stream, parameters, NULL)``
+    that returns 0, as ``cuLaunchKernel`` and ``hipModuleLaunchKernel`` are. ``shared`` is the kernel's dynamic
     shared memory, and ``sizes`` are those of its parameters, in bytes. Raise ``OSError`` if it takes others.
     """
     raise NotImplementedError
+
+
+@hookspec
+def binary_format(ops: Ops, index: int) -> tuple[str, int] | None:
+    """Return which of Triton's files ``load_kernel`` takes, by its suffix, and the threads of a warp on a device.
+
+    The default, None, leaves both to Triton's backend for the device.
+    """
+    return None

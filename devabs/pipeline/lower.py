@@ -22,6 +22,7 @@ from devabs.selection.patterns import library_calls
 from devabs.selection.patterns.layouts import Layouts
 from devabs.selection.producers.candidates import fuse_producers
 from devabs.selection.split_attention import split_attention
+from devabs.selection.triton_binaries import Format
 
 # Once for a graph, on its first call. The context is the ``Lowered``.
 LOWER = [
@@ -53,9 +54,9 @@ SELECT = [
 # In its place, for a program that the C++ wrapper launches.
 SELECT_FOR_CPP = [
     _MATCH,
-    Pass("matmuls_as_binaries", lambda found, to: own_matmuls.as_binaries(found, to.aligned, to.offer)),
+    Pass("matmuls_as_binaries", lambda found, to: own_matmuls.as_binaries(found, to.aligned, to.offer, to.form)),
 ]
-# For an export or the C++ wrapper, once Triton's kernels have run. The context is a namespace and a prefix for names.
+# For an export or the C++ wrapper, once Triton's kernels have run. The context is ``extract_binaries``'s arguments.
 EXTRACT = [Pass("extract_binaries", lambda found, context: triton_binaries.extract_binaries(found, *context))]
 
 
@@ -64,10 +65,10 @@ def lower(reading: Reading, lowered: Lowered) -> Program:
 
 
 def extract_binaries(
-    selection: Selection, namespace: Mapping[str, Any], prefix: str = ""
+    selection: Selection, namespace: Mapping[str, Any], ops: DeviceOpOverrides, index: int, prefix: str = ""
 ) -> tuple[Program, dict[str, Binary]]:
     """Raises ``NoBinary``."""
-    extracted: Selection = run_passes(EXTRACT, selection, (namespace, prefix))
+    extracted: Selection = run_passes(EXTRACT, selection, (namespace, Format(ops, index), prefix))
     return extracted.program, dict(extracted.kernels)
 
 
@@ -78,6 +79,14 @@ class _Target(NamedTuple):
     device_type: str
     programmatic: bool
     offer: own_kernels.Offer
+    form: Format
+
+
+def _of_backend(ops: DeviceOpOverrides, index: int) -> tuple[str, bool, own_kernels.Offer, Format]:
+    def offer(operator: str, calls: Any, options: Mapping[str, Any]) -> Any:
+        return ops.own_kernel(operator, calls, options, index)
+
+    return ops.info.torch_device, bool(ops.kernel_prologue(index)), offer, Format(ops, index)
 
 
 @dataclass(frozen=True)
@@ -89,11 +98,8 @@ class KernelSelector:
     aligned: frozenset[str]
 
     def _run(self, table: Sequence[Pass], program: Program, ops: DeviceOpOverrides, index: int) -> Selection:
-        def offer(operator: str, calls: Any, options: Mapping[str, Any]) -> Any:
-            return ops.own_kernel(operator, calls, options, index)
-
-        facts = ops.info.torch_device, bool(ops.kernel_prologue(index))
-        return run_passes(table, Selection(program), _Target(self.layouts, self.namespace, self.aligned, *facts, offer))
+        target = _Target(self.layouts, self.namespace, self.aligned, *_of_backend(ops, index))
+        return run_passes(table, Selection(program), target)
 
     def for_capture(self, program: Program, ops: DeviceOpOverrides, index: int) -> Selection:
         """Launched from Python one by one, a Triton kernel costs the host more than it saves the device."""
@@ -111,14 +117,9 @@ class KernelSelector:
         """For a partition whose sizes vary. ``example`` has one call's symbols."""
         if not {"own_kernels", "binary_kernels"} <= ops.capabilities:
             return Variants.of(program), {}
-
-        def offer(operator: str, calls: Any, options: Mapping[str, Any]) -> Any:
-            return ops.own_kernel(operator, calls, options, index)
-
         holds = holds_at(list(example), list(example.values()))
         padded = freely(paddings(program, known_shapes(program, whole), holds))
-        facts = ops.info.torch_device, bool(ops.kernel_prologue(index))
-        target = varying.Target(self.layouts, self.namespace, self.aligned, padded, example, *facts, offer)
+        target = varying.Target(self.layouts, self.namespace, self.aligned, padded, example, *_of_backend(ops, index))
         with ops.device_guard(index):
             return varying.variants(program, target)
 
@@ -129,7 +130,7 @@ class KernelSelector:
         if "binary_kernels" not in ops.capabilities:
             return Variants.of(program), {}
         found, own = self.vary(program, whole, ops, index, example) if own_kernels else (Variants.of(program), {})
-        found, binaries = varying.with_binaries(found, self.namespace)
+        found, binaries = varying.with_binaries(found, self.namespace, Format(ops, index))
         return found, {name: LoadedKernel(binary, ops, index) for name, binary in (binaries | own).items()}
 
     def __call__(

@@ -83,6 +83,14 @@ def parse(device: object) -> tuple[DeviceOpOverrides, int | None]:
     return ops, check_index(ops, index)
 
 
+def is_torchs_alone(device: object) -> bool:
+    """Whether it is a device that torch has, and that no backend drives."""
+    kind = str(device).partition(":")[0]
+    is_there = kind == "meta" or (kind == torch._C._get_privateuse1_backend_name() and hasattr(torch, kind))
+    is_there = is_there or kind == str(torch.accelerator.current_accelerator())
+    return is_there and kind not in registry.known_names() and not registry.backend_of(kind)
+
+
 def check_index(ops: DeviceOpOverrides, index: int) -> int:
     if not 0 <= index < (count := ops.devices):
         raise DeviceError(f"There is no {ops.name}:{index}. Use an index from 0 to {count - 1}.")

@@ -103,7 +103,9 @@ _identified: dict[tuple[DeviceOpOverrides, int], weakref.WeakValueDictionary[int
 
 
 def id_of(ops: DeviceOpOverrides, handle: Any) -> int:
-    return handle.stream_id if ops.native_types() else ops.native_handle(handle)
+    if ops.native_types():
+        return handle.stream_id
+    return ops.native_handle(handle) if "native_handle" in ops.capabilities else id(handle)
 
 
 def with_id(ops: DeviceOpOverrides, index: int, number: int) -> Any:
@@ -155,7 +157,7 @@ class Stream:
 
     @property
     def native_handle(self) -> int:
-        """The integer by which kernels name this stream, such as a ``cudaStream_t``."""
+        """The integer by which kernels name this stream, such as a ``cudaStream_t``. It is 0 for a host's thread."""
         return self._ops.native_handle(self._handle)
 
     @property
@@ -233,7 +235,7 @@ class Stream:
         return hash(self._handle)
 
     def __repr__(self) -> str:
-        return f"<devabs.Stream {name_of(self._ops, self._index)} {self.native_handle:#x}>"
+        return f"<devabs.Stream {name_of(self._ops, self._index)} {id_of(self._ops, self._handle):#x}>"
 
 
 def _placement(device: DeviceLike = None, priority: int = 0) -> tuple[DeviceLike, int]:

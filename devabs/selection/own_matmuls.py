@@ -16,6 +16,7 @@ from devabs.runtime.binaries import Binary
 from devabs.selection import own_kernels, triton_binaries
 from devabs.selection.own_kernels import Offer, OwnKernel, Selection
 from devabs.selection.patterns.layouts import FEWEST_ROWS, MATMUL, Call
+from devabs.selection.triton_binaries import Format
 
 _MOST_ROWS = 64
 _ROWS = Symbol("rows")
@@ -29,7 +30,7 @@ class _Form(NamedTuple):
     most_rows: int
 
 
-def as_binaries(selection: Selection, aligned: frozenset[str], offer: Offer) -> Selection:
+def as_binaries(selection: Selection, aligned: frozenset[str], offer: Offer, binary: Format) -> Selection:
     """Put a binary in the place of the matmuls that ``offer`` takes."""
     program, known = selection.program, always_aligned(selection.program, aligned)
     calls = {index: call for index, call in selection.calls.items() if call.operator == MATMUL}
@@ -40,7 +41,7 @@ def as_binaries(selection: Selection, aligned: frozenset[str], offer: Offer) -> 
         for group, _ in own_kernels.groups_among(independent, calls, offer):
             members, launches = [calls[index] for index in group], [program.launches[index] for index in group]
             if (key := tuple(map(_layouts, members))) not in forms:
-                forms[key] = _form(members, offer)
+                forms[key] = _form(members, offer, binary)
             if form := forms[key]:
                 name = names.setdefault(form.binary, f"own_matmul{len(names)}")
                 code = _launch(name, form, members, tuple(launch.code[0] for launch in launches))
@@ -72,24 +73,26 @@ def _layouts(call: Call) -> object:
     return tuple(zip(layouts, map(bool, call.rows)))
 
 
-def _form(calls: Sequence[Call], offer: Offer) -> _Form | None:
-    if not (first := _watched(calls, FEWEST_ROWS, offer)):
+def _form(calls: Sequence[Call], offer: Offer, binary: Format) -> _Form | None:
+    if not (first := _watched(calls, FEWEST_ROWS, offer, binary)):
         return None
     counts = range(FEWEST_ROWS + 1, _MOST_ROWS + 1) if calls[0].rows[-1] else ()
-    later = takewhile(lambda found: found and found[0] == first[0], (_watched(calls, n, offer) for n in counts))
+    later = takewhile(lambda found: found and found[0] == first[0], (_watched(calls, n, offer, binary) for n in counts))
     seen = [arguments for _, arguments in filter(None, chain([first], later))]
     formulas = [_formula(dict(enumerate(column, FEWEST_ROWS))) for column in zip(*seen)]
     known = tuple(formula for formula in formulas if formula is not None)
     return _Form(first[0], known, FEWEST_ROWS + len(seen) - 1) if len(known) == len(formulas) else None
 
 
-def _watched(calls: Sequence[Call], rows: int, offer: Offer) -> tuple[Binary, tuple[Operand, ...]] | None:
+def _watched(
+    calls: Sequence[Call], rows: int, offer: Offer, binary: Format
+) -> tuple[Binary, tuple[Operand, ...]] | None:
     tensors = [call.with_rows(rows) for call in calls]
     if not (function := offer(MATMUL, tensors, calls[0].options)):
         return None
     places = {id(tensor): Buffer(str(number)) for number, tensor in enumerate(chain(*tensors))}
     try:
-        return triton_binaries.own_launch("a matmul", OwnKernel(function, tensors), places)
+        return triton_binaries.own_launch("a matmul", OwnKernel(function, tensors), places, binary)
     except triton_binaries.NoBinary:  # a backend need not use Triton, and only Python can call its function then
         return None
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._inductor.runtime import runtime_utils, triton_heuristics
 
 from devabs.frontend.reader.typed import parsed
 from devabs.ir.operands import Constant, Operand, Source
 from devabs.ir.statements import BinaryCall, OwnCall, Statement, TritonCall, takes_stream, walk
+from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.binaries import Binary
 from devabs.selection import own_builds
 from devabs.selection.own_kernels import OwnKernel, Selection
@@ -19,24 +20,39 @@ from devabs.selection.symbolic import Size, formula_of
 
 _LETTERS = {"i8": "b", "i16": "h", "i32": "i", "i64": "q", "u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
 _LETTERS |= {"fp32": "f", "fp64": "d"}
-_WARP = 32
 
 
 class NoBinary(Exception):
     """A kernel cannot be launched from its binary alone."""
 
 
-def extract_binaries(selection: Selection, namespace: Mapping[str, Any], prefix: str = "") -> Selection:
+class Format(NamedTuple):
+    """Of the binaries that a backend loads on one device."""
+
+    ops: DeviceOpOverrides
+    device: int
+
+    def suffix_and_warp(self) -> tuple[str, int]:
+        if given := self.ops.binary_format(self.device):
+            return given
+        import triton.compiler
+
+        with self.ops.device_guard(self.device):
+            target = triton.runtime.driver.active.get_current_target()
+        return triton.compiler.make_backend(target).binary_ext, target.warp_size
+
+
+def extract_binaries(selection: Selection, namespace: Mapping[str, Any], form: Format, prefix: str = "") -> Selection:
     """Make each call of a Triton kernel that has run, or of an own kernel that is one, a call of its binary."""
     own, binaries = selection.kernels, dict[str, Binary]()
 
     def extracted(statement: Statement, title: str) -> Statement:
         match statement:
             case TritonCall(name, args):
-                binaries[target := f"{name}_binary"], passed = _tuned(name, namespace[name], args)
+                binaries[target := f"{name}_binary"], passed = _tuned(name, namespace[name], args, form)
             case OwnCall(name, groups):
                 operands = dict(zip(map(id, chain(*own[name].calls)), chain(*groups), strict=True))
-                binaries[target := f"{prefix}{name}"], passed = own_launch(title, own[name], operands)
+                binaries[target := f"{prefix}{name}"], passed = own_launch(title, own[name], operands, form)
             case Source() if takes_stream(statement):
                 raise NoBinary(f"{title} is no plain launch")
             case _:
@@ -48,7 +64,9 @@ def extract_binaries(selection: Selection, namespace: Mapping[str, Any], prefix:
     return Selection(replace(program, launches=launches), kernels=binaries)
 
 
-def own_launch(name: str, kernel: OwnKernel, operands: Mapping[int, Operand]) -> tuple[Binary, tuple[Operand, ...]]:
+def own_launch(
+    name: str, kernel: OwnKernel, operands: Mapping[int, Operand], form: Format
+) -> tuple[Binary, tuple[Operand, ...]]:
     """An own kernel's binary, and its grid and parameters. ``operands`` has its tensors' meanings, by id."""
     watched = own_builds.build(kernel)
     if len(watched) != 1 or callable(watched[0].grid):
@@ -68,7 +86,7 @@ def own_launch(name: str, kernel: OwnKernel, operands: Mapping[int, Operand]) ->
             yield kind, operands.get(id(value), value if type(value) is int else Constant(value))
 
     kept = [pair for key, kind in compiled.src.signature.items() for pair in flattened(kind, values.get(key))]
-    binary = _binary_of(compiled, [kind for kind, _ in kept])
+    binary = _binary_of(compiled, [kind for kind, _ in kept], form)
     return binary, _padded(binary, (*map(formula_of, (*grid, 1, 1)[:3]), *(operand for _, operand in kept)))
 
 
@@ -77,7 +95,7 @@ def _padded(binary: Binary, passed: tuple[Operand, ...]) -> tuple[Operand, ...]:
     return passed + (Constant(None),) * (3 + len(binary.parameters) - len(passed))
 
 
-def _tuned(name: str, kernel: Any, arguments: Sequence[Operand]) -> tuple[Binary, tuple[Operand, ...]]:
+def _tuned(name: str, kernel: Any, arguments: Sequence[Operand], form: Format) -> tuple[Binary, tuple[Operand, ...]]:
     """The binary that autotuning chose, and the grid and the parameters for these arguments."""
     launchers: list[Any] = getattr(kernel, "launchers", [])
     if len(launchers) != 1:
@@ -85,7 +103,7 @@ def _tuned(name: str, kernel: Any, arguments: Sequence[Operand]) -> tuple[Binary
     launcher, meta = launchers[0], kernel.triton_meta
     compiled = launcher.__globals__.get("bin") or getattr(launcher.__globals__.get("runner"), "__self__", None)
     taken = list(inspect.signature(launcher).parameters)[:-1]
-    if compiled is None or len(taken) != len(arguments) or kernel.device_props.type != "cuda":
+    if compiled is None or len(taken) != len(arguments):
         raise NoBinary(f"{name} is launched in a way that only Inductor knows")
     values = dict(zip(taken, arguments))
 
@@ -105,25 +123,26 @@ def _tuned(name: str, kernel: Any, arguments: Sequence[Operand]) -> tuple[Binary
         key: kind for key, kind in meta["signature"].items() if kind != "constexpr" and key not in meta["constants"]
     }
     if hasattr(compiled, "asm"):
-        binary = _binary_of(compiled, list(kept.values()))
+        binary = _binary_of(compiled, list(kept.values()), form)
     else:  # Inductor's own form, for a kernel that needs nothing but a plain launch
         folder = runtime_utils.triton_cache_dir(kernel.device_props.index or 0)
-        path = Path(folder, launcher.cache_hash, f"{compiled.name}.cubin")
+        suffix, warp = form.suffix_and_warp()
+        path = Path(folder, launcher.cache_hash, f"{compiled.name}.{suffix}")
         if not path.exists():
             raise NoBinary(f"the binary of {name} is no longer in Triton's cache")
         parameters = _letters(name, kept.values()) + "P" * (compiled.has_global_scratch + compiled.has_profile_scratch)
-        binary = Binary(compiled.name, path.read_bytes(), compiled.num_warps * _WARP, compiled.shared, parameters)
+        binary = Binary(compiled.name, path.read_bytes(), compiled.num_warps * warp, compiled.shared, parameters)
     return binary, _padded(binary, tuple(map(written, (grid.x_grid, grid.y_grid, grid.z_grid, *kept))))
 
 
-def _binary_of(compiled: Any, types: Sequence[str]) -> Binary:
-    """For Triton's ``CompiledKernel``. Its last parameters are for scratch memory, which it must not need."""
+def _binary_of(compiled: Any, types: Sequence[str], form: Format) -> Binary:
+    """For Triton's ``CompiledKernel``. Its last two parameters are for scratch memory, which it must not need."""
     meta = compiled.metadata
-    scratch = [getattr(meta, name) for name in ("global_scratch_size", "profile_scratch_size") if hasattr(meta, name)]
-    if any(scratch) or meta.num_ctas != 1 or meta.launch_cooperative_grid or meta.launch_pdl:
+    needs = "global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl"
+    if meta.num_ctas != 1 or any(getattr(meta, name, 0) for name in needs):  # not every Triton backend has each
         raise NoBinary(f"{meta.name} needs scratch memory or launch attributes")
-    parameters = _letters(meta.name, types) + "P" * len(scratch)
-    return Binary(meta.name, compiled.asm["cubin"], meta.num_warps * _WARP, meta.shared, parameters)
+    parameters, (suffix, warp) = _letters(meta.name, types) + "PP", form.suffix_and_warp()
+    return Binary(meta.name, compiled.asm[suffix], meta.num_warps * warp, meta.shared, parameters)
 
 
 def _letters(name: str, types: Any) -> str:

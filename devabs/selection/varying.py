@@ -41,15 +41,18 @@ class Target(NamedTuple):
     device_type: str
     programmatic: bool
     offer: Offer
+    form: triton_binaries.Format
 
 
-def with_binaries(variants: Variants, namespace: Mapping[str, Any]) -> tuple[Variants, dict[str, Binary]]:
+def with_binaries(
+    variants: Variants, namespace: Mapping[str, Any], form: triton_binaries.Format
+) -> tuple[Variants, dict[str, Binary]]:
     """Inductor's kernels, which have run. One that is no plain binary stays, and is reported for making sizes exact."""
     binaries, extracted = dict[str, Binary](), dict[int, Launch]()
     for launch in variants.each[-1].program.launches:
         if isinstance(launch.code[0], TritonCall):
             with contextlib.suppress(triton_binaries.NoBinary):
-                found = triton_binaries.extract_binaries(Selection(Program((), (launch,))), namespace)
+                found = triton_binaries.extract_binaries(Selection(Program((), (launch,))), namespace, form)
                 extracted[id(launch)], binaries = found.program.launches[0], binaries | dict(found.kernels)
 
     def changed(program: Program) -> Program:
@@ -82,7 +85,7 @@ def variants(program: Program, target: Target) -> tuple[Variants, dict[str, Bina
     found, binaries, last = list[Variant](), dict[str, Binary](), None
     for sizing.level, (level, choices) in enumerate(zip(levels, chosen)):
         sizing.requirements = dict(common)
-        launches = dict(_launches(choices, binaries))
+        launches = dict(_launches(choices, binaries, target.form))
         taken = {index: calls[index] for group in launches for index in group if index in calls}
         if launches == last:  # either level's requirements are enough for these launches
             found[-1] = found[-1]._replace(most=level)
@@ -122,12 +125,12 @@ def _scaled(example: Mapping[str, Any], load: Operand, level: int) -> dict[str, 
 
 
 def _launches(
-    choices: Iterable[Choice], binaries: dict[str, Binary]
+    choices: Iterable[Choice], binaries: dict[str, Binary], form: triton_binaries.Format
 ) -> Iterator[tuple[tuple[int, ...], tuple[str, BinaryCall]]]:
     for members, title, kernel, groups in choices:
         operands = dict(zip(map(id, chain(*kernel.calls)), chain(*groups), strict=True))
         with contextlib.suppress(triton_binaries.NoBinary):  # the library's call stays, and is reported
-            binary, passed = triton_binaries.own_launch(title, kernel, operands)
+            binary, passed = triton_binaries.own_launch(title, kernel, operands, form)
             binaries[name := f"own_{hashlib.sha256(binary.image).hexdigest()[:12]}"] = binary
             yield members, (title, BinaryCall(name, passed[:3], passed[3:]))
 

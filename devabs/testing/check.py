@@ -3,6 +3,7 @@
 import multiprocessing
 import pkgutil
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
@@ -10,30 +11,37 @@ from typing import Any
 import devabs
 from devabs.overrides import DeviceOpOverrides, get_backend
 from devabs.testing.judge import HANGS, capability_of, check_names, failure, judge, time_limit
-from devabs.testing.outcomes import Outcome, nothing_ran, strict, table
+from devabs.testing.outcomes import UNPROVEN, Outcome, nothing_ran, proven, strict, table
 from devabs.testing.rules import RULES
 
 _MAX_RESTARTS = 3
 
 
-def check(target: str, only: str, known_failures: Sequence[str], timeout: float) -> bool:
+def check(target: str, names: list[str], known_failures: Sequence[str], timeout: float, must_prove: bool) -> bool:
     """Print each failure and the capability table, and say whether the backend conforms."""
     check_names(known_failures)
-    names, outcomes = [name for name in RULES if only in name], []
+    outcomes = []
     for found in _outcomes(target, names, timeout):
-        outcomes.append(outcome := strict(found, "Listed as known" if found.rule in known_failures else None))
+        outcome = strict(found, "Listed as known" if found.rule in known_failures else None)
+        outcomes.append(outcome := proven(outcome) if must_prove else outcome)
         if outcome.status in ("failed", "known failure"):
             print(f"{outcome.status.upper()} {outcome.rule}\n    {outcome.message}", flush=True)
+        elif outcome.status == "unproven":
+            print(f"UNPROVEN {outcome.rule}", flush=True)
         if sys.stderr.isatty():
             print(f"{len(outcomes)} of {len(names)} rules\r", end="", file=sys.stderr, flush=True)
     print("", *table(outcomes), "", sep="\n")
-    failed, known = (sum(outcome.status == status for outcome in outcomes) for status in ("failed", "known failure"))
+    counts = Counter(outcome.status for outcome in outcomes)
+    failed, known = counts["failed"], counts["known failure"]
     if nothing_ran(outcomes):
         print(f"No rule ran, so nothing is known of {target}. Widen --only.")
     elif failed:
         print(f"{target} breaks {failed} of {len(names)} rules.")
+    elif unproven := counts["unproven"]:
+        print(f"{target} breaks no rule{f' but {known} known to fail' * bool(known)}, and {unproven} are unproven.")
+        print(f"A rule is {UNPROVEN}.")
     else:
-        print(f"{target} keeps the chosen rules" if only else f"{target} conforms", end="")
+        print(f"{target} keeps the chosen rules" if len(names) < len(RULES) else f"{target} conforms", end="")
         print(f", with {known} known to fail." if known else ".")
     return not failed and not nothing_ran(outcomes)
 
@@ -55,6 +63,8 @@ def _outcomes(target: str, names: list[str], timeout: float) -> Iterator[Outcome
                 yield failure(rule, answer) if isinstance(answer, str) else answer
                 if isinstance(answer, str) or HANGS in answer.message:
                     break
+            else:
+                child.join(timeout)  # so that it cleans up
         finally:
             child.kill()
             child.join()

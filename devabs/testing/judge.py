@@ -3,17 +3,19 @@
 import difflib
 import threading
 import traceback
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 
 from torch._subclasses import FakeTensorMode
 
 from devabs.api import why_no_compiler
 from devabs.errors import UsageError
 from devabs.overrides import DeviceOpOverrides
-from devabs.testing.outcomes import Outcome
-from devabs.testing.probe import Probe
+from devabs.testing.leftovers import leftovers
+from devabs.testing.outcomes import UNPROVEN, Outcome
+from devabs.testing.probe import DELAY, Probe
 from devabs.testing.rules import RULES, Rule
-from devabs.testing.rules.rule import Broken
+from devabs.testing.rules.rule import Broken, Inapplicable
 
 TIMEOUT = 30.0  # seconds
 HANGS = "it hangs"
@@ -24,7 +26,7 @@ def time_limit(rule: Rule, timeout: float) -> float:
 
 
 def capability_of(rule: Rule) -> str:
-    return rule.needs[0] if rule.needs else "required"
+    return next((need for need in rule.needs if need != "streams"), "required")
 
 
 def check_names(names: Iterable[str]) -> None:
@@ -40,6 +42,8 @@ def failure(rule: Rule, what: str) -> Outcome:
 def _unmet(need: str, ops: DeviceOpOverrides) -> str | None:
     if need == "compile":
         return why_no_compiler(ops.info.torch_device)
+    if need == "streams":
+        return "it has one stream" if ops.info.one_stream else None
     if need == "two_devices":
         return None if ops.device_count() > 1 else "it has one device"
     return None if need in ops.capabilities else f"it lacks the capability {need}"
@@ -58,22 +62,51 @@ def judge(rule: Rule, ops: DeviceOpOverrides, timeout: float, probe: type[Probe]
 
     def run() -> None:
         try:
-            first = ops.current_stream(0)
-            try:
-                rule.check(probe(ops, rule.generated))
-            finally:  # a broken backend may share these between threads
-                ops.set_stream(first)
-                ops.set_device(0)
-            ops.synchronize_device(0)
+            seconds = _shown_by(rule, ops, probe) if rule.control else DELAY
+            _checked(rule.check, probe(ops, rule.generated, seconds or DELAY))
         except Broken as broken:
             found[0] = failure(rule, str(broken))
+        except Inapplicable as reason:
+            found[0] = Outcome(rule.name, capability_of(rule), "skipped", str(reason))
         except BaseException as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             found[0] = failure(rule, f"it raised {error!r} at {place.filename}:{place.lineno}")
         else:
-            found[0] = Outcome(rule.name, capability_of(rule), "passed")
+            found[0] = Outcome(rule.name, capability_of(rule), *(("passed", "") if seconds else ("unproven", UNPROVEN)))
 
     thread = threading.Thread(target=run, name=rule.name, daemon=True)
     thread.start()
     thread.join(time_limit(rule, timeout))
     return found[0]
+
+
+def _checked(check: Callable[[Probe], None], p: Probe) -> None:
+    ops, first = p.plain, p.plain.current_stream(0)
+    try:
+        check(p)
+    finally:  # a broken backend may share these between threads
+        ops.set_stream(first)
+        ops.set_device(0)
+    ops.synchronize_device(0)
+
+
+_shown: weakref.WeakKeyDictionary[DeviceOpOverrides, dict[object, float | None]] = weakref.WeakKeyDictionary()
+
+
+def _shown_by(rule: Rule, ops: DeviceOpOverrides, probe: type[Probe]) -> float | None:
+    """The seconds of slow work with which the rule's control fails, if any. It runs first: a cold device waits more."""
+    assert rule.control
+    known, (check, control) = _shown.setdefault(ops, {}), rule.control
+
+    def fails(seconds: float) -> bool:
+        try:
+            with control(p := probe(ops, None, seconds)):
+                _checked(check, p)
+        except Exception:  # as it should, and a backend that checks for races has its own errors
+            list(leftovers(ops))
+            return True
+        return False
+
+    if rule.control not in known:
+        known[rule.control] = next(filter(fails, (DELAY, 2 * DELAY, 6 * DELAY)), None)
+    return known[rule.control]

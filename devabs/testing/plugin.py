@@ -1,14 +1,17 @@
 """The pytest plugin. It does nothing until a project opts in, with ``devabs = true`` or ``--devabs-backend``."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+import re
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 
 import devabs
 from devabs.overrides import BackendStatus, get_backend, registry
-from devabs.overrides.contract import ALL_CAPABILITIES
+from devabs.testing.leftovers import STUCK, in_use, leftovers
+from devabs.testing.needs import Needs
 from devabs.testing.summary import Summary
 
 
@@ -33,108 +36,107 @@ def pytest_configure(config: pytest.Config) -> None:
             get_backend(name)
         except devabs.DevabsError as error:
             raise pytest.UsageError(f"--devabs-backend {name}: {error}") from error
-    names = registry.known_names()
-    for name in names:
+    names = {*registry.known_names(), *(status.name for status in devabs.list_backends())}
+    for name in sorted(names):
         config.addinivalue_line("markers", f"{name}: needs the devabs backend {name}")
     config.addinivalue_line("markers", "devabs(backend=None, capability=None, devices=1): what a test needs")
-    config.pluginmanager.register(Backends(names, chosen), "devabs-backends")
-
-
-def _as_list(value: Any) -> list[str]:
-    return [] if value is None else [value] if isinstance(value, str) else list(value)
-
-
-class Needs:
-    """What the markers on a test ask for."""
-
-    def __init__(self, node: Any, names: list[str]) -> None:
-        self.backends: list[str] = []
-        self.capabilities: list[str] = []
-        self.devices = 1
-        for marker in node.iter_markers():
-            if marker.name == "devabs":
-                self._add(node.nodeid, *marker.args, **marker.kwargs)
-            elif marker.name in names:
-                self._add(node.nodeid, marker.name, *marker.args, **marker.kwargs)
-
-    def _add(self, test: str, backend: Any = None, capability: Any = None, devices: int = 1, **unknown: Any) -> None:
-        if unknown:
-            raise pytest.UsageError(f"{test}: the marker takes backend, capability and devices, not {min(unknown)}.")
-        if typos := set(_as_list(capability)) - ALL_CAPABILITIES:
-            raise pytest.UsageError(f"{test}: {min(typos)!r} is not one of {', '.join(sorted(ALL_CAPABILITIES))}.")
-        self.backends += _as_list(backend)
-        self.capabilities += _as_list(capability)
-        self.devices = max(self.devices, devices)
-
-    def unmet_by(self, status: BackendStatus) -> str | None:
-        if status.reason:
-            return f"{status.name} is unavailable: {status.reason}"
-        if missing := [capability for capability in self.capabilities if capability not in status.capabilities]:
-            return f"{status.name} lacks the capability {missing[0]}"
-        if status.devices < self.devices:
-            return f"{status.name} has {status.devices} of the {self.devices} devices needed"
-        return None
+    config.pluginmanager.register(Backends(config, names, chosen), "devabs-backends")
 
 
 class Backends:
     """The part of the plugin that only exists once a project has opted in."""
 
-    def __init__(self, names: list[str], chosen: list[str]) -> None:
-        self._names, self._chosen = names, chosen
+    def __init__(self, config: pytest.Config, names: set[str], chosen: list[str]) -> None:
+        self._config, self._chosen = config, chosen
+        self._installed = names
+        self._lost: dict[str, str] = {}  # backends that keep raising, each with the test that caused it
 
     @functools.cached_property
     def _usable(self) -> list[str]:
         return self._chosen or [status.name for status in devabs.list_backends() if status.available]
 
-    def _why_not(self, name: str, needs: Needs) -> str | None:
+    def _needs(self, node: Any) -> Needs:
+        declared = {re.split(r"[:(]", line)[0].strip() for line in self._config.getini("markers")}
+        return Needs(node, self._installed | registry.loaded_names(), declared)
+
+    def _why_not(self, name: str, needs: Needs, statuses: list[BackendStatus]) -> str | None:
         if self._chosen and name not in self._chosen:
             return f"{name} is not chosen by --devabs-backend"
-        statuses = sorted((s for s in devabs.list_backends() if s.name == name), key=lambda s: not s.available)
-        return needs.unmet_by(statuses[0]) if statuses else f"no backend named {name} is installed"
+        own = sorted((status for status in statuses if status.name == name), key=lambda status: not status.available)
+        return needs.unmet_by(own[0]) if own else f"no backend named {name} is installed"
+
+    def _backend_of(self, item: Any) -> str | None:
+        given = getattr(getattr(item, "callspec", None), "params", {}).get("devabs_device")
+        return given or next(iter(self._needs(item).backends), None)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        needs = self._needs(metafunc.definition)
+        if needs.is_marked and len(needs.backends) != 1 and "devabs_device" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("devabs_device")
         if "devabs_device" in metafunc.fixturenames:
-            wanted = dict.fromkeys(Needs(metafunc.definition, self._names).backends or self._usable)
-            marked = [pytest.param(n, marks=[getattr(pytest.mark, n)] if n in self._names else []) for n in wanted]
+            wanted = needs.backends or self._usable
+            marked = [pytest.param(n, marks=[getattr(pytest.mark, n)] if n in self._installed else []) for n in wanted]
             metafunc.parametrize("devabs_device", marked, indirect=True)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        why_not = functools.cache(lambda name, key: self._why_not(name, needs))
+        statuses = functools.cache(devabs.list_backends)
         for item in items:
-            needs = Needs(item, self._names)
-            key = (tuple(needs.capabilities), needs.devices)
-            given = getattr(getattr(item, "callspec", None), "params", {}).get("devabs_device")
-            if given or needs.backends:
-                reasons = [why_not(name, key) for name in ([given] if given else needs.backends)]
-            elif key != ((), 1):  # any one backend will do
-                reasons = [why_not(name, key) for name in self._usable]
-                reasons = reasons if all(reasons) else []
-            else:
-                continue
-            if any(reasons):
-                item.add_marker(pytest.mark.skip(reason="; ".join(filter(None, reasons))))
+            needs = self._needs(item)
+            if (name := self._backend_of(item)) and (reason := self._why_not(name, needs, statuses())):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        with self._finishing(item):
+            return (yield)
+
+    @contextlib.contextmanager
+    def _finishing(self, item: pytest.Item) -> Iterator[None]:
+        """A device reports an error at the next wait, which must be this test's."""
+        errors: list[Exception] = []
+        try:
+            yield
+        finally:
+            for name in (name for name in self._usable if name not in self._lost):
+                errors += (found := list(leftovers(get_backend(name))))
+                if len(found) == STUCK:
+                    self._lost[name] = item.nodeid
+        if errors:
+            errors[0].add_note("Work that the test had queued raised this, at the wait after the test.")
+            raise errors[0]
 
     @pytest.fixture
-    def devabs_device(self, request: pytest.FixtureRequest) -> Iterator[str]:
-        """Each available backend's device in turn, made current. Its tensors go on ``.torch_device``."""
-        with devabs.device_guard(request.param):
-            yield devabs.current_device()
+    def devabs_device(self, request: pytest.FixtureRequest, devabs_test: None) -> str:
+        """Each available backend's device in turn, which is current. Its tensors go on ``.torch_device``."""
+        return devabs.current_device()
 
     @pytest.fixture(autouse=True)
-    def devabs_leak_check(self) -> Iterator[None]:
+    def devabs_test(self, request: pytest.FixtureRequest) -> Iterator[None]:
+        """Makes the test's device current, and checks what the test and its fixtures leave behind."""
+        name = self._backend_of(request.node)
+        if name in self._lost:
+            pytest.skip(f"{name} has raised on every wait since {self._lost[name]}")
+        guard = devabs.device_guard(name) if name else contextlib.nullcontext()
+        with self._leaking_nothing(), guard, self._finishing(request.node):
+            yield
+
+    @contextlib.contextmanager
+    def _leaking_nothing(self) -> Iterator[None]:
         """Fail a test that leaves another device or stream current, and put them back."""
         device = devabs.current_device()
-        backends = [get_backend(name) for name in self._usable]
-        before = [(ops.current_device(), [ops.current_stream(i) for i in _in_use(ops)]) for ops in backends]
+        backends = [get_backend(name) for name in self._usable if name not in self._lost]
+        before = [(ops.current_device(), [ops.current_stream(i) for i in in_use(ops)]) for ops in backends]
         yield
         leaks = [f"the current device was {device} and is {devabs.current_device()}"] * (
             devabs.current_device() != device
         )
         for ops, (index, streams) in zip(backends, before):
+            if ops.name in self._lost:
+                continue
             if (now := ops.current_device()) != index and not leaks:
                 leaks.append(f"the current {ops.name} device was {index} and is {now}")
             ops.set_device(index)
-            for number, stream in zip(_in_use(ops), streams):
+            for number, stream in zip(in_use(ops), streams):
                 if ops.current_stream(number) != stream:
                     leaks.append(f"another stream is current on {ops.name}:{number}")
                     ops.set_stream(stream)
@@ -142,8 +144,3 @@ class Backends:
         if leaks:
             devabs.set_device(device)
             pytest.fail(f"The test leaked state: {'; '.join(leaks)}. Use `with stream` and `with device_guard`.", False)
-
-
-def _in_use(ops: Any) -> list[int]:
-    """Asking for a real device's stream can make a context on it, so of those only the current one is checked."""
-    return list(range(ops.device_count())) if ops.info.torch_device == "cpu" else [ops.current_device()]

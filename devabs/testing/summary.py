@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from devabs.testing.outcomes import Outcome, Status, nothing_ran, table
+from devabs.testing.outcomes import ABSENT, UNPROVEN, Outcome, Status, nothing_ran, table
 
 _KEY = "devabs_conformance"
 
@@ -23,10 +23,14 @@ class Summary:
         if about and (report.when == "call" or not report.passed):
             status: Status = "known failure" if hasattr(report, "wasxfail") else report.outcome
             reason = report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else ""
-            self._outcomes[about[0]].append(Outcome(about[1], about[2], status, reason))
+            self._outcomes[about[0]].append(
+                Outcome(about[1], about[2], "unproven" if reason == UNPROVEN else status, reason)
+            )
 
     def _all_skipped(self) -> bool:
-        return bool(self._outcomes) and all(map(nothing_ran, self._outcomes.values()))
+        """Though a device was there."""
+        runs = [each for name, each in self._outcomes.items() if not each[0].message.startswith(f"{name} {ABSENT}")]
+        return bool(runs) and all(map(nothing_ran, runs))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._all_skipped() and session.exitstatus == pytest.ExitCode.OK:

@@ -117,7 +117,13 @@ def test_a_new_backend_installs_and_passes_as_written(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(site)}
     done = subprocess.run([sys.executable, "-m", "pytest", "tests"], cwd=folder, env=environment, capture_output=True)
     output = done.stdout.decode()
-    assert done.returncode == 0 and "capabilities of my_npu" in output and "compile               yes" in output, output
+    assert done.returncode == 0 and "capabilities of my_npu" in output and "unproven" in output, output
+
+    absent = source.replace("        return 1", "        raise devabs.BackendUnavailable('it is unplugged')")
+    (site / "devabs_my_npu.py").write_text(absent.replace("import threading", "import threading, devabs"))
+    done = subprocess.run([sys.executable, "-m", "pytest", "tests"], cwd=folder, env=environment, capture_output=True)
+    output = done.stdout.decode()
+    assert done.returncode == 0 and "it is unplugged" in output and " passed" not in output, output
 
 
 @pytest.mark.parametrize(

@@ -101,3 +101,14 @@ def test_a_users_file_is_found_by_its_path_whatever_its_name(tmp_path):
     assert done.returncode == 2 and "has no function 'absent'" in " ".join(done.stdout.split()), done.stdout
     done = command("bench", names[1], "--device", "sim", "--rounds", "2")
     assert done.returncode == 0 and "10 of 10 calls gave the bits" in done.stdout, done.stdout
+
+
+@pytest.mark.sim
+@pytest.mark.long
+def test_a_report_holds_the_check_and_the_benchmark_and_overwrites_nothing(tmp_path):
+    (model := tmp_path / "model.py").write_text("import torch\ndef build(): return torch.nn.ReLU(), (torch.randn(8),)")
+    assert command("report", "sim", f"{model}:build", cwd=tmp_path).returncode == 0
+    text = (tmp_path / "devabs-sim-report.txt").read_text("utf-8")
+    assert all(part in text for part in ("PyTorch version", "sim conforms.", "devabs over torch.compile")), text
+    done = command("report", "sim", cwd=tmp_path)
+    assert done.returncode == 2 and (tmp_path / "devabs-sim-report.txt").read_text("utf-8") == text

@@ -148,12 +148,12 @@ def test_it_imports_devabs_and_outlives_python(client):
 
 def test_a_native_table_agrees_with_torch_and_takes_no_gil():
     script = """
-        import ctypes, pytest, torch, devabs, native_code, native_double
+        import ctypes, pytest, torch, devabs, native_code, native_devices
         from devabs.overrides import get_backend
         from devabs.testing.judge import judge
         from devabs.testing.rules import RULES
 
-        accelerator, client, holding = native_code.install_accelerator(), native_code.Client(), native_code.Client(True)
+        accelerator, client, holding = native_devices.install_npu(), native_code.Client(), native_code.Client(True)
 
         def agreed():
             accelerator.as_torch_sees_it(theirs := (ctypes.c_int64 * 2)())

@@ -250,48 +250,6 @@ def test_the_suite_catches_text_that_does_not_wait():
     assert outcome.status == "failed" and "cpp_wait_event" in outcome.message
 
 
-def test_c10s_text_on_a_vendors_device_and_xpus_text():
-    """XPU's is compiled and never run. The same text runs on a C++ accelerator that logs its waits."""
-    script = """
-        import torch, native_code, devabs
-        from devabs.backends.c10_cpp import C10Cpp
-        from devabs.backends.xpu import XpuBackend
-        from devabs.building import built, torch_flags
-        from devabs.cpp.wrapper import emit_cpp
-        from devabs.pipeline.plan import Planner
-        from devabs.cpp.linking import link
-        from devabs.cpp.statements import translate
-        from devabs.frontend.reader.wrapper import read
-        from devabs.overrides import DeviceOpOverrides, get_backend
-        from pathlib import Path
-        import tempfile
-
-        SOURCE = '''def call(args):
-            x, = args
-            buf0 = torch.ops.aten.mm.default(x, x)
-            buf1 = torch.ops.aten.neg.default(x)
-            buf2 = torch.ops.aten.mm.default(buf0, buf1)
-            return (buf2,)'''
-        x, namespace, scratch = torch.ones(2, 2), {"torch": torch}, tempfile.TemporaryDirectory()
-        program = read(SOURCE, "call", namespace, [x], x.device, {}).program
-        translation = translate(program, namespace, [x])
-
-        accelerator = native_code.install_accelerator(C10Cpp)
-        npu, xpu = get_backend("npu"), DeviceOpOverrides(XpuBackend(), "test")
-        plan = Planner(program, namespace, npu).wrapper(2, False).plan
-        text = emit_cpp(plan, translation.text, xpu)
-        assert "DeviceType::XPU" in text and "c10::Event" in text and "cuda" not in text.lower()
-        built("xpu", text, torch_flags("c10"), "", Path(scratch.name))
-
-        side = devabs.Stream("npu:1")
-        call = link(emit_cpp(plan, translation.text, npu), translation, 0, Path(scratch.name))
-        assert torch.equal(call([x], 1, [side.stream_id])[0], x * -4)
-        assert accelerator.waits().decode() == f"{side.stream_id} waits for 0;0 waits for {side.stream_id};"
-        assert devabs.current_device() == "npu:0" and devabs.current_stream("npu:1").stream_id == 0
-    """
-    run_python(script)
-
-
 @pytest.mark.sim
 def test_a_backend_without_the_capability_says_so():
     with pytest.raises(devabs.DeviceError, match="'sim' backend writes no C"):

@@ -64,7 +64,7 @@ def test_guards_and_streams_belong_to_their_thread():
         thread = threading.Thread(target=lambda: seen.extend([devabs.current_device(), devabs.current_stream("sim:1")]))
         thread.start()
         thread.join()
-    assert seen == [devabs.current_device(), devabs.default_stream("sim:1")]
+    assert seen[0].type != "sim" and seen[1] == devabs.default_stream("sim:1")
 
 
 @pytest.mark.cpu

@@ -5,6 +5,7 @@ import torch
 from stream_cases import CASES
 
 import devabs
+from devabs.overrides import get_backend
 
 # Once a frame has raised while it was traced, Dynamo leaves it to eager.
 MAY_NOT_REPLAY = {"exception_restores_the_stream"}
@@ -25,13 +26,14 @@ def run(case, api, device, replay):
     assert stats.graphs > 0
     if case.__name__ not in MAY_NOT_REPLAY:
         assert not [note for note in stats.fallbacks if note.kind in ("eager", "split graph")]
-        assert (stats.replays > 0) == (bool(replay) and device.type != "cpu")
+        assert (stats.replays > 0) == (bool(replay) and "capture" in get_backend(device.type).capabilities)
 
 
 @each_case
 @replay_on_and_off
 @pytest.mark.long("cpu")
 @pytest.mark.long("sim", but="replay-")
+@pytest.mark.long("sycl", but="direct-")
 def test_in_devabs_spelling(case, replay, devabs_device):
     run(case, devabs, devabs_device, replay)
 

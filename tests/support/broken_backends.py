@@ -52,6 +52,24 @@ class Bound(Simulated):
         ctypes.memmove(target.data_ptr(), address, target.nbytes)
 
 
+class TakesTurns(Threads):
+    """Its waits are empty, and nothing shows it: one thread does the work of all streams."""
+
+    def __init__(self):
+        super().__init__()
+        self._default._worker = self.worker = ThreadPoolExecutor(1)
+
+    @hookimpl
+    def new_stream(self):
+        stream = super().new_stream()
+        stream._worker = self.worker
+        return stream
+
+    @hookimpl
+    def wait_event(self):
+        pass
+
+
 def broken(name, base, blamed, **hooks):
     members = {hook: hookimpl(fn) for hook, fn in hooks.items()}
     BROKEN.append(globals().setdefault(name, type(name, (base,), {"blamed": blamed, **members})))

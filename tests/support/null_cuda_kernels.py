@@ -2,12 +2,18 @@
 
 import hashlib
 import re
+import sys
 
 import torch
 
-from devabs.overrides import get_backend
+from devabs.backends.cuda import CudaBackend
+from devabs.backends.cuda.common import TorchCuda
+from devabs.ir.operands import Buffer
+from devabs.kernels.choice import choose
+from devabs.overrides import DeviceOpOverrides, get_backend
 from devabs.selection.own_builds import build
 from devabs.selection.own_kernels import OwnKernel
+from devabs.selection.triton_binaries import Format, own_launch
 
 HALF, SINGLE = torch.bfloat16, torch.float32
 NEEDED = {"pads": False}  # as where sizes vary, which takes the larger tilings
@@ -22,8 +28,8 @@ def product(dtype, m, n, k, **options):
     return "product", (left, right.T, out), options
 
 
-def convolution(batch, channels, side, filters, operator="convolution", **options):
-    shapes = (batch, channels, side, side), (filters, 1 if "depthwise" in operator else channels, 3, 3)
+def convolution(batch, channels, side, filters, operator="convolution", groups=1, **options):
+    shapes = (batch, channels, side, side), (filters, channels // groups, 3, 3)
     call = tensors(HALF, *shapes, (batch, filters, side, side))
     options |= {"stride": (1, 1), "padding": (1, 1)}
     return operator, tuple(each.contiguous(memory_format=torch.channels_last) for each in call), options
@@ -35,6 +41,10 @@ def attention(dtype, heads, m, n, width, in_parts=False, **options):
     return "attention" + " parts" * in_parts, (bias, query, key, key, out), options | {"scale": 0.1, "causal": False}
 
 
+def extended(operator, call, options):
+    return f"extended {operator}", (*call[:-1], *tensors(torch.int64, (1,)), call[1], call[1], call[-1]), options
+
+
 CALLS = [
     *(product(HALF, *sizes) for sizes in [(1, 2048, 2048), (1, 49152, 576), (8, 16384, 2048), (16, 256, 512)]),
     *(product(HALF, *sizes) for sizes in [(16, 2304, 128), (256, 512, 256)]),
@@ -43,11 +53,16 @@ CALLS = [
     product(SINGLE, 512, 512, 512, **NEEDED),
     *(convolution(*sizes) for sizes in [(1, 64, 8, 64), (1, 16, 28, 64), (1, 16, 56, 64)]),
     convolution(8, 64, 56, 128, **NEEDED),
-    convolution(1, 64, 28, 64, "depthwise convolution"),
+    convolution(1, 64, 28, 64, "depthwise convolution", groups=64),
     *(attention(HALF, *sizes) for sizes in [(4, 16, 128, 64), (4, 16, 128, 128), (64, 128, 64, 64)]),
     attention(SINGLE, 4, 1, 512, 128),
     attention(SINGLE, 4, 64, 512, 128, **NEEDED),
     *(attention(dtype, 8, 1, 1024, 128, in_parts=True) for dtype in (HALF, SINGLE)),
+    product(HALF, 1, 2048, 2048, constant=True),
+    product(HALF, 1, 576, 8192, constant=True),
+    convolution(1, 128, 14, 128, "grouped convolution", groups=32),
+    ("row stores", (*tensors(torch.int64, (1,)), *tensors(HALF, (1, 8, 1, 64), (1, 8, 1024, 64))), {}),
+    extended(*attention(HALF, 8, 1, 1024, 64, in_parts=True)),
     ("attention sum", (*tensors(SINGLE, (1, 8, 16, 80)), *tensors(HALF, (1, 8, 1, 64))), {}),
     ("square sums", (*tensors(HALF, (5000,), (3, 7)), *tensors(SINGLE, (1024,))), {}),
 ]
@@ -65,5 +80,20 @@ def main():
         assert compiled.metadata.shared <= device.shared_memory_per_block_optin, (operator, call)
 
 
+def for_amd():
+    """Through the choice that any backend can make, with Triton's backend for an MI300."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    driver.active.get_current_target = lambda: GPUTarget("hip", "gfx942", 64)
+    plugin = type("Amd", (TorchCuda,), {"load_kernel": CudaBackend.load_kernel, "capture": CudaBackend.capture})
+    form = Format(DeviceOpOverrides(plugin(), "test"), 0)
+    for operator, call, options in {operator: (operator, *rest) for operator, *rest in CALLS}.values():
+        kernel = OwnKernel(choose(operator, [call], options, 304), [call])
+        binary, _ = own_launch(operator, kernel, {id(tensor): Buffer("tensor") for tensor in call}, form)
+        print(operator, binary.threads)
+        assert b"amdgcn" in binary.image and binary.threads == 64 * build(kernel)[0].compiled.metadata.num_warps
+
+
 if __name__ == "__main__":
-    main()
+    for_amd() if "amd" in sys.argv else main()

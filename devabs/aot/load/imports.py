@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from devabs.runtime.allocation import PREFIX, EmptyStrided
+
 _HOMES = ("torch", "torch:ops", "torch:_C._dynamo.guards", "math", "cmath")
 
 
@@ -28,7 +30,7 @@ _OURS = {"extern_kernels.bias_addmm": _bias_addmm, "assert_tensor_metadata": _ch
 
 def locate(name: str, value: Any) -> str | None:
     """Return the path that ``resolve`` finds a global by, if it is torch's or the standard library's."""
-    if name in _OURS:
+    if name in _OURS or isinstance(value, EmptyStrided):
         return name
     if isinstance(value, torch._ops._OpNamespace):
         return f"torch:ops.{value.name}"
@@ -54,7 +56,8 @@ def resolve(paths: Mapping[str, str]) -> dict[str, Any]:
     for name, path in paths.items():
         holder, _, member = name.rpartition(".")
         scope = vars(found.setdefault(holder, types.SimpleNamespace())) if holder else found
-        scope[member] = _OURS.get(path) or pkgutil.resolve_name(path)
+        own = EmptyStrided(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else _OURS.get(path)
+        scope[member] = own or pkgutil.resolve_name(path)
     return found
 
 

@@ -53,7 +53,7 @@ def pack(seen: Seen, varying: Sequence[Dimension], ops: DeviceOpOverrides, index
         if own_kernels and {"capture", "binary_kernels"} <= ops.capabilities:
             packed = _with_own_kernels(graph, ops, index)
         else:
-            packed = Packed(*extract_binaries(Selection(graph.program), graph.namespace))
+            packed = Packed(*extract_binaries(Selection(graph.program), graph.namespace, ops, index))
     except NoBinary as reason:
         raise refusal(str(reason), "Leave out the option or the kernel that causes it") from reason
     packed.program = _on_any_index(packed.program, graph.device)
@@ -91,7 +91,7 @@ def _with_own_kernels(graph: Executable, ops: DeviceOpOverrides, index: int) -> 
     assert isinstance(graph.select, KernelSelector)
     for part in partitions(graph.program):
         selection = graph.select.for_capture(part.program, ops, index) if part.capturable else Selection(part.program)
-        program, extracted = extract_binaries(selection, graph.namespace, f"own{len(launches)}_")
+        program, extracted = extract_binaries(selection, graph.namespace, ops, index, f"own{len(launches)}_")
         launches += program.launches
         allocations |= program.allocations
         binaries |= extracted

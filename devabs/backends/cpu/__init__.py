@@ -57,6 +57,10 @@ class CpuBackend(CpuCpp):
         return event.query()
 
     @hookimpl
+    def query_stream(self, stream: ThreadStream) -> bool:
+        return ThreadEvent(stream.mark()).query()
+
+    @hookimpl
     def synchronize_event(self, event: ThreadEvent) -> None:
         event.synchronize()
 

@@ -118,7 +118,9 @@ def start_early(stream: int) -> Iterator[None]:
         driver.depend_on(stream, before[0], programmatic=False)
 
 
-def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool: Pool, draws: bool = False) -> Any:
+def capture(
+    fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool: Pool, through_torch: bool = False
+) -> Any:
     if (allocator := torch.cuda.get_allocator_backend()) == "cudaMallocAsync":
         # Its graphs own their memory, and freeing a tensor of one that has not run aborts the process.
         raise NotImplementedError(f"replay needs torch's own allocator, and PYTORCH_CUDA_ALLOC_CONF chose {allocator}")
@@ -127,7 +129,7 @@ def capture(fn: Callable[[], object], streams: Sequence[torch.cuda.Stream], pool
     pool.make_room()
     try:
         with synchronizes.held_back():
-            if USE_TORCH_GRAPH or draws:
+            if USE_TORCH_GRAPH or through_torch:
                 graph = capture_with(TorchGraph(pool), torch.cuda, fn, streams).graph
             else:
                 graph = capture_with(DriverGraph(pool), torch.cuda, fn, streams)

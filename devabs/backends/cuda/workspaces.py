@@ -14,8 +14,15 @@ import torch
 from devabs.building import in_background, shared_library
 
 _TORCH = Path(torch.__file__).parent
-_FOR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
+_FOR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP" + (
+    "12ihipStream_t" if torch.version.hip else "11CUstream_st"
+)
 _TABLES = ("_ZN2at4cuda33cublas_handle_stream_to_workspaceEv", "_ZN2at4cuda35cublaslt_handle_stream_to_workspaceEv")
+
+
+@functools.cache
+def torch_library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(_TORCH / "lib" / f"libtorch_{'hip' if torch.version.hip else 'cuda'}.so"))
 
 
 def start_building() -> None:
@@ -31,8 +38,7 @@ def forget(streams: Sequence[torch.cuda.Stream]) -> None:
 @functools.cache
 def _forget_one() -> Callable[[ctypes.c_void_p], object]:
     try:
-        library = ctypes.CDLL(str(_TORCH / "lib" / "libtorch_cuda.so"))
-        return getattr(library, _FOR_STREAM, None) or _through_tables(library)
+        return getattr(torch_library(), _FOR_STREAM, None) or _through_tables(torch_library())
     except (OSError, AttributeError) as error:
         warnings.warn(
             f"devabs cannot drop cuBLAS workspaces stream by stream ({error}), so each capture drops them all, as "

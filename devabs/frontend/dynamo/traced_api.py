@@ -225,7 +225,9 @@ _BY_NAME: dict[str, Handler] = {
     "stream": _stream_context,
     "StreamContext": _stream_context,
     "set_device": _set_device,
+    "set_device_index": _set_device,
     "device": _device_guard,
+    "device_index": _device_guard,
     "synchronize": _synchronize,
 }
 _OURS: dict[int, Handler] = {

@@ -125,6 +125,10 @@ def _call(call: LibraryCall) -> Operand:
             return Bitcast(base, dtype)
         case LibraryCall(function, [Items(sizes), Items(strides), dtype], ()) if function.startswith("empty_strided_"):
             return Empty(function.removeprefix("empty_strided_"), sizes, strides, dtype)
+        case LibraryCall(
+            "empty_strided", [Items(sizes), Items(strides)], [("device", Constant(place)), ("dtype", dtype)]
+        ):
+            return Empty(place, sizes, strides, dtype) if str(place).isidentifier() else call
     return call
 
 

@@ -1,17 +1,19 @@
 """Rules for whole programs, through the public API."""
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import devabs
-from devabs.testing.probe import Probe
+from devabs.testing.controls import without_generated_waits
+from devabs.testing.loads import load
+from devabs.testing.probe import DELAY, Probe
 from devabs.testing.rules.rule import expect, rule
 
 _CALLS = 5
+_late = {"seconds": DELAY / 4}  # not an argument, for which each value would be compiled
 
 
 @functools.cache
@@ -20,12 +22,7 @@ def late_op() -> Callable[[torch.Tensor], torch.Tensor]:
 
     @torch.library.custom_op("devabs::conformance_late", mutates_args=())
     def late(x: torch.Tensor) -> torch.Tensor:
-        if x.device.type == "cpu":
-            time.sleep(0.01)
-        else:
-            load = x.new_zeros(1 << 24)
-            for _ in range(50):
-                load.add_(1)
+        load(x.device, _late["seconds"])()
         return x.clone()
 
     late.register_fake(lambda x: torch.empty_like(x))
@@ -39,15 +36,16 @@ def fresh(p: Probe, index: int = 0) -> torch.Tensor:
 
 def agrees(p: Probe, fn: Callable[..., Any], *others: Any, index: int = 0, **options: Any) -> Any:
     """Compile a function of two tensors, and hold every call's results and inputs against eager's."""
-    device = f"{p.ops.name}:{index}"
+    device, _late["seconds"] = f"{p.ops.name}:{index}", p.seconds / 4
     fast, kept = devabs.compile(fn, device=device, fullgraph=True, **options), []
     for _ in range(_CALLS):
         inputs = [fresh(p, index), fresh(p, index)]
         copies = [tensor.clone() for tensor in inputs]
-        with devabs.device_guard(device):
-            want = fn(*copies, *(devabs.current_stream() for _ in others))
-        kept.append(([fast(*inputs, *others), *inputs], [want, *copies]))
+        results = [fast(*inputs, *others), *inputs]
+        results += [tensor.clone() for tensor in results]  # as they are at once, and not only after later calls
         expect(p.ops.current_device() == 0, "the call changed the current device")
+        with devabs.device_guard(device):
+            kept.append((results, 2 * [fn(*copies, *(devabs.current_stream() for _ in others)), *copies]))
     for call, (got, wanted) in enumerate(kept, 1):
         expect(all(map(torch.equal, got, wanted)), f"call {call} differs from eager")
     if "capture" in p.ops.capabilities and options.get("replay") is not False:
@@ -57,11 +55,12 @@ def agrees(p: Probe, fn: Callable[..., Any], *others: Any, index: int = 0, **opt
 
 
 def _branches() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """The longer branch is the faster, so it waits."""
     late = late_op()
-    return lambda x, y: late(x @ y) @ x + (y @ x) @ late(late(y @ y))
+    return lambda x, y: ((x @ y).relu() @ x).sign() @ y @ late(late(x + 1)) + y
 
 
-@rule("set_stream record_event wait_event", needs="compile")
+@rule("set_stream record_event wait_event", needs="compile streams", control=without_generated_waits)
 def compiled_branches_agree_with_eager(p: Probe) -> None:
     """A function that the compiler spreads over streams gives eager's result, and restores the current stream."""
     before = p.ops.current_stream(0)
@@ -71,13 +70,17 @@ def compiled_branches_agree_with_eager(p: Probe) -> None:
     expect(report.streams > 1, f"it ran on one stream: {'; '.join(report.fallbacks)}")
 
 
-@rule("capture replay", needs="compile capture")
+@rule("capture replay", needs="compile capture", control="each_replay_runs_the_work")
 def replayed_branches_agree_with_eager(p: Probe) -> None:
     """A replayed function gives eager's result on each call, in memory that later calls leave alone."""
     agrees(p, _branches(), streams=3)
 
 
-@rule("bind_sizes last_kernel resizes_library_calls", needs="compile capture resizing")
+@rule(
+    "bind_sizes last_kernel resizes_library_calls",
+    needs="compile capture resizing",
+    control="each_replay_runs_the_work",
+)
 def one_graph_serves_many_sizes(p: Probe) -> None:
     """Replays at other sizes than the capture's give eager's results, also when several are in flight."""
     weight = torch.nn.Parameter(fresh(p), requires_grad=False)
@@ -97,7 +100,7 @@ def one_graph_serves_many_sizes(p: Probe) -> None:
     expect(is_resized, f"the first call's graphs did not serve the rest: {'; '.join(stats.fallbacks)}")
 
 
-@rule("set_stream record_event wait_event", needs="compile")
+@rule("set_stream record_event wait_event", needs="compile", control="compiled_branches_agree_with_eager")
 def the_users_streams_agree_with_eager(p: Probe) -> None:
     """A function that forks to a stream of its own, writes an input there and joins it gives eager's result."""
     late = late_op()
@@ -122,7 +125,7 @@ def a_function_runs_on_the_second_device(p: Probe) -> None:
     agrees(p, _branches(), index=1, streams=3)
 
 
-@rule("set_stream record_event wait_event", needs="compile")
+@rule("set_stream record_event wait_event", needs="compile", control="compiled_branches_agree_with_eager")
 def compiled_gradients_agree_with_eager(p: Probe) -> None:
     """A backward that the compiler spreads over streams gives eager's gradients."""
     fn = _branches()

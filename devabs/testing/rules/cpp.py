@@ -28,6 +28,7 @@ def _ran_in_cpp(fast: Any) -> None:
     "cpp_preamble cpp_device_guard cpp_current_stream cpp_side_stream cpp_set_stream cpp_new_event cpp_record_event "
     "cpp_wait_event cpp_record_stream cpp_launch cpp_drain",
     needs="cpp compile",
+    control="compiled_branches_agree_with_eager",
 )
 def branches_in_cpp_agree_with_eager(p: Probe) -> None:
     """The text compiles, and a wrapper of several streams gives eager's result and restores the current stream."""
@@ -52,7 +53,11 @@ def a_cpp_wrapper_runs_on_the_second_device(p: Probe) -> None:
     _ran_in_cpp(fast)
 
 
-@rule("load_kernel cpp_native_handle", needs="binary_kernels cpp compile")
+@rule(
+    "load_kernel binary_format cpp_native_handle",
+    needs="binary_kernels cpp compile",
+    control="compiled_branches_agree_with_eager",
+)
 def binaries_run_on_their_streams(p: Probe) -> None:
     """Generated kernels that are launched from their binaries, behind slow producers, give eager's result."""
     late = late_op()

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from devabs.testing.controls import without
 from devabs.testing.probe import Probe, in_new_thread
 from devabs.testing.rules.rule import expect, rule
 
@@ -55,7 +56,7 @@ def each_device_has_its_current_stream(p: Probe) -> None:
     expect(p.ops.current_stream(0) == before, "it became current on another device")
 
 
-@rule("wait_event synchronize_device", needs="two_devices")
+@rule("wait_event synchronize_device", needs="two_devices", control=without("wait_event"))
 def a_wait_orders_two_devices(p: Probe) -> None:
     """A stream can wait for an event of another device, and the host for either device."""
     producer, consumer, cell = p.stream(0), p.stream(1), p.cell()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from devabs.testing.controls import instead
 from devabs.testing.probe import Probe
 from devabs.testing.rules.rule import expect, rule
 
@@ -21,6 +22,12 @@ def _replay(p: Probe, graph: Any, stream: Any) -> None:
     p.finish(stream)
 
 
+def _elsewhere(p: Probe, graph: Any, stream: Any) -> None:
+    with p.on(other := p.stream()):
+        p.plain.replay(graph, other)
+    p.finish(other)
+
+
 @rule("capture", needs="capture")
 def a_capture_runs_nothing(p: Probe) -> None:
     """Captured work does not run until it is replayed, and the current stream stays as it was."""
@@ -31,7 +38,7 @@ def a_capture_runs_nothing(p: Probe) -> None:
     expect(cell.item() == 0, "the work ran")
 
 
-@rule("replay", needs="capture")
+@rule("replay", needs="capture streams", control=instead(replay=_elsewhere))
 def each_replay_runs_the_work(p: Probe) -> None:
     """Each replay runs the work once, in stream order, on the values that its inputs hold by then."""
     source, total, stream, want = p.cell(), p.cell(), p.stream(), 0
@@ -73,7 +80,7 @@ def replays_draw_what_the_work_would(p: Probe) -> None:
     expect(take() and [found, draw()] == want[2:], "taking the draws did not move the generator past them")
 
 
-@rule("bind_replay", needs="bound_replay capture")
+@rule("bind_replay", needs="bound_replay capture", control="each_replay_runs_the_work")
 def a_bound_replay_copies_and_then_runs(p: Probe) -> None:
     """Each run reads all bytes at its own addresses, aligned or not, in stream order. A plain replay copies nothing."""
     sizes, stream, value = [1, 16, 23, 4096, 5_000_003, *range(2, 9)], p.stream(), p.cell()
@@ -114,7 +121,7 @@ def a_bound_replay_refuses_another_stream_and_a_capture(p: Probe) -> None:
     expect((target.item(), total.item()) == (0, 0), "it queued work")
 
 
-@rule("bind_addresses", needs="relocation capture")
+@rule("bind_addresses", needs="relocation capture", control="each_replay_runs_the_work")
 def a_graph_follows_its_tensors(p: Probe) -> None:
     """After a move, replays read and write the new tensors alone. Those that were queued before it keep the old."""
     ops, side, stream, pool = p.ops, p.ops.side_stream(0), p.stream(), p.ops.new_pool(0)
@@ -211,7 +218,7 @@ def free_memory_is_within_the_total(p: Probe) -> None:
     expect(not failed, f"it reported that allocations of {failed} bytes failed")
 
 
-@rule("capture replay", needs="multi_stream_capture")
+@rule("capture replay", needs="multi_stream_capture", control="a_wait_orders_two_streams")
 def a_graph_keeps_its_forks_and_joins(p: Probe) -> None:
     """Work that a capture forks to another stream is replayed, between the fork and the join."""
     (main, side), pool = (p.ops.side_stream(0) for _ in range(2)), p.ops.new_pool(0)

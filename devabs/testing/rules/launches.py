@@ -1,12 +1,14 @@
 """Rules for backends whose kernels run on the host."""
 
+import contextlib
 import time
 
+from devabs.testing.controls import without
 from devabs.testing.probe import Probe
 from devabs.testing.rules.rule import expect, rule
 
 
-@rule("launch drain", needs="launch")
+@rule("launch drain", needs="launch", control=without("drain"))
 def launches_run_in_order(p: Probe) -> None:
     """A stream runs each launch once, one after another, and all are done when drain returns."""
     stream, order = p.stream(), list[int]()
@@ -48,14 +50,41 @@ def a_launch_can_use_its_own_stream(p: Probe) -> None:
     expect(order == ["inner", "outer"], f"they ran as {order}")
 
 
-@rule("launch", needs="launch")
+@rule("launch", needs="launch streams", control=without("wait_event"))
+def a_launch_can_use_another_stream(p: Probe) -> None:
+    """A launch can queue work on another stream and wait for it, while the host waits for that launch."""
+    outer, inner, cell, seen = p.stream(), p.stream(), p.cell(), []
+
+    def work() -> None:
+        time.sleep(0.01)  # so that the host is waiting by now
+        p.ops.launch(inner, lambda: seen.append(p.ops.current_stream(0) == inner))
+        value = p.produce(inner, cell)
+        p.ops.wait_event(outer, p.recorded(inner))
+        seen.append(cell.item() == value)
+        p.finish(inner)
+
+    p.ops.launch(outer, work)
+    p.finish(outer)
+    expect(seen == [True, True], "that work did not run on the other stream, or the wait for it returned early")
+
+
+@rule("launch synchronize_device", needs="launch")
+def an_exception_reaches_a_device_wait(p: Probe) -> None:
+    """A wait for the device raises a launch's exception, once."""
+    with contextlib.suppress(ZeroDivisionError):
+        p.ops.launch(stream := p.stream(), lambda: 1 / 0)
+        p.ops.synchronize_device(0)
+        expect(False, f"the exception on {stream!r} was lost")
+
+
+@rule("launch synchronize_event", needs="launch")
 def an_exception_reaches_the_host(p: Probe) -> None:
     """A launch's exception is raised, once, by the next host wait that depends on it."""
     failing, waiting = p.stream(), p.stream()
     try:
         p.ops.launch(failing, lambda: 1 / 0)
         p.ops.wait_event(waiting, p.recorded(failing))
-        p.finish(waiting)
+        p.ops.synchronize_event(p.recorded(waiting))
     except ZeroDivisionError:
         value = p.produce(failing, cell := p.cell())
         p.finish(failing)

@@ -24,8 +24,10 @@ def the_table_agrees_with_the_hooks(p: Probe) -> None:
     expect(ops.current_device() == 0, "the guard did not restore the device")
     with p.on(stream := p.stream(last), last):
         handle = c("current_stream", last)
-    found = [c(f"stream_{what}", handle) for what in ("device", "id", "native_handle")]
-    expect(found == [last, id_of(ops, stream), ops.native_handle(stream)], "it describes the current stream otherwise")
+    found = [c(f"stream_{what}", handle) for what in ("device", "id")]
+    expect(found == [last, id_of(ops, stream)], "it describes the current stream otherwise")
+    with contextlib.suppress(DeviceError):  # there is none
+        expect(ops.native_handle(stream) == (c("stream_native_handle", handle) or 0), "it gives another native handle")
     with p.on(p.stream(last), last), ops.device_guard(0):
         c("set_stream", handle)
         expect(ops.current_stream(last) == stream, "the stream that it set is not current")
@@ -36,7 +38,7 @@ def the_table_agrees_with_the_hooks(p: Probe) -> None:
         expect(False, "it made a guard for a device that is not there")
 
 
-@rule("abi_table", needs="native_abi")
+@rule("abi_table", needs="native_abi streams", control="a_wait_orders_two_streams")
 def the_tables_events_order_streams(p: Probe) -> None:
     """A wait holds a stream until the record is reached, even if the event is deleted before that."""
     c, source, target = functools.partial(call, table_of(p.ops)), p.cell(), p.cell()

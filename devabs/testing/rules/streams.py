@@ -2,18 +2,22 @@
 
 import torch
 
+from devabs.errors import DeviceError
+from devabs.runtime.streams import id_of
+from devabs.testing.controls import without
 from devabs.testing.probe import Probe, in_new_thread
-from devabs.testing.rules.rule import expect, rule
+from devabs.testing.rules.rule import Inapplicable, expect, rule
 
 
 @rule("describe device_count")
 def the_backend_is_what_it_says(p: Probe) -> None:
-    """The backend's answers do not change, and tensors can be made on each device that it counts."""
+    """The backend's answers do not change, and each device that it counts has tensors and a current stream."""
     count = p.ops.device_count()
     expect(type(count) is int and count == p.ops.device_count(), f"device_count gave {count!r}")
     expect(p.ops.describe() == p.ops.info, "describe gave two different answers")
     for index in range(count):
         p.cell(index)
+        p.ops.current_stream(index)
 
 
 @rule("codegen_imports")
@@ -22,7 +26,7 @@ def the_imports_run(p: Probe) -> None:
     exec(p.ops.codegen_imports(), {})
 
 
-@rule("new_stream")
+@rule("new_stream", needs="streams")
 def a_new_stream_is_new(p: Probe) -> None:
     """A new stream differs from the current one and from the last, is hashable, and does not become current."""
     before = p.ops.current_stream(0)
@@ -59,12 +63,22 @@ def the_default_stream_stays(p: Probe) -> None:
     expect(p.ops.default_stream(0) == first, "it is not the stream that this thread started on")
 
 
-@rule("native_handle")
+@rule("current_stream")
+def a_stream_has_one_id(p: Probe) -> None:
+    """Without a native_handle, current_stream gives the very object that was set."""
+    p.ops.set_stream(stream := p.stream())
+    expect(id_of(p.ops, p.ops.current_stream(0)) == id_of(p.ops, stream), "one stream has two ids")
+
+
+@rule("native_handle", needs="native_handle streams")
 def a_handle_names_one_stream(p: Probe) -> None:
-    """A handle is an integer, equal for equal streams and different for others."""
+    """A handle is an integer, equal for equal streams and different for others. If there is none, it raises."""
     first, second = p.stream(), p.stream()
     p.ops.set_stream(first)
-    handle = p.ops.native_handle(first)
+    try:
+        handle = p.ops.native_handle(first)
+    except DeviceError as reason:
+        raise Inapplicable(str(reason)) from reason
     expect(type(handle) is int, f"it gave {handle!r}")
     expect(handle == p.ops.native_handle(p.ops.current_stream(0)), "one stream has two handles")
     expect(handle != p.ops.native_handle(second), "two streams share a handle")
@@ -77,7 +91,8 @@ def streams_and_events_are_torchs(p: Probe) -> None:
     p.ops.set_stream(stream := p.stream())
     expect(isinstance(stream, stream_type) and isinstance(stream, torch.Stream), f"a stream is a {type(stream)}")
     expect(isinstance(p.event(), event_type), "an event is of another class")
-    expect(getattr(torch, p.ops.info.torch_device).current_stream(0) == stream, "torch has another current stream")
+    theirs = getattr(getattr(torch, p.ops.info.torch_device), "current_stream", torch.accelerator.current_stream)
+    expect(theirs(0) == stream, "torch has another current stream")
 
 
 @rule("priority_range", needs="priorities")
@@ -91,7 +106,7 @@ def each_priority_makes_a_stream(p: Probe) -> None:
         expect(cell.item() == value, f"a stream of priority {priority} did not run its work")
 
 
-@rule("side_stream")
+@rule("side_stream", needs="streams")
 def side_streams_differ_and_run_work(p: Probe) -> None:
     """Each side stream is distinct from the others and from the current stream, and runs work."""
     sides = [p.ops.side_stream(0) for _ in range(8)]
@@ -109,7 +124,14 @@ def the_stream_budget_is_a_count(p: Probe) -> None:
         expect(type(count) is int and count >= 1, f"it gave {count!r}")
 
 
-@rule("record_stream", needs="record_stream")
+@rule("library_streams")
+def the_library_budget_is_a_count(p: Probe) -> None:
+    """The answer is None or a whole number from 1."""
+    count = p.ops.library_streams(0)
+    expect(count is None or (type(count) is int and count >= 1), f"it gave {count!r}")
+
+
+@rule("record_stream", needs="record_stream streams", control=without("record_stream"))
 def recorded_memory_is_not_reused_early(p: Probe) -> None:
     """A freed tensor keeps its memory until the recorded stream has done its work."""
     side, seen = p.stream(), p.cell()

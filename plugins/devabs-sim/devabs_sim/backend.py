@@ -75,6 +75,10 @@ class SimBackend:
         return 8
 
     @hookimpl
+    def library_streams(self) -> int:
+        return 4
+
+    @hookimpl
     def launch(self, stream: Stream, fn: Callable[[], object]) -> None:
         if stream.device != self.current_device():
             raise WrongDevice(
@@ -141,7 +145,10 @@ class SimBackend:
     def query_stream(self, stream: Stream) -> bool:
         with self.machine.lock:
             if stream.queue:
-                self.machine.step(Mark(stream))
+                if stream.polled == stream.queue[-1].issued:  # as for an event, the first answer runs nothing
+                    self.machine.step(Mark(stream))
+                else:
+                    stream.polled = stream.queue[-1].issued
                 return False
         return self.query_event(Event(self._mark(stream)))
 

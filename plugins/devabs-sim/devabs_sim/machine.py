@@ -48,6 +48,7 @@ class Stream:
         self.clock: Clock = {}
         self.errors: list[list[BaseException]] = []  # each in a list, emptied by whoever raises it
         self.thread: int | None = None  # who is running its launch
+        self.polled = -1  # when its last item had been issued, at the last query
 
     def __repr__(self) -> str:
         return f"stream {self.number} of sim:{self.device}"

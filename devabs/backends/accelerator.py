@@ -1,0 +1,105 @@
+"""The backend of whichever device ``torch.accelerator`` drives, if no plugin is there for it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from devabs.backends.c10_cpp import C10Cpp
+from devabs.backends.torch_device import TorchDeviceBackend, capture_with
+from devabs.overrides import BackendInfo, hookimpl, runtime_hooks
+
+
+class Streams(TorchDeviceBackend, C10Cpp):
+    @hookimpl
+    def abi_table(self) -> int | None:
+        self.current_stream(self.current_device())  # which sets the device up
+        return self.torch_table
+
+
+class Pool:
+    first: Any = None  # the graph that made it, which must live as long as others are to be captured into it
+
+
+class Graphs(Streams):
+    """Adds ``torch.accelerator.Graph``, which does not promise that a capture can fork."""
+
+    @hookimpl
+    def new_pool(self) -> Pool:
+        return Pool()
+
+    @hookimpl
+    def capture(self, fn: Callable[[], object], streams: Sequence[Any], pool: Pool) -> Any:
+        graph = torch.accelerator.Graph(pool=pool.first and pool.first.pool(), capture_error_mode="thread_local")
+        capture_with(graph, self.module, fn, streams)
+        pool.first = pool.first or graph
+        return graph
+
+    @hookimpl
+    def replay(self, graph: Any) -> None:
+        graph.replay()
+
+    @hookimpl
+    def is_capturing(self, stream: Any) -> bool:
+        return stream.is_capturing()
+
+    @hookimpl
+    def trim_memory(self) -> None:
+        torch.accelerator.empty_cache()
+
+
+class OneStream(TorchDeviceBackend):
+    """For a device on which each new stream is the default one. torch cannot query or synchronize that by itself."""
+
+    @hookimpl
+    def describe(self) -> BackendInfo:
+        return BackendInfo(self.name, torch_device=self.device_type, contract=1, one_stream=True)
+
+    @hookimpl
+    def default_stream(self, index: int) -> Any:
+        return self.current_stream(index)
+
+    @hookimpl
+    def query_stream(self, ops: Any, stream: Any, index: int) -> bool:  # type: ignore[override]
+        return runtime_hooks.query_stream(ops, stream, index)
+
+    @hookimpl
+    def synchronize_stream(self, index: int) -> None:  # type: ignore[override]
+        self.synchronize_device(index)
+
+    @hookimpl
+    def record_stream(self) -> None:  # type: ignore[override]
+        """Memory is reused in the stream's order."""
+
+    @hookimpl
+    def codegen_record_stream(self) -> str:  # type: ignore[override]
+        return "None"
+
+
+def device_type() -> str | None:
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return device.type if device else None
+
+
+def backend_for(name: str) -> TorchDeviceBackend | None:
+    """None if the device has no streams or no events."""
+    base = _tried(name)
+    return base and type(base.__name__, (base,), {"name": name})()
+
+
+def _tried(name: str) -> Any:
+    try:
+        stream = torch.Stream(name)
+        stream.record_event().synchronize()
+    except RuntimeError as error:
+        logging.getLogger("devabs").info("no backend drives %s, which lacks streams or events: %s", name, error)
+        return None
+    if stream == torch.accelerator.current_stream():
+        return OneStream
+    try:
+        torch.accelerator.Graph()
+    except (AttributeError, RuntimeError) as error:
+        logging.getLogger("devabs").info("torch.accelerator cannot capture graphs on %s: %s", name, error)
+        return Streams
+    return Graphs
