@@ -1,6 +1,8 @@
 """Prints docs/hooks.md, from the hook specifications and the rules of the conformance suite."""
 
 import inspect
+from collections.abc import Iterable
+from itertools import chain
 
 from devabs.overrides.contract import CAPABILITIES, CONTRACT_VERSION, REQUIRED, BackendInfo
 from devabs.overrides.validate import SPECS, arguments
@@ -15,6 +17,47 @@ Contract version {CONTRACT_VERSION}. An implementation is marked `@devabs.hookim
 arguments, by name. `ops` is the backend's bound hooks. Streams and events are whatever objects the backend likes.
 Under each hook are the rules that `devabs check` holds it to. [backends.md](backends.md) is the guide.
 """
+
+INDEX = """\
+Each capability is optional. A backend has one when it implements its hooks.
+
+| capability | gives | hooks | optional with it |
+|---|---|---|---|"""
+
+# By topic and capability: what it gives, and the hooks with a default that go with it.
+TOPICS = {
+    "Streams, events and devices": {
+        "devices": ("several devices", "device_guard"),
+        "default_stream": ("`devabs.default_stream`",),
+        "query": ("queries that do not block", "query_stream"),
+        "timing": ("`Event.elapsed_time`, and times in `explain`", "occupy"),
+        "priorities": ("streams with a priority",),
+        "native_handle": ("a stream that kernels can name",),
+        "native": ("streams and events that torch accepts",),
+        "record_stream": ("safe memory under a caching allocator",),
+    },
+    "Kernels that run on the host": {
+        "launch": ("queues of host functions", "drain"),
+        "observe": ("tools that check for races",),
+    },
+    "Graphs": {
+        "capture": ("replay", "new_pool", "pool_bytes", "trim_memory", "library_streams"),
+        "draws": ("random kernels inside graphs",),
+        "bound_replay": ("a replay that copies its own inputs",),
+        "relocation": ("graphs that follow a cache",),
+        "resizing": ("one graph for many sizes", "last_kernel", "resizes_library_calls"),
+        "memory_info": ("graphs that give way when memory is short", "watch_memory"),
+    },
+    "Kernels": {
+        "own_kernels": ("kernels in place of library calls",),
+        "early_start": ("programmatic dependent launch",),
+        "binary_kernels": ("Triton's kernels in an export and in C++", "binary_format"),
+    },
+    "Native code": {
+        "native_abi": ("the C ABI without the GIL",),
+        "cpp": ('`wrapper="cpp"`',),
+    },
+}
 
 TWINS = """\
 ## Codegen hooks
@@ -45,17 +88,29 @@ def prose(owner: object) -> str:
 def entry(name: str) -> str:
     signature = str(inspect.signature(SPECS[name])).replace("'", "")
     rules = [f"- `{rule.name}`: {rule.text}" for rule in RULES.values() if name in rule.hooks]
-    return "\n".join([f"### {name}\n", f"`{name}{signature}`\n", f"{prose(SPECS[name])}\n", *rules, ""])
+    return "\n".join([f"#### {name}\n", f"`{name}{signature}`\n", f"{prose(SPECS[name])}\n", *rules, ""])
+
+
+def links(names: Iterable[str]) -> str:
+    return ", ".join(f"[`{name}`](#{name})" for name in names)
 
 
 def main() -> None:
-    grouped = {*REQUIRED, *(name for names in CAPABILITIES.values() for name in names)}
-    print(HEAD, "## BackendInfo\n", prose(BackendInfo).replace("\n    ", "\n- ") + "\n", sep="\n")
-    print("## Required\n", *map(entry, REQUIRED), sep="\n")
-    for capability, names in CAPABILITIES.items():
-        print(f"## Capability `{capability}`\n", *map(entry, names), sep="\n")
+    rows = {name: row for topic in TOPICS.values() for name, row in topic.items()}
+    assert rows.keys() == CAPABILITIES.keys()
+    grouped = {*REQUIRED, *chain(*CAPABILITIES.values()), *chain(*(optional for _, *optional in rows.values()))}
     others = [name for name in SPECS if name not in grouped and not name.startswith(("codegen_", "cpp_"))]
-    print("## With a default\n", *map(entry, others), TWINS, sep="\n")
+    print(HEAD, f"Ten are required: {links(REQUIRED)}.\n", INDEX, sep="\n")
+    for name, (gives, *optional) in rows.items():
+        print(f"| `{name}` | {gives} | {links(CAPABILITIES[name])} | {links(optional)} |")
+    print(f"\nAny backend may also tune {links(others)}.\n")
+    print("## Required\n", *map(entry, REQUIRED), sep="\n")
+    print("#### BackendInfo\n", prose(BackendInfo).replace("\n    ", "\n- ") + "\n", sep="\n")
+    for topic, capabilities in TOPICS.items():
+        print(f"## {topic}\n")
+        for name, (_, *optional) in capabilities.items():
+            print(f"### Capability `{name}`\n", *map(entry, [*CAPABILITIES[name], *optional]), sep="\n")
+    print("## Tuning\n", *map(entry, others), TWINS, sep="\n")
     for name, spec in SPECS.items():
         if name.startswith("codegen_") and (given := arguments(spec)[1:]):
             print(f"| `{name}({', '.join(given)})` | `{spec(None, *given)}` |")

@@ -2,6 +2,7 @@
 
 import difflib
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
@@ -61,6 +62,7 @@ def judge(rule: Rule, ops: DeviceOpOverrides, timeout: float, probe: type[Probe]
     found = [failure(rule, f"{HANGS}, with no answer in {time_limit(rule, timeout):g} s")]
 
     def run() -> None:
+        time.sleep(0.01 * ("capture" in rule.needs))  # a capture may be refused until the calling thread is idle
         try:
             seconds = _shown_by(rule, ops, probe) if rule.control else DELAY
             _checked(rule.check, probe(ops, rule.generated, seconds or DELAY))

@@ -7,6 +7,7 @@ move on when the replay's results are taken, and a failed capture cannot leave i
 import contextlib
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -82,9 +83,15 @@ def _may_draw() -> str | None:
     for thread in threading.enumerate():
         module = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
         is_idle = thread in compilers or any(f"{module}.".startswith(f"{package}.") for package in _IDLE)
-        if not (is_idle or thread is threading.current_thread() or _is_autograds(thread)):
+        if not (is_idle or thread is threading.current_thread() or _is_autograds(thread) or _joins_us(thread)):
             return thread.name
     return None
+
+
+def _joins_us(thread: threading.Thread) -> bool:
+    top = sys._current_frames().get(thread.ident or 0)
+    joins = (frame for frame, _ in traceback.walk_stack(top) if frame.f_code is threading.Thread.join.__code__)
+    return top is not None and any(frame.f_locals["self"] is threading.current_thread() for frame in joins)
 
 
 def _is_autograds(thread: threading.Thread) -> bool:

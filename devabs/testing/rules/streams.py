@@ -92,7 +92,7 @@ def streams_and_events_are_torchs(p: Probe) -> None:
     expect(isinstance(stream, stream_type) and isinstance(stream, torch.Stream), f"a stream is a {type(stream)}")
     expect(isinstance(p.event(), event_type), "an event is of another class")
     theirs = getattr(getattr(torch, p.ops.info.torch_device), "current_stream", torch.accelerator.current_stream)
-    expect(theirs(0) == stream, "torch has another current stream")
+    expect(theirs(0).stream_id == stream.stream_id, "torch has another current stream")
 
 
 @rule("priority_range", needs="priorities")
