@@ -3,6 +3,7 @@
 ``result.json`` is from ``devabs bench --json``. Without it, the plan alone is drawn. Needs Chromium and the simulator.
 """
 
+import html
 import json
 import os
 import subprocess
@@ -20,7 +21,7 @@ from devabs.bench.contenders import BY_HAND, DEVABS, REDUCE_OVERHEAD
 
 DOCS = Path(__file__).parents[1] / "docs"
 COLOURS = {REDUCE_OVERHEAD: "#b6bfcb", BY_HAND: "#7fa9d8", DEVABS: "#ee8a3c"}
-LEFT, WIDTH, ROW = 110, 560, 40
+LEFT, WIDTH, ROW = 120, 550, 40
 
 
 def chart(result: dict) -> str:
@@ -33,12 +34,13 @@ def chart(result: dict) -> str:
         parts.append(f'<text x="{x + 15}" y="41">{name}</text>')
     top = 56
     for unseen in (False, True):
-        group = [row for row in rows if (row["workload"] in workloads.UNSEEN) == unseen]
+        group = [row for row in rows if (row["workload"] not in workloads.WORKLOADS) == unseen]
         if unseen and group:
             parts.append(f'<text x="12" y="{top + 14}">Models that devabs was not fitted to</text>')
             top += 26
         for row in group:
-            parts.append(f'<text x="{LEFT - 8}" y="{top + 20}" text-anchor="end">{row["workload"]}</text>')
+            title = html.escape(row["workload"].rpartition(":")[2])
+            parts.append(f'<text x="{LEFT - 8}" y="{top + 20}" text-anchor="end">{title}</text>')
             for number, (name, colour) in enumerate(COLOURS.items()):
                 time, y = row["contenders"][name]["median_us"], top + 11 * number
                 parts.append(f'<rect x="{LEFT}" y="{y}" width="{time * scale:.0f}" height="10" fill="{colour}"/>')

@@ -1,5 +1,6 @@
 """The backend of whichever device ``torch.accelerator`` drives, if no plugin is there for it."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from devabs.backends.c10_cpp import C10Cpp
+from devabs.backends.other_threads import SHARED_STREAMS, refuse_beside_threads
 from devabs.backends.torch_device import TorchDeviceBackend, capture_with
 from devabs.overrides import BackendInfo, hookimpl, runtime_hooks
 
@@ -25,12 +27,20 @@ class Pool:
 class Graphs(Streams):
     """Adds ``torch.accelerator.Graph``, which does not promise that a capture can fork."""
 
+    @functools.cached_property
+    def _deals_from_a_pool(self) -> bool:
+        """torch's own pools have 32 streams."""
+        first = self.new_stream(index := self.current_device(), 0)
+        return any(self.new_stream(index, 0) == first for _ in range(64))
+
     @hookimpl
     def new_pool(self) -> Pool:
         return Pool()
 
     @hookimpl
     def capture(self, fn: Callable[[], object], streams: Sequence[Any], pool: Pool) -> Any:
+        if self._deals_from_a_pool:
+            refuse_beside_threads(SHARED_STREAMS)
         graph = torch.accelerator.Graph(pool=pool.first and pool.first.pool(), capture_error_mode="thread_local")
         capture_with(graph, self.module, fn, streams)
         pool.first = pool.first or graph

@@ -5,22 +5,13 @@ move on when the replay's results are taken, and a failed capture cannot leave i
 """
 
 import contextlib
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from devabs.backends.other_threads import refuse_beside_threads
 from devabs.compat import versions
-
-# Packages whose threads run none of the program's code.
-_IDLE = (
-    *("torch._inductor", "torch.utils.data", "devabs.building", "multiprocessing.queues", "concurrent.futures.process"),
-    *("logging", "tqdm", "wandb", "tensorboard", "ipykernel", "IPython", "zmq", "execnet"),
-)
 
 
 class DrawingGraph:
@@ -32,8 +23,8 @@ class DrawingGraph:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
-        if versions.CUDA_GRAPH_HOLDS_THE_GENERATOR and (other := _may_draw()):
-            raise NotImplementedError(f"before torch 2.13, a draw on the thread {other!r} would raise during a capture")
+        if versions.CUDA_GRAPH_HOLDS_THE_GENERATOR:
+            refuse_beside_threads("before torch 2.13 a draw of its own would raise during a capture")
         state = self._default.graphsafe_get_state()
         self._default.graphsafe_set_state(self._own)
         try:
@@ -74,26 +65,3 @@ class DrawingGraph:
 
     def raw_cuda_graph_exec(self) -> int:
         return int(self.graph.raw_cuda_graph_exec())
-
-
-def _may_draw() -> str | None:
-    """The name of another thread that may run the program's code."""
-    compiler = getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None)
-    compilers = compiler.pool()._threads if compiler and compiler.pool.cache_info().currsize else ()
-    for thread in threading.enumerate():
-        module = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
-        is_idle = thread in compilers or any(f"{module}.".startswith(f"{package}.") for package in _IDLE)
-        if not (is_idle or thread is threading.current_thread() or _is_autograds(thread) or _joins_us(thread)):
-            return thread.name
-    return None
-
-
-def _joins_us(thread: threading.Thread) -> bool:
-    top = sys._current_frames().get(thread.ident or 0)
-    joins = (frame for frame, _ in traceback.walk_stack(top) if frame.f_code is threading.Thread.join.__code__)
-    return top is not None and any(frame.f_locals["self"] is threading.current_thread() for frame in joins)
-
-
-def _is_autograds(thread: threading.Thread) -> bool:
-    """It works only while another thread waits for a backward."""
-    return any(path.read_bytes().startswith(b"pt_autograd") for path in Path(f"/proc/{thread.native_id}").glob("comm"))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from devabs.backends.c10_cpp import C10Cpp
+from devabs.backends.other_threads import SHARED_STREAMS, refuse_beside_threads
 from devabs.backends.torch_device import TorchDeviceBackend, capture_with, pool_segments
 from devabs.overrides import hookimpl
 
@@ -81,6 +82,7 @@ class XpuGraphs(XpuStreams):
 
     @hookimpl
     def capture(self, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: Pool) -> Any:
+        refuse_beside_threads(SHARED_STREAMS)
         return capture_with(_Capture(pool, index), torch.xpu, fn, streams).graph
 
     @hookimpl

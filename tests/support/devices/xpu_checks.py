@@ -1,7 +1,9 @@
 """The XPU backend through torch's own Python layer and guard, over SYCL queues."""
 
 import importlib.metadata
+import queue
 import sys
+import threading
 import types
 
 import pytest
@@ -54,6 +56,32 @@ def test_a_capture_leaves_the_generator_to_other_threads():
         lambda: seen.append((generator.state is state, state.is_capturing)), [torch.xpu.Stream()], 0, ops.new_pool(0)
     )
     assert seen == [(True, False)] and generator.state is state
+
+
+def test_another_threads_work_is_never_captured(place):
+    """Its stream is the one of the pool that a capture would use."""
+    x, total, (asked, done) = ints(4, 4, device=place), torch.zeros(1, device=place), (queue.Queue(), queue.Queue())
+
+    @torch.library.custom_op("xpu_checks::meet", mutates_args=())
+    def meet(x: torch.Tensor) -> torch.Tensor:
+        asked.put(torch.xpu.current_stream()), done.get(timeout=10)
+        return x.clone()
+
+    def other():
+        for stream in iter(asked.get, None):
+            with torch.xpu.stream(stream):
+                done.put(total.add_(1))
+
+    meet.register_fake(torch.empty_like)
+    fast = devabs.compile(lambda x: meet(x) @ x)
+    devabs.declare_op(meet, capture=True)
+    (thread := threading.Thread(target=other)).start()
+    try:
+        for _ in range(4):
+            same(fast(x).cpu(), x.cpu() @ x.cpu())
+    finally:
+        asked.put(None), thread.join()
+    assert total.item() == 4 and fast.stats().replays == 0 and "Warm up before" in fast.stats().fallbacks[-1]
 
 
 def test_the_wrappers_are_in_xpus_own_words(place):
