@@ -10,6 +10,7 @@ import torch
 import devabs
 
 pytest_plugins = ["pytester"]
+collect_ignore = ["support"]
 ON_SYCL = {"test_conformance.py", "test_eager.py", "test_mutants.py", "test_stream_cases.py", "test_sycl.py"}
 
 # For the processes that tests start, too. Inductor would try out each of the processor's instruction sets in each one.

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-_LARGEST, _MOST = 4096, 200  # a matrix's side; and products, past which a full queue could block the host
+_SIDES = [64 << power for power in range(7)]
+_MOST = 200  # products, past which a full queue could block the host
 _TIMED = 4  # products in a row
 
 
@@ -21,13 +22,14 @@ def _seconds(matrix: torch.Tensor) -> float:
 
 @functools.cache
 def _product(place: torch.device) -> tuple[torch.Tensor, float]:
-    """The smallest matrix whose square takes milliseconds, and far longer than that of half its side."""
-    side, before = 128, _seconds(torch.zeros(64, 64, device=place))
-    while (seconds := _seconds(matrix := torch.zeros(side, side, device=place))) < max(2e-3, 4 * before):
-        if side == _LARGEST or seconds > 0.1:
+    """The smallest matrix whose square takes milliseconds of work. A busy host's delays do not grow with the side."""
+    times: list[float] = []
+    for side in _SIDES:
+        times.append(_seconds(matrix := torch.zeros(side, side, device=place)))
+        grows = len(times) > 2 and times[-1] > max(3 * times[-2], 8 * times[-3])
+        if times[-1] > (2e-3 if grows else 0.1):
             break
-        side, before = 2 * side, seconds
-    return matrix, seconds
+    return matrix, times[-1]
 
 
 def load(place: torch.device, seconds: float) -> Callable[[], object]:

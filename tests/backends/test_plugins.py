@@ -120,7 +120,7 @@ def test_a_new_backend_installs_and_passes_as_written(tmp_path):
     assert done.returncode == 0 and "capabilities of my_npu" in output and "unproven" in output, output
 
     absent = source.replace("        return 1", "        raise devabs.BackendUnavailable('it is unplugged')")
-    (site / "devabs_my_npu.py").write_text(absent.replace("import threading", "import threading, devabs"))
+    (folder / "devabs_my_npu.py").write_text(absent.replace("import threading", "import threading, devabs"))
     done = subprocess.run([sys.executable, "-m", "pytest", "tests"], cwd=folder, env=environment, capture_output=True)
     output = done.stdout.decode()
     assert done.returncode == 0 and "it is unplugged" in output and " passed" not in output, output

@@ -79,7 +79,7 @@ def step(x, layers, sign=1):
         index = layer.store(rotated(x[:, :shared]), x[:, -shared:] * sign)
         mask = torch.arange(layer.keys.shape[2], device=x.device) <= index
         pair = layer.keys, layer.values
-        x = (F.scaled_dot_product_attention(rotated(x), *pair, mask.view(1, 1, 1, -1), enable_gqa=True) + x) / 2
+        x = (F.scaled_dot_product_attention(rotated(x), *pair, mask.view(1, 1, 1, -1), enable_gqa=True) + x) * 0.5
     return x
 
 

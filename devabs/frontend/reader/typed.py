@@ -128,7 +128,7 @@ def _call(call: LibraryCall) -> Operand:
         case LibraryCall(
             "empty_strided", [Items(sizes), Items(strides)], [("device", Constant(place)), ("dtype", dtype)]
         ):
-            return Empty(place, sizes, strides, dtype) if str(place).isidentifier() else call
+            return Empty(str(place), sizes, strides, dtype) if str(place).isidentifier() else call
     return call
 
 

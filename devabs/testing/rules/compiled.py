@@ -55,9 +55,9 @@ def agrees(p: Probe, fn: Callable[..., Any], *others: Any, index: int = 0, **opt
 
 
 def _branches() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """The longer branch is the faster, so it waits."""
+    """The longer branch is the faster, so it waits. Memory that the other has used must not hold its result."""
     late = late_op()
-    return lambda x, y: ((x @ y).relu() @ x).sign() @ y @ late(late(x + 1)) + y
+    return lambda x, y: ((x @ y).relu() @ x).sign() @ y @ late(-late(x + 1)) + y
 
 
 @rule("set_stream record_event wait_event", needs="compile streams", control=without_generated_waits)
