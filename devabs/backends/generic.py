@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from devabs.compat import versions
+
 _NAMES = "Stream", "Event", "current_stream", "set_stream", "current_device", "set_device", "synchronize"
 
 
@@ -16,6 +18,9 @@ class GenericModule:
 
     def __init__(self, device_type: str) -> None:
         generic: Any = torch.accelerator
+        if versions.SYNCHRONIZE_NEEDS_LAZY_INIT and device_type == torch._C._get_privateuse1_backend_name():
+            vars(getattr(torch, device_type)).setdefault("_lazy_init", lambda: None)
+            torch.empty(0, device=device_type)  # which calls that
         self._type, self.device, self.synchronize = device_type, generic.device_index, generic.synchronize
         self.current_device, self.set_device = generic.current_device_index, generic.set_device_index
         self.current_stream, self.set_stream = generic.current_stream, generic.set_stream

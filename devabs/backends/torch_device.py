@@ -64,7 +64,8 @@ class TorchDeviceBackend:
                 f"torch {torch.__version__} finds no {self.device_type} device; "
                 f"that takes the hardware, its driver and a build of torch for {self.device_type}"
             )
-        if isinstance(self.module, GenericModule) and str(torch.accelerator.current_accelerator()) != self.device_type:
+        is_accelerator = str(torch.accelerator.current_accelerator()) == self.device_type
+        if not (is_accelerator or has_cuda_spelling(getattr(torch, self.device_type))):
             raise BackendUnavailable(
                 f"torch.{self.device_type} has no streams, and torch.accelerator is another device"
             )

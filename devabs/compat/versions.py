@@ -46,3 +46,5 @@ STREAM_REFERENCES_DANGLE = holds("torch<2.13")
 CUDA_GRAPH_HOLDS_THE_GENERATOR = holds("torch<2.13")
 # ``CUDAGraph`` lets go of its pool only if the capture has succeeded.
 FAILED_CAPTURE_KEEPS_ITS_POOL = holds("torch==2.13")
+# ``torch.accelerator.synchronize`` returns at once on a vendor's device whose module has no ``_lazy_init``.
+SYNCHRONIZE_NEEDS_LAZY_INIT = holds("torch<2.13")

@@ -130,18 +130,18 @@ def test_epilogues_are_built_where_they_are_safe(case):
 
 
 def test_flex_attention_may_write_all_that_it_is_given():
-    def fn(q, bias):
+    def fn(q, bias, skip=False):
         def attend(k):
             return flex_attention(q, k, k, lambda score, b, h, row, column: score + bias[row, column])
 
-        return attend(q + 1), attend(q * 2)
+        return q + 3 if skip else (attend(q + 1), attend(q * 2))
 
     fast = devabs.compile(fn, streams=3)
-    found = flow(fast, (zeros(1, 2, 128, 16), zeros(128, 128)))
+    found = flow(fast, inputs := (zeros(1, 2, 128, 16), zeros(128, 128)))
     first, second = (number for number, line in enumerate(found) if " triton_tem_" in line)
     before, after = found[first].split()[0], found[second].split()[0]
     assert before == after or f"{after} wait {before}" in found[first:second]
-    assert not fast.stats().right_guesses
+    assert " triton_tem_" not in str(launches(lambda: fast(*inputs, skip=True))) and fast.stats().wrong_guesses
 
 
 def test_split_matmuls_are_planned_with_the_rest(tmp_path):
