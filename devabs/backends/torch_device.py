@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -145,7 +146,11 @@ class TorchDeviceBackend:
 
     @hookimpl
     def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
-        tensor.record_stream(stream)
+        try:
+            tensor.record_stream(stream)
+        except NotImplementedError:
+            _warn_of_waits(self.name)
+            weakref.finalize(tensor.untyped_storage(), stream.synchronize).atexit = False
 
     @hookimpl
     def trim_memory(self) -> None:
@@ -180,7 +185,14 @@ class TorchDeviceBackend:
 
     @hookimpl
     def codegen_record_stream(self, tensor: str, stream: str) -> str:
-        return f"{tensor}.record_stream({stream})"
+        is_generic = isinstance(self.module, GenericModule)
+        return f"ops.record_stream({tensor}, {stream})" if is_generic else f"{tensor}.record_stream({stream})"
+
+
+@functools.cache
+def _warn_of_waits(name: str) -> None:
+    text = "%s has no record_stream, so the host waits for a stream before it frees memory that the stream has used"
+    logging.getLogger("devabs").warning(text, name)
 
 
 def _owner(event: Any) -> Any:

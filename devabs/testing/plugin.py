@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 import devabs
-from devabs.overrides import BackendStatus, get_backend, registry
+from devabs.overrides import BackendStatus, DeviceOpOverrides, get_backend, registry
 from devabs.testing.leftovers import STUCK, in_use, leftovers
 from devabs.testing.needs import Needs
 from devabs.testing.summary import Summary
@@ -126,21 +126,27 @@ class Backends:
         device = devabs.current_device()
         backends = [get_backend(name) for name in self._usable if name not in self._lost]
         before = [(ops.current_device(), [ops.current_stream(i) for i in in_use(ops)]) for ops in backends]
-        yield
-        leaks = [f"the current device was {device} and is {devabs.current_device()}"] * (
-            devabs.current_device() != device
-        )
-        for ops, (index, streams) in zip(backends, before):
-            if ops.name in self._lost:
-                continue
-            if (now := ops.current_device()) != index and not leaks:
-                leaks.append(f"the current {ops.name} device was {index} and is {now}")
-            ops.set_device(index)
-            for number, stream in zip(in_use(ops), streams):
-                if ops.current_stream(number) != stream:
-                    leaks.append(f"another stream is current on {ops.name}:{number}")
-                    ops.set_stream(stream)
-            ops.set_device(index)
+        try:
+            yield
+        finally:
+            now = devabs.current_device()
+            leaks = [f"the current device was {device} and is {now}"] * (now != device)
+            for ops, (index, streams) in zip(backends, before):
+                leaks += [] if ops.name in self._lost else _put_back(ops, index, streams, says_device=now == device)
+            if leaks:
+                devabs.set_device(device)
         if leaks:
-            devabs.set_device(device)
             pytest.fail(f"The test leaked state: {'; '.join(leaks)}. Use `with stream` and `with device_guard`.", False)
+
+
+def _put_back(ops: DeviceOpOverrides, index: int, streams: list[Any], says_device: bool) -> list[str]:
+    """Return what was not as it had been."""
+    now = ops.current_device()
+    leaks = [f"the current {ops.name} device was {index} and is {now}"] * (says_device and now != index)
+    ops.set_device(index)
+    for number, stream in zip(in_use(ops), streams):
+        if ops.current_stream(number) != stream:
+            leaks.append(f"another stream is current on {ops.name}:{number}")
+            ops.set_stream(stream)
+    ops.set_device(index)
+    return leaks

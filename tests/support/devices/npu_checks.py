@@ -25,3 +25,12 @@ def test_torchs_streams_wait_for_our_events(place):
     theirs.wait_event(ours.record_event())
     with theirs:
         assert cell.item() == 3
+
+
+def test_memory_is_safe_without_the_vendors_record_stream(monkeypatch, caplog):
+    monkeypatch.setenv("NATIVE_DEVICE_LACKS_RECORD_STREAM", "1")
+    rules = TestRules()
+    rules.test_recorded_memory_is_not_reused_early()
+    rules.test_recorded_memory_is_not_reused_early_by_codegen_record_stream()
+    rules.test_compiled_branches_agree_with_eager()
+    assert "npu has no record_stream" in caplog.text

@@ -232,6 +232,9 @@ void give_tensors(c10::DeviceType type) {
   aten.impl("view", at::native::view);
   aten.impl("_reshape_alias", at::native::_reshape_alias);
   aten.impl("copy_", boxed());
-  aten.impl("record_stream", [](Tensor& self, c10::Stream on) { allocator.recordStream(self.storage().data_ptr(), on); });
+  aten.impl("record_stream", [](Tensor& self, c10::Stream on) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!std::getenv("NATIVE_DEVICE_LACKS_RECORD_STREAM"), "There is no record_stream.");
+    allocator.recordStream(self.storage().data_ptr(), on);
+  });
 }
 }  // namespace
