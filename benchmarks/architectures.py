@@ -66,6 +66,9 @@ def _build(name: str) -> Workload:
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear) and not layer.weight.any():  # some heads start at zero
                 layer.reset_parameters()
+        for weight in model.parameters():
+            if weight.dim() == 1 and 0 < weight.abs().max() < 1e-3:  # a layer scale, which would hide the input
+                torch.nn.init.constant_(weight, 0.1)
         return model, (image(256 if name == "mobilevit_xs" else 224),)
     import transformers
 
