@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import command, run_python
+from helpers import can_replay, command, run_python
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,4 +49,4 @@ def test_the_digits_example_learns(devabs_device):
     pytest.importorskip("sklearn")
     output = subprocess.check_output([sys.executable, ROOT / "examples/digits.py", devabs_device], text=True)
     assert float(re.findall(r"accuracy (\S+)", output)[-1]) > 0.97, output
-    assert "graphs=2" in output and (devabs_device.type == "cpu" or "replays=274" in output), output
+    assert "graphs=2" in output and (not can_replay(devabs_device) or "replays=274" in output), output

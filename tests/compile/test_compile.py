@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from helpers import Branches, ints, late, run_python, same, warm
+from helpers import Branches, can_replay, ints, late, run_python, same, warm
 from torch import nn
 from torch._higher_order_ops.scan import scan
 
@@ -171,7 +171,7 @@ def test_as_strided_sees_the_memory_around_an_input(name, place, devabs_device, 
     for start in (1, 1, 1, 4, 0, 1):
         x = ints(20, device=place)[start : start + 8]
         same(fast(x), STRIDED[name](x))
-    assert bool(fast.stats().replays) == (devabs_device.type != "cpu")
+    assert bool(fast.stats().replays) == can_replay(devabs_device)
     assert ("memory around a tensor" in str(fast.stats().fallbacks)) == (name != "within")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import ints, late, same
+from helpers import can_replay, ints, late, same
 from torch._higher_order_ops import while_loop
 
 import devabs
@@ -43,7 +43,7 @@ def test_bodies_run_on_streams_and_are_replayed(fn, replay, devabs_device, place
         report = devabs.explain(fn, *inputs, streams=3, replay=replay, own_kernels=False)
     same(*zip(*kept))
     assert report.streams > 1 and not [note for note in report.fallbacks if note.kind in ("one stream", "eager")]
-    assert (fast.stats().replays > 2) == (bool(replay) and devabs_device.type != "cpu")
+    assert (fast.stats().replays > 2) == (bool(replay) and can_replay(devabs_device))
 
 
 def forked(x, side):
@@ -88,7 +88,7 @@ def test_streams_and_guards_inside_bodies(fn, devabs_device, place):
         with torch.compiler.set_stance("force_eager"):
             want = fn(*inputs, main)
         same(fast(*inputs, devabs.Stream()), want)
-    assert devabs.current_stream() == main and (fast.stats().replays > 4) == (devabs_device.type != "cpu")
+    assert devabs.current_stream() == main and (fast.stats().replays > 4) == can_replay(devabs_device)
     assert devabs.explain(fn, *inputs, devabs.Stream(), streams=1).streams > 1
 
 

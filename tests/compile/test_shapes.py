@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import Branches, ints, late, same
+from helpers import Branches, can_replay, ints, late, same
 
 import devabs
 
@@ -17,7 +17,9 @@ def test_one_plan_serves_all_sizes(devabs_device, place):
     fast = devabs.compile(model, dynamic=True, streams=3)
     for rows in [*range(2, 12), 5, 7, 5]:
         same(fast(x := ints(rows, 16, device=place)), model(x))
-    assert fast.stats().graphs == 1 and fast.stats().replays == {"cpu": 0, "sim": 13}.get(devabs_device.type, 3)
+    assert fast.stats().graphs == 1 and fast.stats().replays == can_replay(devabs_device) * (
+        13 if devabs_device.type == "sim" else 3
+    )
     for rows in (0, 0, 0, 1, 1):
         same(fast(x := ints(rows, 16, device=place)), model(x))
 
@@ -43,7 +45,7 @@ def test_a_float_is_replayed_with_the_rest_and_may_change(train, devabs_device, 
     for number, model.factor in enumerate([0.5, 2.0, 4.0, 0.25, 8.0, 16.0, 0.5]):
         for _ in range(3):
             same(step(fast, x := ints(5, 16, device=place)), step(model, x))
-        if not number and devabs_device.type != "cpu":
+        if not number and can_replay(devabs_device):
             assert fast.stats().replays
             assert train or (fast.stats().captures == 1 and "no replay" not in str(fast.stats().fallbacks))
     assert fast.stats().graphs == 1 + train
@@ -99,7 +101,7 @@ def test_sizes_that_depend_on_data(fn, devabs_device, place):
     for call in range(6):
         x = ints(4, 4, device=place) * (call != 4)  # once, nothing is selected
         same(fast(x), fn(x))
-    assert fast.stats().graphs == 1 and (devabs_device.type == "cpu" or fast.stats().replays >= 5)
+    assert fast.stats().graphs == 1 and (not can_replay(devabs_device) or fast.stats().replays >= 5)
 
 
 def test_guards_on_floats_hold_to_the_last_bit_and_make_no_tensor():

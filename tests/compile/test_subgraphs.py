@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from helpers import ints, late, same
+from helpers import can_replay, ints, late, same
 
 import devabs
 
@@ -56,7 +56,7 @@ def test_regions_share_one_plan_and_one_capture(fn, dynamic, devabs_device, plac
     same(*zip(*kept))
     stats = fast.stats()
     assert stats.graphs == 1 and "host" not in str(stats.fallbacks)
-    assert (stats.captures >= 1) == (devabs_device.type != "cpu") and stats.captures <= 1 + dynamic
+    assert (stats.captures >= 1) == can_replay(devabs_device) and stats.captures <= 1 + dynamic
     assert devabs.explain(fn, *inputs, streams=3, replay=False, dynamic=dynamic).streams > 1
 
 

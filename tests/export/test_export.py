@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from helpers import Branches, ints, late, run_python, same
+from helpers import Branches, can_replay, ints, late, run_python, same
 from torch import nn
 
 import devabs
@@ -41,7 +41,7 @@ def test_it_gives_the_compiled_functions_bits(through_a_file, devabs_device, pla
     fast(*towers_inputs(place))  # its first call does without own kernels
     kept = [(loaded(*(inputs := towers_inputs(place))), fast(*inputs)) for _ in range(5)]
     same(*zip(*kept))
-    assert (loaded.stats().replays == 4) == (devabs_device.type != "cpu") and loaded.stats().calls == 5
+    assert (loaded.stats().replays == 4) == can_replay(devabs_device) and loaded.stats().calls == 5
 
 
 def test_a_fresh_process_needs_no_compiler_and_no_source(tmp_path, devabs_device, place, inference):
@@ -64,7 +64,7 @@ def test_a_fresh_process_needs_no_compiler_and_no_source(tmp_path, devabs_device
         print(loaded.stats().replays)
     """
     replays = run_python(script, devabs_device.type, cwd=tmp_path)
-    assert int(replays) == (0 if devabs_device.type == "cpu" else 2)
+    assert int(replays) == (2 if can_replay(devabs_device) else 0)
     assert b"self.table" not in (data := (tmp_path / "towers").read_bytes()) and b"test_export" not in data
 
 
@@ -77,7 +77,7 @@ def test_its_streams_are_used_and_joined(replay, tmp_path, monkeypatch, devabs_d
     kept = [(loaded(x := ints(4, 16, device=place)), model(x)) for _ in range(4)]
     same(*zip(*kept))
     assert len(waited) >= 3 or devabs_device.type == "cuda"  # whose wrapper does not go through ops
-    assert bool(loaded.stats().replays) == (bool(replay) and devabs_device.type != "cpu")
+    assert bool(loaded.stats().replays) == (bool(replay) and can_replay(devabs_device))
 
 
 def test_a_number_in_a_host_tensor_may_change(through_a_file, place):
@@ -133,7 +133,7 @@ def test_a_live_weight_may_move_but_not_change_its_layout(through_a_file, devabs
             kept.append(weight.data)
             weight.data = ints(8, 8, device=place)
         same(loaded(x := ints(4, 8, device=place)), x @ weight.T)
-    if devabs_device.type != "cpu":
+    if can_replay(devabs_device):
         assert loaded.stats().right_guesses > 3 and loaded.stats().wrong_guesses == 1
     weight.data = weight.data.T
     with pytest.raises(devabs.UsageError, match="'weight' was given another shape, layout"):

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import Branches, ints, run_python, same
+from helpers import Branches, can_replay, ints, run_python, same
 from torch.export import Dim
 
 import devabs
@@ -37,7 +37,7 @@ def test_every_size_in_the_ranges_gives_eagers_result_from_one_set_of_weights(th
         same(loaded(*(given := inputs(*size))), model(*given))
     x, mask = inputs(7, 5)
     same(loaded(x.transpose(0, 1), mask.T), model(x.transpose(0, 1), mask.T))
-    if devabs_device.type != "cpu":
+    if can_replay(devabs_device):
         stats = loaded.stats()
         assert (stats.captures, stats.replays - before.replays) == (before.captures, 13)
         assert stats.right_guesses - before.right_guesses >= len(sizes) and not stats.fallbacks

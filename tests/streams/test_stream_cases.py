@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from helpers import can_replay
 from stream_cases import CASES
 
 import devabs
-from devabs.overrides import get_backend
 
 # Once a frame has raised while it was traced, Dynamo leaves it to eager.
 MAY_NOT_REPLAY = {"exception_restores_the_stream"}
@@ -26,7 +26,7 @@ def run(case, api, device, replay):
     assert stats.graphs > 0
     if case.__name__ not in MAY_NOT_REPLAY:
         assert not [note for note in stats.fallbacks if note.kind in ("eager", "split graph")]
-        assert (stats.replays > 0) == (bool(replay) and "capture" in get_backend(device.type).capabilities)
+        assert (stats.replays > 0) == (bool(replay) and can_replay(device))
 
 
 @each_case

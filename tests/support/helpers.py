@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import devabs
+from devabs.overrides import get_backend
 
 _seeds = itertools.count(1)
 
@@ -66,6 +67,10 @@ def warm(fast, *args, calls=3):
     for _ in range(calls):
         fast(*args)
     return fast
+
+
+def can_replay(device):
+    return "capture" in get_backend(device.type).capabilities
 
 
 def replays_during(fast, action):

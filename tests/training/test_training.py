@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import Branches, ints, late, same
+from helpers import Branches, can_replay, ints, late, same
 from torch.utils.checkpoint import checkpoint
 
 import devabs
@@ -125,7 +125,7 @@ def test_gradients_equal_eagers(step, devabs_device, place):
             model.zero_grad()
             step(run, x, y)
         same(gradients(ours), gradients(theirs))
-    if devabs_device.type != "cpu":
+    if can_replay(devabs_device):
         assert fast.stats().replays - before >= 2 and not fast.stats().fallbacks
 
 
@@ -281,7 +281,7 @@ def test_what_a_forward_may_hold(fn, devabs_device, place):
         x, factor = ints(4, 4, device=place), torch.full((), call + 2.0, device=place) if call < 4 else call
         got, want = (torch.autograd.grad(run(w, x, factor).sum(), w) for run in (fast, fn))
         same(got, want)
-    assert devabs_device.type == "cpu" or fast.stats().replays >= 4
+    assert not can_replay(devabs_device) or fast.stats().replays >= 4
 
 
 SEEN = []
@@ -344,7 +344,7 @@ def test_a_compiled_optimizer_follows_eagers_losses(devabs_device, place):
         curves.append(torch.stack(losses).detach())
     torch.testing.assert_close(curves[1], curves[0], rtol=1e-2, atol=1e-3)
     assert curves[1][-10:].mean() < curves[1][0] / 10
-    if devabs_device.type != "cpu":
+    if can_replay(devabs_device):
         assert step.stats().replays > 190 and run.stats().replays > 390
         assert step.stats().captures + run.stats().captures < 10
 

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from helpers import can_replay
 from torch import nn, optim
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -77,9 +78,9 @@ def pair(place, *args, step=Trainer.step, **kwargs):
 
 def is_whole(fast, devabs_device):
     stats = fast.stats()
-    assert not [note for note in stats.fallbacks if note.kind != "one stream"]
+    assert not [note for note in stats.fallbacks if note.kind != "one stream" and "cannot capture" not in note]
     assert stats.graphs == 1 and (
-        devabs_device.type == "cpu" or (stats.captures, stats.replays) == (1, stats.calls - 1)
+        not can_replay(devabs_device) or (stats.captures, stats.replays) == (1, stats.calls - 1)
     )
 
 
@@ -335,7 +336,7 @@ def test_200_steps_that_accumulate_across_calls_and_keep_an_average(devabs_devic
     agree(ours, twin)
     torch.testing.assert_close(ours.average.state_dict(), twin.average.state_dict())
     stats = fast.stats()
-    assert stats.graphs == 3 and (devabs_device.type == "cpu" or stats.replays == 197), stats
+    assert stats.graphs == 3 and (not can_replay(devabs_device) or stats.replays == 197), stats
 
 
 def test_autocast_and_dropout_with_fresh_draws(devabs_device, place):
@@ -355,7 +356,7 @@ def test_autocast_and_dropout_with_fresh_draws(devabs_device, place):
 
     found, stats = losses()
     assert len(set(found)) == 6 and losses()[0] == found
-    assert stats.graphs == 1 and stats.replays == (0 if devabs_device.type == "cpu" else 5)
+    assert stats.graphs == 1 and stats.replays == (5 if can_replay(devabs_device) else 0)
 
 
 @pytest.mark.long("sim")

@@ -29,7 +29,7 @@ class Record:
     time: float | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Event:
     record: Record = field(default_factory=Record)
 
