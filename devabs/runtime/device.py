@@ -86,6 +86,8 @@ def parse(device: object) -> tuple[DeviceOpOverrides, int | None]:
 def is_torchs_alone(device: object) -> bool:
     """Whether it is a device that torch has, and that no backend drives."""
     kind = str(device).partition(":")[0]
+    if kind in registry.loaded_names():
+        return False
     is_there = kind == "meta" or (kind == torch._C._get_privateuse1_backend_name() and hasattr(torch, kind))
     is_there = is_there or kind == str(torch.accelerator.current_accelerator())
     return is_there and kind not in registry.known_names() and not registry.backend_of(kind)

@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import run_python
+
+import devabs
 
 CHECKS = Path(__file__).parents[1] / "support/devices"
 needs_sycl = pytest.mark.skipif(not importlib.util.find_spec("devabs_sycl"), reason="devabs-sycl is not installed")
@@ -19,8 +22,6 @@ def no_other_accelerator(monkeypatch):
 
 @pytest.mark.parametrize("kind", [pytest.param("xpu", marks=needs_sycl), "npu", "mps"])
 def test_rules_and_programs_on(kind, monkeypatch):
-    import torch
-
     if kind != "npu" and torch.version.cuda:
         pytest.skip("a build of torch for CUDA has no room for a second accelerator")
     monkeypatch.setenv("NATIVE_DEVICE", kind)
@@ -64,4 +65,22 @@ def test_a_vendors_plugin_takes_the_place_of_the_implied_backend():
             assert torch.accelerator.current_device_index() == 1 and stream == torch.accelerator.current_stream(1)
         with pytest.raises(devabs.CompileError, match="Inductor makes no kernels for npu"):
             devabs.compile(torch.sin, device="npu")
+    """)
+
+
+@pytest.mark.parametrize("device", [None, "meta"])
+def test_meta_tensors_give_their_result_and_a_fallback(device):
+    fast = devabs.compile(lambda x: (x @ x).relu().sum(0), device=device)
+    result = fast(torch.empty(3, 3, device="meta"))
+    assert (result.shape, result.device.type) == ((3,), "meta") and fast.stats().fallbacks
+
+
+def test_a_build_for_rocm_gets_replay_and_nothing_of_nvidias():
+    run_python("""
+        import torch, devabs
+        torch.version.hip = "7.0"
+        (status,) = (status for status in devabs.list_backends() if status.name == "cuda")
+        assert {"capture", "multi_stream_capture", "draws", "timing"} <= status.capabilities
+        assert not {"own_kernels", "binary_kernels", "resizing", "relocation", "bound_replay"} & status.capabilities
+        assert "finds no cuda device" in status.reason
     """)

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 import threading
 import time
 import weakref
@@ -47,8 +48,10 @@ class SyclBackend:
 
     @functools.cached_property
     def _sycl(self) -> Runtime:
+        runtime = Runtime()
         atexit.register(self._finish)  # a host task must not outlive the interpreter
-        return Runtime()
+        os.register_at_fork(after_in_child=lambda: atexit.unregister(self._finish))
+        return runtime
 
     @hookimpl
     def describe(self) -> BackendInfo:
@@ -95,7 +98,8 @@ class SyclBackend:
                 fn()
             except BaseException as error:
                 stream.failures.append(failure := [error])
-                self._failed.append(failure)
+                with self._lock:
+                    self._failed = [*filter(None, self._failed), failure]
             finally:
                 self._local.current = self._local.running = None
 
@@ -159,6 +163,5 @@ class SyclBackend:
 
 
 def _raise_first(failures: list[Failure]) -> None:
-    while failures:
-        if failure := failures.pop(0):
-            raise failure.pop()
+    for failure in filter(None, failures):
+        raise failure.pop()
