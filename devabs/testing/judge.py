@@ -50,7 +50,7 @@ def _unmet(need: str, ops: DeviceOpOverrides) -> str | None:
     return None if need in ops.capabilities else f"it lacks the capability {need}"
 
 
-def judge(rule: Rule, ops: DeviceOpOverrides, timeout: float, probe: type[Probe] = Probe) -> Outcome:
+def judge(rule: Rule, ops: DeviceOpOverrides, timeout: float) -> Outcome:
     """Check a rule on a thread of its own, which starts from the default device and stream and may be left hanging."""
     for need in rule.needs:
         if reason := _unmet(need, ops):
@@ -64,8 +64,8 @@ def judge(rule: Rule, ops: DeviceOpOverrides, timeout: float, probe: type[Probe]
     def run() -> None:
         time.sleep(0.01 * ("capture" in rule.needs))  # a capture may be refused until the calling thread is idle
         try:
-            seconds = _shown_by(rule, ops, probe) if rule.control else DELAY
-            _checked(rule.check, probe(ops, rule.generated, seconds or DELAY))
+            seconds = _shown_by(rule, ops) if rule.control else DELAY
+            _checked(rule.check, Probe(ops, rule.generated, seconds or DELAY))
         except Broken as broken:
             found[0] = failure(rule, str(broken))
         except Inapplicable as reason:
@@ -95,14 +95,14 @@ def _checked(check: Callable[[Probe], None], p: Probe) -> None:
 _shown: weakref.WeakKeyDictionary[DeviceOpOverrides, dict[object, float | None]] = weakref.WeakKeyDictionary()
 
 
-def _shown_by(rule: Rule, ops: DeviceOpOverrides, probe: type[Probe]) -> float | None:
+def _shown_by(rule: Rule, ops: DeviceOpOverrides) -> float | None:
     """The seconds of slow work with which the rule's control fails, if any. It runs first: a cold device waits more."""
     assert rule.control
     known, (check, control) = _shown.setdefault(ops, {}), rule.control
 
     def fails(seconds: float) -> bool:
         try:
-            with control(p := probe(ops, None, seconds)):
+            with control(p := Probe(ops, None, seconds)):
                 _checked(check, p)
         except Exception:  # as it should, and a backend that checks for races has its own errors
             list(leftovers(ops))

@@ -8,6 +8,7 @@ import pytest
 
 from devabs.overrides import BackendStatus
 from devabs.overrides.contract import ALL_CAPABILITIES
+from devabs.testing.outcomes import ABSENT
 
 
 def _as_list(value: Any) -> list[str]:
@@ -54,7 +55,7 @@ class Needs:
 
     def unmet_by(self, status: BackendStatus) -> str | None:
         if status.reason:
-            return f"{status.name} is unavailable: {status.reason}"
+            return f"{status.name} {ABSENT}: {status.reason}"
         if missing := [capability for capability in self.capabilities if capability not in status.capabilities]:
             return f"{status.name} lacks the capability {missing[0]}"
         if status.devices < self.devices:

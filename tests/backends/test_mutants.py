@@ -12,7 +12,7 @@ from devabs_sim.backend import SimBackend
 from helpers import registered
 
 from devabs import hookimpl
-from devabs.overrides import get_backend
+from devabs.overrides import DeviceOpOverrides, get_backend
 from devabs.overrides.validate import SPECS, arguments, marked_hooks
 from devabs.testing.judge import judge
 from devabs.testing.rules import RULES
@@ -121,29 +121,21 @@ HOOKS = {name: sorted(marked_hooks(base())[0]) for name, base in BASES.items()}
 
 def mutant(base, hook, mutation):
     """A plugin around a sound backend, whose own calls of that hook stay right."""
-    sound, plugin = base(), types.ModuleType("mutant")
-    hooks, plugin.made = marked_hooks(sound)[0], []
+    sound, plugin = DeviceOpOverrides(base(), "test"), types.ModuleType("mutant")
+    hooks, plugin.made = {name: getattr(sound, name) for name in marked_hooks(sound.plugin)[0]}, []
     hooks["describe"] = lambda: dataclasses.replace(sound.describe(), name="mutant")
-    hooks["new_stream"] = lambda index: plugin.made.append(made := call(sound.new_stream, index=index)) or made
+    hooks["new_stream"] = lambda *args: plugin.made.append(made := sound.new_stream(*args)) or made
 
     def forwarding(name):
-        def real(*args):
-            return call(hooks[name], **dict(zip(names, args)))
-
         def run(ops, *args):
-            return mutation(ops, real, *args) if name == hook else real(*args)
+            return mutation(ops, hooks[name], *args) if name == hook else hooks[name](*args)
 
         taken = arguments(SPECS[name])
-        names = [each for each in taken if each != "ops"]
         passed = taken if "ops" in taken else ["None"]
         return hookimpl(eval(f"lambda {', '.join(taken)}: run({', '.join(passed)})", {"run": run}))
 
     vars(plugin).update({name: forwarding(name) for name in hooks})
     return plugin
-
-
-def call(fn, /, **given):
-    return fn(**{name: given[name] for name in arguments(fn)})
 
 
 def failures(rules):

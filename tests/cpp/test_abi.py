@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ints, late, run_python, same
+from helpers import can_replay, ints, late, run_python, same
 from native_code import SOURCES, Client, Refused, example
 
 import devabs
@@ -229,7 +229,7 @@ def test_the_example_in_a_compiled_function(operators, devabs_device, place):
     for _ in range(6):
         x = ints(300, device=place)
         same(fast(x, side), x * 5 + 3)
-    assert (fast.stats().replays >= 4) == ("capture" in get_backend(devabs_device.type).capabilities)
+    assert (fast.stats().replays >= 4) == can_replay(devabs_device)
 
 
 def test_the_examples_stream_in_a_compiled_function_is_pythons(operators, place):

@@ -4,10 +4,9 @@ import copy
 
 import pytest
 import torch
-from helpers import ints, same
+from helpers import can_replay, ints, same
 
 import devabs
-from devabs.overrides import get_backend
 from devabs.testing.rules.compiled import late_op
 
 pytestmark = pytest.mark.filterwarnings("error:devabs runs a graph in eager")
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error:devabs runs a graph in eager")
 
 def replayed(fast, place):
     stats = devabs.stats(fast)
-    if "capture" in get_backend(place.type).capabilities:
+    if can_replay(place):
         return stats.replays > 0
     return any(note.kind == "no replay" for note in stats.fallbacks)
 
