@@ -21,6 +21,10 @@ def get_include() -> str:
     return str(PACKAGE / "include")
 
 
+def cpp_compiler() -> str:
+    return os.environ.get("CXX", "g++")
+
+
 @functools.cache
 def _headers() -> bytes:
     return b"".join(path.read_bytes() for path in sorted([*PACKAGE.rglob("*.h"), *PACKAGE.rglob("*.hpp")]))
@@ -53,7 +57,7 @@ def built(name: str, text: str, flags: Sequence[str], salt: str, folder: Path) -
             return found
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         (source := Path(scratch, f"{name}.cpp")).write_text(text, "utf-8")
-        compiler = [os.environ.get("CXX", "g++"), "-std=c++17", "-shared", "-fPIC", f"-I{get_include()}"]
+        compiler = [cpp_compiler(), "-std=c++17", "-shared", "-fPIC", f"-I{get_include()}"]
         if sys.platform == "darwin":  # Python's symbols come from the process that loads the library
             compiler += ["-undefined", "dynamic_lookup"]
         command = [*compiler, f"-I{PACKAGE.parent}", source.name, *flags, "-o", "library.so"]
@@ -90,7 +94,8 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 @functools.cache
 def in_background(build: Callable[[], object]) -> threading.Thread:
     """Start a function that caches what it builds, once. Join the thread before calling it."""
-    (builder := threading.Thread(target=build, name="devabs build")).start()
+    # The lambda puts the thread's target in this module, by which a capture knows that it runs no user's code.
+    (builder := threading.Thread(target=lambda: build(), name="devabs build")).start()
     return builder
 
 

@@ -81,6 +81,8 @@ def _parser() -> argparse.ArgumentParser:
         "backends", _backends, "List the backends, with their devices and capabilities or why they are unavailable."
     )
 
+    command("doctor", _doctor, "Check that compile works here, and print a report to paste into an issue.")
+
     check = command("check", _check, "Run the conformance suite against a backend.")
     check.add_argument("backend", help="an installed backend's name, or module:Class")
     check.add_argument("--only", default="", metavar="TEXT", help="run the rules whose names hold this text")
@@ -115,6 +117,12 @@ def _backends(arguments: argparse.Namespace) -> int:
         else:
             print(f"    unavailable: {status.reason}")
     return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from devabs.doctor import doctor
+
+    return 0 if doctor() else 1
 
 
 def _check(arguments: argparse.Namespace) -> int:

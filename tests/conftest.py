@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 import warnings
 from pathlib import Path
 
@@ -29,9 +28,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("sycl") or item.path.name in ON_SYCL]
     for item in () if config.getoption("long") else items:
         for mark in item.iter_markers("long"):
-            is_kept = "but" in mark.kwargs and re.search(mark.kwargs["but"], item.callspec.id)
-            if not is_kept and (not mark.args or item.get_closest_marker(*mark.args)):
+            if not mark.args or item.get_closest_marker(*mark.args):
                 item.add_marker(pytest.mark.skip(reason="a long sweep, which --long runs"))
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports each of its objects that is left at exit as a leak.
 
 
 def pytest_collection_finish():

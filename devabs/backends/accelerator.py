@@ -94,11 +94,12 @@ def device_type() -> str | None:
 
 def backend_for(name: str) -> TorchDeviceBackend | None:
     """None if the device has no streams or no events."""
-    base = _tried(name)
+    base = base_for(name)
     return base and type(base.__name__, (base,), {"name": name})()
 
 
-def _tried(name: str) -> Any:
+def base_for(name: str) -> Any:
+    """Try what the device offers. ``torch.accelerator.Graph`` may exist and yet raise, as it does for CUDA."""
     try:
         stream = torch.Stream(name)
         stream.record_event().synchronize()

@@ -15,7 +15,7 @@ def write_report(backend: str, workloads: Sequence[str], path: Path | None) -> b
     path = path or Path(f"devabs-{backend}-report.txt")
     steps = {
         "machine": ["torch.utils.collect_env"],
-        "backends": ["devabs", "backends"],
+        "doctor": ["devabs", "doctor"],
         "check": ["devabs", "check", backend],
         "bench": ["devabs", "bench", "--device", backend, "--identical", "20", "--", *workloads],
     }

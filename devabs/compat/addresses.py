@@ -14,7 +14,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 
-from devabs.compat import native
+from devabs.compat import health, native
 
 _WORD = 8  # bytes
 
@@ -44,13 +44,13 @@ def still_there(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
     storages, fields = [tensor.untyped_storage() for tensor in tensors], _fields()
     if storages and fields:
         places = [storage._cdata + field for storage in storages for field in (fields.data, fields.size)]
-        return unchanged(places, _in_place(storages))
+        return _unchanged(places, _in_place(storages))
     read = _asking(storages)
     then = read()
     return lambda: read() == then
 
 
-def unchanged(places: list[int], holder: object = None) -> Callable[[], bool]:
+def _unchanged(places: list[int], holder: object) -> Callable[[], bool]:
     """Return a test that the words at these addresses are as they are now. ``holder`` keeps the addresses valid."""
     read = _taker(addresses := numpy.array(places))
     then = read().tobytes()
@@ -70,18 +70,32 @@ def reference_counter(tensors: list[torch.Tensor]) -> Callable[[], int]:
     storages = list({tensor.untyped_storage() for tensor in tensors})  # held, since each one's object is a reference
     holders: list[Any] = [*tensors, *storages]
 
-    def ask() -> int:
-        counts = [torch._C._storage_Use_Count(storage._cdata) for storage in storages]
-        return sum(counts) + sum(holder._use_count() for holder in holders[: len(tensors)])
-
-    # An intrusive pointer's target has its count in the low half of its second word.
-    words = _taker(numpy.array([holder._cdata + _WORD for holder in holders]))
-
-    def read() -> int:
-        return int(words().astype(numpy.uint32).sum())
-
-    count = read if read() == ask() else ask
+    count = (_reading_counts if can_read_counts() else _asking_counts)(holders)
     return lambda: count() + sum(map(sys.getrefcount, holders[: len(tensors)]))
+
+
+def _asking_counts(holders: list[Any]) -> Callable[[], int]:
+    def ask(holder: Any) -> int:
+        is_storage = isinstance(holder, torch.UntypedStorage)
+        return torch._C._storage_Use_Count(holder._cdata) if is_storage else holder._use_count()
+
+    return lambda: sum(map(ask, holders))
+
+
+def _reading_counts(holders: list[Any]) -> Callable[[], int]:
+    """An intrusive pointer's target has its count in the low half of its second word."""
+    words = _taker(numpy.array([holder._cdata + _WORD for holder in holders]))
+    return lambda _=holders: int(words().astype(numpy.uint32).sum())  # type: ignore[misc]
+
+
+@functools.cache
+def can_read_counts() -> bool:
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        base = torch.empty(5, device="cpu")
+        holders, _views = [base, base.untyped_storage()], list(base)
+    agree = _reading_counts(holders)() == _asking_counts(holders)()
+    health.probed("reference counts", not agree and "torch counts references in an unknown way")
+    return agree
 
 
 def _taker(places: Any) -> Callable[[], Any]:
@@ -96,8 +110,18 @@ def _asking(storages: Sequence[torch.UntypedStorage]) -> Callable[[], object]:
     return lambda: [None if (s := each()) is None else (s.data_ptr(), s.nbytes()) for each in references]
 
 
+def can_read_addresses() -> bool:
+    return _fields() is not None
+
+
 @functools.cache
 def _fields() -> _Fields | None:
+    found = _probe()
+    health.probed("tensor addresses", not found and "torch lays a storage out in an unknown way")
+    return found
+
+
+def _probe() -> _Fields | None:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         probe = torch.empty(1237, device="cpu")[19:]
         storage, shared = probe.untyped_storage(), torch._lazy_clone(torch.empty(1, device="cpu")).untyped_storage()

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import logging
 import struct
 import sys
 import sysconfig
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from devabs.building import in_background, shared_library
+from devabs.compat import health, settings
 
 _OBJECT = ctypes.py_object
 _SIGNATURES: dict[str, list[Any]] = {
@@ -31,6 +31,7 @@ _SIGNATURES: dict[str, list[Any]] = {
 def start_building() -> None:
     """Let the compiler work while Dynamo traces."""
     in_background(_library)
+    in_background(settings.load_helper)
 
 
 def native() -> ctypes.PyDLL | None:
@@ -45,13 +46,13 @@ def _library() -> ctypes.PyDLL | None:
     try:
         library = ctypes.PyDLL(str(shared_library(Path(__file__).with_suffix(".cpp"), flags, sys.version)))
     except OSError as error:
-        logging.getLogger("devabs").warning("each call will load its weights in Python, which is slower: %s", error)
+        health.probed("native helper", error)
         return None
+    health.probed("native helper", None)
     for name, arguments in _SIGNATURES.items():
         function = getattr(library, f"devabs_{name}")
         function.argtypes, function.restype = arguments, _OBJECT
-    if not _notices_changes(library):
-        logging.getLogger("devabs").warning("this Python does not report changes to dicts, so guards will be slower")
+    health.probed("dict versions", not _notices_changes(library) and "this Python does not report changes to dicts")
     return library
 
 

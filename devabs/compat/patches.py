@@ -6,6 +6,8 @@ A patch's body lies with the code that needs it, and takes the original function
 import contextlib
 import dis
 import functools
+import importlib.util
+import inspect
 import pkgutil
 import re
 import threading
@@ -15,17 +17,28 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from devabs.compat import health
 from devabs.compat.versions import holds
 from devabs.errors import CompileError
 
 T = TypeVar("T")
 
 
+# What a patch is needed for. Without one of the first kind nothing compiles. One of the second kind can drop out.
+RESULTS, SPEED = "right results", "speed"
+
+
 class Patch(NamedTuple):
+    needed_for: str
     targets: str  # "module:path", with alternatives in braces. In a table of opcodes, the last part is a pattern.
-    takes: str  # the first parameters of each, which the body counts on and a test compares
+    takes: str  # the first parameters of each, which the body counts on
     why: str
     releases: str = "torch"
+    needs_cuda: bool = False  # Only a build of torch for CUDA or ROCm has its targets.
+
+    def is_needed(self) -> bool:
+        has_targets = not self.needs_cuda or (torch.backends.cuda.is_built() and importlib.util.find_spec("triton"))
+        return holds(self.releases) and bool(has_targets)
 
 
 _VARIABLES = "torch._dynamo.variables:"
@@ -37,170 +50,249 @@ _GRAD_HAS_NO_SOURCE = "A .grad that the trace has set gets no source, which Dyna
 
 PATCHES = {
     # torch's own ways in: jit/torch_compile.py, jit/checkpoints.py, frontend/dynamo/convert.py
-    "optimize": Patch("torch._dynamo:optimize", "args kwargs", 'backend="devabs" gets a compiled function of ours.'),
-    "reset": Patch("torch._dynamo:reset_code_caches", "", "torch.compiler.reset drops captured graphs too."),
+    "optimize": Patch(
+        SPEED, "torch._dynamo:optimize", "args kwargs", 'backend="devabs" gets a compiled function of ours.'
+    ),
+    "reset": Patch(RESULTS, "torch._dynamo:reset_code_caches", "", "torch.compiler.reset drops captured graphs too."),
     "checkpoint_names": Patch(
+        RESULTS,
         "torch.distributed.checkpoint.state_dict:_get_fqns",
         "model name",
         "Distributed checkpoints expect no _orig_mod in the keys of our compiled modules.",
     ),
     "delayed_compile": Patch(
+        RESULTS,
         "torch._dynamo.eval_frame:_create_delayed_compile_callback",
         "callback stance",
         "The stances that start in eager find our backend.",
     ),
     # Tracing: frontend/dynamo/bytecode.py
     "wrap": Patch(
-        f"{_BUILDER}._wrap", "self value", "Streams, events, optimizers and schedulers get variables of ours."
+        RESULTS, f"{_BUILDER}._wrap", "self value", "Streams, events, optimizers and schedulers get variables of ours."
     ),
     "call_function": Patch(
+        RESULTS,
         _VARIABLES + "{UserFunction,SkipFunction,TorchInGraphFunction,UserDefinedClass,TorchCtxManagerClass}"
         "Variable.call_function",
         "self tx args kwargs",
         "The stream API becomes markers, and methods and environment variables are guarded.",
     ),
+    "call_method": Patch(
+        RESULTS,
+        f"{_VARIABLES}UserMethodVariable.call_function",
+        "self tx args kwargs",
+        "So it is for a bound method, which no longer goes through its function.",
+        "torch>=2.15",
+    ),
     "call_builtin": Patch(
-        f"{_VARIABLES}BuiltinVariable.call_function", "self tx args kwargs", "Streams can be compared."
+        RESULTS, f"{_VARIABLES}BuiltinVariable.call_function", "self tx args kwargs", "Streams can be compared."
     ),
     "call_tensor_method": Patch(
-        f"{_VARIABLES}TensorVariable.call_method", "self tx name args kwargs", "record_stream and backward are traced."
+        RESULTS,
+        f"{_VARIABLES}TensorVariable.call_method",
+        "self tx name args kwargs",
+        "record_stream and backward are traced.",
     ),
     "tensor_attribute": Patch(
-        f"{_VARIABLES}TensorVariable.var_getattr", "self tx name", _GRAD_HAS_NO_SOURCE, "torch<2.14"
+        RESULTS, f"{_VARIABLES}TensorVariable.var_getattr", "self tx name", _GRAD_HAS_NO_SOURCE, "torch<2.14"
     ),
     "tensor_getattro": Patch(
-        f"{_VARIABLES}TensorVariable.tp_getattro_impl", "self tx name", _GRAD_HAS_NO_SOURCE, "torch>=2.14"
+        RESULTS, f"{_VARIABLES}TensorVariable.tp_getattro_impl", "self tx name", _GRAD_HAS_NO_SOURCE, "torch>=2.14"
     ),
     "enter_with": Patch(
+        RESULTS,
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.setup_or_before_with",
         "self inst",
         "A stream is a context.",
     ),
-    "load_special": Patch(f"{_OPCODES}.LOAD_SPECIAL", "self inst", "A stream is a context.", "python>=3.14"),
-    "jump_on_data": Patch(_JUMPS, "self inst", "`if tensor:` waits for the stream that computes it."),
-    "jump_on_truth": Patch(_JUMPS, "self inst", "A stream is true.", "torch<2.13"),
-    "run_node": Patch("torch._dynamo.utils:run_node", "tracer node args", "Each node notes which inputs it writes."),
+    "load_special": Patch(RESULTS, f"{_OPCODES}.LOAD_SPECIAL", "self inst", "A stream is a context.", "python>=3.14"),
+    "jump_on_data": Patch(RESULTS, _JUMPS, "self inst", "`if tensor:` waits for the stream that computes it."),
+    "jump_on_truth": Patch(RESULTS, _JUMPS, "self inst", "A stream is true.", "torch<2.13"),
+    "run_node": Patch(
+        RESULTS, "torch._dynamo.utils:run_node", "tracer node args", "Each node notes which inputs it writes."
+    ),
     "call_graph": Patch(
+        RESULTS,
         "torch._dynamo.codegen:PyCodegen.make_call_generated_code",
         "self fn_name",
         "A frame calls our entry, which loads the weights natively.",
     ),
     "check_results": Patch(
+        SPEED,
         "torch._dynamo.output_graph:OutputGraph._validate_outputs_safe_for_autograd_nodes",
         "self rv tx",
         "A step that returns its loss as it is stays one graph.",
     ),
     "graphargs": Patch(
-        "torch._dynamo.output_graph:OutputGraph.graphargs", "self", "That call passes modules, not weights."
+        SPEED, "torch._dynamo.output_graph:OutputGraph.graphargs", "self", "That call passes modules, not weights."
     ),
     # Guards: frontend/guards/hooks.py
-    "wrap_sequence": Patch(f"{_BUILDER}.wrap_listlike", "self value", "A list inside a tuple is guarded."),
+    "wrap_sequence": Patch(RESULTS, f"{_BUILDER}.wrap_listlike", "self value", "A list inside a tuple is guarded."),
     "call_module": Patch(
-        f"{_VARIABLES}UnspecializedNNModuleVariable.call_function", "self tx args kwargs", "Global hooks are guarded."
+        RESULTS,
+        f"{_VARIABLES}UnspecializedNNModuleVariable.call_function",
+        "self tx args kwargs",
+        "Global hooks are guarded.",
     ),
     "has_attribute": Patch(
-        _VARIABLES + "{PythonModule,UserFunction}Variable.call_obj_hasattr", "self tx name", "hasattr is guarded."
+        RESULTS,
+        _VARIABLES + "{PythonModule,UserFunction}Variable.call_obj_hasattr",
+        "self tx name",
+        "hasattr is guarded.",
     ),
     "instance_has_attribute": Patch(
+        RESULTS,
         f"{_VARIABLES}UserDefinedObjectVariable.call_obj_hasattr",
         "self tx name",
         "So it is on an object that the trace made.",
     ),
     "class_attribute": Patch(
+        RESULTS,
         f"{_VARIABLES}UserDefinedClassVariable.var_getattr",
         "self tx name",
         "A class's constants are guarded.",
         "torch<2.13",
     ),
     "match_tensor": Patch(
-        f"{_GUARDS}GuardBuilder.TENSOR_MATCH", "self guard", "A nested tensor fails a guard, and does not abort."
+        RESULTS,
+        f"{_GUARDS}GuardBuilder.TENSOR_MATCH",
+        "self guard",
+        "A nested tensor fails a guard, and does not abort.",
     ),
-    "match_value": Patch(f"{_GUARDS}GuardBuilder.EQUALS_MATCH", "self guard", "0.0 is told from -0.0."),
+    "match_value": Patch(RESULTS, f"{_GUARDS}GuardBuilder.EQUALS_MATCH", "self guard", "0.0 is told from -0.0."),
     "add_guards": Patch(
+        SPEED,
         f"{_GUARDS}GuardBuilder.add_python_lambda_leaf_guard_to_root",
         "self code_parts",
         "A float is compared without making a tensor of it.",
         "torch<2.13",
     ),
     "make_guards": Patch(
-        f"{_GUARDS}CheckFunctionManager.__init__", "self f_code output_graph", "Shortcuts that miss changes are off."
+        RESULTS,
+        f"{_GUARDS}CheckFunctionManager.__init__",
+        "self f_code output_graph",
+        "Shortcuts that miss changes are off.",
     ),
     "build_guards": Patch(
+        RESULTS,
         f"{_GUARDS}CheckFunctionManager.build_guards",
         "self sorted_guards existing_diff_guard_sources f_code output_graph save_guards",
         "An unchanged module's guards are skipped, and an OrderedDict's order is guarded.",
     ),
     # AOTAutograd and Inductor: frontend/inductor, frontend/aten
     "adopt_cache_hit": Patch(
+        RESULTS,
         "torch._inductor.output_code:CompiledFxGraph.post_compile",
         "self",
         "A graph from AOTAutograd's cache gets our wrapper too.",
     ),
     "lean_function": Patch(
+        RESULTS,
         "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile",
         "self compiled_fn",
         "Training skips loops in Python, and a write through a returned view is seen.",
     ),
     "save_draws": Patch(
+        RESULTS,
         "torch._functorch.partitioners:choose_saved_values_set",
         "joint_graph node_info",
         "A backward repeats no draw and no Python body.",
     ),
     "repeats_draws": Patch(
+        RESULTS,
         "torch._functorch.partitioners:has_recomputable_rng_ops",
         "fx_g",
         "Attention without dropout is recomputed with no generator of its own.",
     ),
     "recompute": Patch(
+        RESULTS,
         "torch._functorch._activation_checkpointing.remat_using_tags_for_fwd_loss_bwd_graph_pass:"
         "remat_using_tags_for_fwd_loss_bwd_graph",
         "gm",
         "A traced step recomputes its checkpoints, also with dropout in them or with several backwards.",
     ),
     "last_passes": Patch(
-        "torch._inductor.compile_fx:post_grad_passes", "gm", "Passes of ours follow all of Inductor's."
+        RESULTS, "torch._inductor.compile_fx:post_grad_passes", "gm", "Passes of ours follow all of Inductor's."
     ),
     "one_line_nodes": Patch(
-        "torch.fx:Node.format_node", "self", "A line break in an argument stays inside Inductor's comment."
+        RESULTS, "torch.fx:Node.format_node", "self", "A line break in an argument stays inside Inductor's comment."
     ),
     "name_cpp_sources": Patch(
+        SPEED,
         "torch._inductor.codegen.cpp:CppScheduling.codegen_comment",
         "self node_schedule",
         "explain can label a C++ kernel.",
     ),
     "kernel_prologue": Patch(
+        SPEED,
         "torch._inductor.codegen.triton:TritonKernel.codegen_kernel",
         "self",
         "Kernels wait by themselves, for programmatic dependent launch.",
     ),
     # Triton: selection/own_builds.py
     "watch_launches": Patch(
-        "triton.runtime.jit:JITFunction.run", "self args grid warmup", "Own kernels are built without being launched."
+        SPEED,
+        "triton.runtime.jit:JITFunction.run",
+        "self args grid warmup",
+        "Own kernels are built without being launched.",
+        needs_cuda=True,
+    ),
+    # compat/ptxas.py. The second acts for the whole process, and changes only what ptxas would get wrong.
+    "define_kernel": Patch(
+        RESULTS,
+        "torch._inductor.codegen.triton:TritonScheduling.define_kernel",
+        "self src_code",
+        "Inductor's kernels in half precision ask for the next patch, wherever they are compiled.",
+    ),
+    "assemble": Patch(
+        RESULTS,
+        "triton.backends.nvidia.compiler:CUDABackend.make_cubin",
+        "self src",
+        "ptxas drops no mask on a value in half precision.",
+        needs_cuda=True,
     ),
     # jit/ranks.py. This one acts for the whole process, from the first use of capture_collectives=True.
-    "shutdown": Patch("torch.distributed:ProcessGroup.shutdown", "", "Graphs with collectives end before their group."),
+    "shutdown": Patch(
+        RESULTS, "torch.distributed:ProcessGroup.shutdown", "", "Graphs with collectives end before their group."
+    ),
     # CUDA: backends/cuda/synchronizes.py. This one acts for the whole process, while we capture.
     "synchronize": Patch(
+        RESULTS,
         "torch._C:{_cuda_synchronize,_accelerator_synchronizeDevice}",
         "",
         "Another thread's synchronize waits for a capture, and does not fail.",
+        needs_cuda=True,
     ),
 }
 
-_installed: set[str] = set()
+_installed: dict[str, bool] = {}  # A patch that has dropped out is False.
 _lock = threading.RLock()
 
 
 def install(**bodies: Callable[..., Any]) -> None:
-    """Make those of these patches that this release needs, once: all of them or, after an error, none."""
+    """Make those of these patches that this release needs, once. After an error, none of them is made."""
     with _lock:
         needed = [name for name in bodies if name not in _installed and holds(PATCHES[name].releases)]
-        for name, places in [(name, seams(name)) for name in needed]:
+        for name, places in [(name, _seams_if_there(name)) for name in needed]:
             for owner, key in places:
                 (list.__setitem__ if isinstance(owner, list) else setattr)(
                     owner, key, _around(member(owner, key), bodies[name])
                 )
-            _installed.add(name)
+            _installed[name] = bool(places)
+
+
+def is_made(name: str) -> bool:
+    return _installed.get(name, False)
+
+
+def _seams_if_there(name: str) -> list[tuple[Any, Any]]:
+    try:
+        return seams(name)
+    except CompileError as error:
+        if PATCHES[name].needed_for == RESULTS:
+            raise
+        health.slow_down(f"the patch {name} has dropped out, since {str(error).partition('. ')[0]}")
+        return []
 
 
 def seams(name: str) -> list[tuple[Any, Any]]:
@@ -212,13 +304,19 @@ def seams(name: str) -> list[tuple[Any, Any]]:
         try:
             owner = pkgutil.resolve_name(path)
             keys = _opcodes(attribute, len(owner)) if isinstance(owner, list) else [attribute]
-            has_moved = not keys or not all(member(owner, key) for key in keys)
+            has_moved = not keys or not all(_takes(member(owner, key), patch.takes.split()) for key in keys)
         except (ImportError, AttributeError) as error:
             raise _moved(target) from error
         if has_moved:
             raise _moved(target)
         found += [(owner, key) for key in keys]
     return found
+
+
+def _takes(target: Any, names: list[str]) -> bool:
+    """torch's functions in C have no signature, so their patches name no parameters."""
+    function = getattr(target, "fget", target)
+    return callable(function) and (not names or list(inspect.signature(function).parameters)[: len(names)] == names)
 
 
 def _opcodes(pattern: str, count: int) -> list[Any]:

@@ -1,72 +1,131 @@
 """torch's process-wide settings, which decide the kernels and the precision of library calls."""
 
+import ctypes
 import functools
+import operator
 import re
+import sys
+import sysconfig
 from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from devabs.compat import context_words
+from devabs.building import shared_library, torch_flags
+from devabs.compat import health
 
-Getter = Callable[[], object]
 Reader = Callable[[], str]
 
 
-def _getters(*names: str) -> list[Getter]:
-    """Those that this release and build of torch has."""
-    return [getattr(torch._C, name) for name in names if hasattr(torch._C, name)]
+class Getter(NamedTuple):
+    python: Callable[[], object]
+    cpp: str  # The same call, as a method of ``at::Context``.
+
+
+def _getters(**methods: str) -> list[Getter]:
+    """Return those that this release and build of torch has. Each keyword follows ``_get_`` in its Python name."""
+    found = {name: getattr(torch._C, f"_get_{name}", getattr(torch._C, f"_cuda_get_{name}", None)) for name in methods}
+    return [Getter(getter, f"{methods[name]}()") for name, getter in found.items() if getter]
 
 
 def _fp32_precision(operation: str) -> list[Getter]:
-    """Not the older getters for TF32, which raise once a program has used the newer setters. Both set these."""
-    getters: list[Callable[..., object]] = _getters("_get_fp32_precision_getter")
-    return [functools.partial(getter, library, operation) for getter in getters for library in ("cuda", "mkldnn")]
+    """The older getters for TF32 raise once a program has used the newer setters. Both kinds of setter change these."""
+    return [
+        Getter(
+            functools.partial(getter.python, library, operation),  # type: ignore[call-arg]
+            f"float32Precision(at::Float32Backend::{library.upper()}, at::Float32Op::{operation.upper()})",
+        )
+        for getter in _getters(fp32_precision_getter="float32Precision")
+        for library in ("cuda", "mkldnn")
+    ]
 
 
 _DETERMINISM = _getters(
-    *("_get_deterministic_algorithms", "_get_deterministic_algorithms_warn_only"),
-    *("_get_deterministic_fill_uninitialized_memory", "_get_cudnn_deterministic", "_get_mkldnn_deterministic"),
+    deterministic_algorithms="deterministicAlgorithms",
+    deterministic_algorithms_warn_only="deterministicAlgorithmsWarnOnly",
+    deterministic_fill_uninitialized_memory="deterministicFillUninitializedMemory",
+    cudnn_deterministic="deterministicCuDNN",
+    mkldnn_deterministic="deterministicMkldnn",
 )
-_LIBRARIES = _getters("_get_cudnn_enabled", "_get_mkldnn_enabled", "_get_nnpack_enabled")
+_LIBRARIES = _getters(
+    cudnn_enabled="userEnabledCuDNN", mkldnn_enabled="userEnabledMkldnn", nnpack_enabled="userEnabledNNPACK"
+)
 _ATTENTION = _getters(
-    *(f"_get_{kernel}_sdp_enabled" for kernel in ("flash", "fa3", "mem_efficient", "math", "cudnn", "overrideable")),
-    "_get_math_sdp_allow_fp16_bf16_reduction",
+    flash_sdp_enabled="userEnabledFlashSDP",
+    fa3_sdp_enabled="userEnabledFA3SDP",
+    fa4_sdp_enabled="userEnabledFA4SDP",
+    mem_efficient_sdp_enabled="userEnabledMemEfficientSDP",
+    math_sdp_enabled="userEnabledMathSDP",
+    cudnn_sdp_enabled="userEnabledCuDNNSDP",
+    overrideable_sdp_enabled="userEnabledOverrideableSDP",
+    math_sdp_allow_fp16_bf16_reduction="allowFP16BF16ReductionMathSDP",
 )
+_ATTENTION_ORDER = _getters(sdp_priority_order="sDPPriorityOrder")
 _MATMUL = _fp32_precision("matmul") + _getters(
-    *(
-        "_get_cublas_allow_fp16_accumulation",
-        "_get_onednn_allow_tf32",
-        "_get_cpu_allow_fp16_reduced_precision_reduction",
-    ),
-    *(f"_get_cublas_allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")),
-    *("_get_blas_preferred_backend", "_get_cublaslt_prefer_grouped_gemm", "_get_sm_carveout_experimental"),
+    cublas_allow_fp16_accumulation="allowFP16AccumulationCuBLAS",
+    onednn_allow_tf32="allowTF32OneDNN",
+    cpu_allow_fp16_reduced_precision_reduction="allowFP16ReductionCPU",
+    cublas_allow_fp16_reduced_precision_reduction="allowFP16ReductionCuBLAS",
+    cublas_allow_bf16_reduced_precision_reduction="allowBF16ReductionCuBLAS",
+    blas_preferred_backend="blasPreferredBackend",
+    cublaslt_prefer_grouped_gemm="preferCublasltGroupedGemm",
+    sm_carveout_experimental="_SMCarveout_EXPERIMENTAL",
 )
 _CONVOLUTION = _fp32_precision("conv") + _getters(
-    "_get_cudnn_benchmark", "_cuda_get_cudnn_benchmark_limit", "_get_cudnn_depthwise_kernel", "_get_miopen_immediate"
+    cudnn_benchmark="benchmarkCuDNN",
+    cudnn_benchmark_limit="benchmarkLimitCuDNN",
+    cudnn_depthwise_kernel="cudnnDepthwiseKernel",
+    miopen_immediate="immediateMiopen",
 )
 _OTHERS = _fp32_precision("rnn") + _getters(
-    "_get_linalg_preferred_backend", "_get_rocm_fa_preferred_backend", "_get_qengine"
+    linalg_preferred_backend="linalgPreferredBackend",
+    rocm_fa_preferred_backend="getROCmFAPreferredBackend",
+    qengine="qEngine",
+    native_aot_enabled="allowNativeAot",
+    native_aot_unconditional_masked="maskUnconditionalNativeAot",
 )
 _ALL = _DETERMINISM + _LIBRARIES + _ATTENTION + _MATMUL + _CONVOLUTION + _OTHERS
 
 # What tracing reads for operators of these names. The library that does a convolution decides its result's layout.
 _TRACED: dict[str, list[Getter]] = {
-    "attention|transformer": [*_ATTENTION, *_getters("_get_sdp_priority_order")],
+    "attention|transformer": _ATTENTION + _ATTENTION_ORDER,
     "conv|batch_norm|instance_norm|lstm|gru|rnn|ctc_loss|grid_sample": _LIBRARIES,
 }
 
+_generation: Callable[[], int] | None = None  # The native helper changes this number with any setting.
+
+
+@functools.cache
+def load_helper() -> None:
+    """Build the native helper if need be. Until then, and in a process that compiles nothing, Python asks torch."""
+    global _generation
+    calls = ", ".join(f"context.{getter.cpp}" for getter in _ALL + _ATTENTION_ORDER)
+    flags = [*torch_flags("c10", "torch_cpu"), f"-I{sysconfig.get_path('include')}", f"-DGETTERS={calls}"]
+    try:
+        path = shared_library(Path(__file__).with_name("context.cpp"), flags, torch.__version__ + sys.version)
+        make = ctypes.PyDLL(str(path)).devabs_settings_generation
+    except OSError as error:
+        health.probed("settings helper", error)
+        return
+    make.restype = ctypes.py_object
+    _generation = make()
+    health.probed("settings helper", None)
+
 
 def _reader(getters: Iterable[Getter]) -> Reader:
-    """It asks torch again only once something has changed, since asking costs a small model a tenth of its time."""
-    distinct = list(dict.fromkeys(getters))
-    last: tuple[Callable[[], bool], str] = bool, ""
+    """Return a function that gives the values as text. It makes the text again only after a change."""
+    distinct = [getter.python for getter in dict.fromkeys(getters)]
+    last: tuple[object, str] = None, ""
+
+    def ask() -> list[object]:
+        return list(map(operator.call, distinct))
 
     def read() -> str:
         nonlocal last
-        is_unchanged, text = last
-        if not is_unchanged():
-            last = _, text = context_words.watcher(), repr([getter() for getter in distinct])
-        return text
+        while (now := (_generation or ask)()) != last[0]:  # Another thread may change one while they are read.
+            last = now, repr(ask())
+        return last[1]
 
     return read
 

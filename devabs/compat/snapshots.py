@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from devabs.compat import health
 from devabs.compat.native import native, place_of, place_of_impl
 
 # A TensorImpl holds in a row: its rank, five sizes, five strides, its offset, its count of elements, one word for its
@@ -72,6 +73,12 @@ def _fields() -> bytes | None:
     """Where a tensor's object points to its ``TensorImpl``, and where those words start. None if a probe fails."""
     if native() is None:
         return None
+    found = _probe()
+    health.probed("tensor layouts", not found and "torch lays a tensor out in an unknown way")
+    return found
+
+
+def _probe() -> bytes | None:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         probe = torch.empty(11, 13, 17, device="cpu")
         keys = torch._C._dispatch_keys(probe).raw_repr()

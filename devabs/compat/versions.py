@@ -3,14 +3,17 @@
 Whatever can simply be asked for, such as whether torch has a getter, is asked for where it is used.
 """
 
+import os
 import platform
+import warnings
 
 import torch
 from packaging.requirements import Requirement
 from packaging.version import Version
 
 # The compiler leans on torch's private API, so it runs on no release that it has not been tested with.
-OLDEST, NEWEST = "2.11", "2.14"
+OLDEST, NEWEST = "2.11", "2.16"
+ALLOW_UNTESTED = "DEVABS_ALLOW_UNTESTED_TORCH"
 
 
 def release(name: str) -> str:
@@ -27,10 +30,26 @@ def holds(condition: str) -> bool:
 
 def why_untested() -> str | None:
     """Return why the compiler does not run on this torch, with the remedy, or None if it does."""
-    if holds(f"torch>={OLDEST},<={NEWEST}"):
+    if holds(f"torch>={OLDEST},<={NEWEST}") or is_on_trial():
         return None
-    remedy = "Upgrade torch" if holds(f"torch<{OLDEST}") else f"Upgrade devabs, or install torch {NEWEST}"
+    remedy = f"Upgrade devabs, or install torch {NEWEST}, or set {ALLOW_UNTESTED}=1 to try it at your own risk"
+    remedy = "Upgrade torch" if holds(f"torch<{OLDEST}") else remedy
     return f"devabs.compile needs torch {OLDEST} to {NEWEST}, and this is torch {torch.__version__}. {remedy}"
+
+
+def is_on_trial() -> bool:
+    """Whether this torch is newer than all that were tested, and the user has asked to try it."""
+    return holds(f"torch>{NEWEST}") and os.environ.get(ALLOW_UNTESTED) == "1"
+
+
+def warn_of_trial() -> None:
+    if is_on_trial():
+        warnings.warn(
+            f"devabs has not been tested with torch {torch.__version__}, and compiles because {ALLOW_UNTESTED} is set. "
+            "Compare its results with eager's.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 # A traced ``embedding`` counts a negative index from the end, and ``one_hot`` gives zeros for a class out of range.
@@ -48,3 +67,5 @@ CUDA_GRAPH_HOLDS_THE_GENERATOR = holds("torch<2.13")
 FAILED_CAPTURE_KEEPS_ITS_POOL = holds("torch==2.13")
 # ``torch.accelerator.synchronize`` returns at once on a vendor's device whose module has no ``_lazy_init``.
 SYNCHRONIZE_NEEDS_LAZY_INIT = holds("torch<2.13")
+# Dynamo's variable for a bound method holds the variable of its function, and not the function.
+METHODS_HOLD_A_VARIABLE = holds("torch>=2.15")

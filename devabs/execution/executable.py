@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from devabs.compat import settings
+from devabs.compat import health, settings
 from devabs.execution import collectives
 from devabs.execution.call import current_call
 from devabs.execution.draws import UntilRefused, with_draws
@@ -65,6 +65,7 @@ class Executable:
     stored: Stored | None = None
     vary: Vary | None = None  # None in training, where a graph serves one set of sizes
     late: frozenset[str] | None = None  # for a whole training step, the inputs that get their values during a call
+    unparsed: dict[str, None] = field(default_factory=dict)  # Each of these slows a kernel that cannot be parsed.
     # What only a file does, by the fingerprints of its partitions.
     measurements: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     _planners: dict[tuple[Any, ...], Planner] = field(default_factory=dict)
@@ -132,6 +133,7 @@ class Executable:
         self, part: Partition, name: object, planner: Planner, state: FunctionState, index: int
     ) -> BoundPartition:
         options, ops = state.options, planner.ops
+        self._report_unparsed(state.status)
         limits = _stream_limits(planner.program, part.capturable, state.status, ops)
         aligned = [position for position, name in enumerate(part.program.inputs) if name in self.aligned]
         to_cpp = self.to_cpp if options.wrapper == "cpp" and part.program.launches else None
@@ -141,13 +143,17 @@ class Executable:
             state.shown[id(self), name] = functools.partial(work.shown, part.capturable)
         return work
 
+    def _report_unparsed(self, status: Status) -> None:
+        for reason in self.unparsed:
+            status.note("slow path", reason)
+
     def _cache(self, work: BoundPartition, planner: Planner, state: FunctionState, index: int) -> GraphCache:
         ops, status = planner.ops, state.status
         pools = state.memory.on(ops, index)
         if not work.signature.symbolic:
             return GraphCache(pools, status)
         keyed = [position for position in range(len(planner.program.inputs)) if position in work.signature.sized]
-        prepare = functools.partial(self._resizable, planner, work, state.options.own_kernels, index)
+        prepare = functools.partial(self._resizable, planner, work, status, index)
         sizer = Sizer(prepare, keyed, status, pools.free_bytes)
         if not self.vary:
             sizer.refuse("the graph is part of training")
@@ -156,17 +162,20 @@ class Executable:
         return ResizingCache(pools, status, sizer)
 
     def _resizable(
-        self, planner: Planner, work: BoundPartition, own_kernels: bool, index: int, args: list[Any]
+        self, planner: Planner, work: BoundPartition, status: Status, index: int, args: list[Any]
     ) -> tuple[Ladder, list[BoundPartition]]:
         assert self.vary
+        own_kernels = status.options.own_kernels
         if (key := (planner, index, own_kernels)) not in self._ladders:
             program, ops = planner.program, planner.ops
             example = reader_of_symbols(program, planner.namespace)(args)
             named = dict(zip(symbols_of(program), example))
-            variants, kernels = self.vary(program, self.program, ops, index, named, own_kernels)
+            with health.collecting(self.unparsed):
+                variants, kernels = self.vary(program, self.program, ops, index, named, own_kernels)
             ladder = Ladder(variants, self.program, namespace := {**planner.namespace, **kernels}, ops, example)
             planners = [Planner(each.resizable.program, namespace, ops, self.stored) for each in ladder.each]
             self._ladders[key] = ladder, planners
+        self._report_unparsed(status)
         ladder, planners = self._ladders[key]
         return ladder, [work.variant(each, not formulas.is_fixed) for each, formulas in zip(planners, ladder.each)]
 
@@ -176,7 +185,8 @@ class Executable:
         # A backend chooses its own kernels by torch's settings, and C++ holds them as loaded on one device.
         chosen_by = (settings.current(), index if in_cpp else None) if select else None
         if (key := (ops, ops.generation, part.program is self.program, name, chosen_by)) not in self._planners:
-            program, kernels = select(part.program, ops, index, in_cpp) if select else (part.program, {})
+            with health.collecting(self.unparsed):
+                program, kernels = select(part.program, ops, index, in_cpp) if select else (part.program, {})
             self._planners[key] = planner = Planner(program, {**self.namespace, **kernels}, ops, self.stored)
             if self.measurements:
                 planner.measurements.update(self.measurements.get(_fingerprint(program), {}))

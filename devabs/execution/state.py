@@ -42,7 +42,7 @@ def stats_of(states: Sequence[FunctionState]) -> Stats:
         graphs=len({graph for state in states for graph in state.graphs}),
         captures=sum(status.captures for status in statuses),
         replays=sum(status.replays for status in statuses) + hits,
-        fallbacks=tuple({fallback: None for status in statuses for fallback in list(status.fallbacks)}),
+        fallbacks=tuple({fallback: None for status in statuses for fallback in status.all_fallbacks()}),
         bytes_held=sum(held.values()),
         right_guesses=hits,
         wrong_guesses=sum(state.speculator.misses for state in states),

@@ -7,6 +7,7 @@ import threading
 import weakref
 from typing import Any
 
+from devabs.compat import health
 from devabs.errors import ReplayError
 from devabs.execution.options import Options
 from devabs.report.stats import Fallback, Kind
@@ -31,6 +32,11 @@ class Status:
         if (note := Fallback(kind, reason)) not in self.fallbacks:
             self.fallbacks[note] = None
             log.info("fallback to %s%s", note, f", in {self.name}" if self.name else "")
+
+    def all_fallbacks(self) -> list[Fallback]:
+        """Its own, and once it has been called, those of the whole process."""
+        shared = list(health.for_all) if self.calls else []
+        return [*list(self.fallbacks), *(Fallback("slow path", reason) for reason in shared)]
 
     def fall_back(self, kind: Kind, reason: str) -> None:
         """Make a slower path visible, or refuse it under ``replay="require"``."""

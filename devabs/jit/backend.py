@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attention
 
-from devabs.compat.versions import why_untested
+from devabs.compat.versions import warn_of_trial, why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
 from devabs.frontend.dynamo import bytecode, data_parallel, training
@@ -46,6 +46,7 @@ class Backend:
     traces_devabs_streams = traces_training = True
 
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        warn_of_trial()
         if self.traces_ranks:
             data_parallel.check_averaged()
         freezing.guard_folded_weights(module)

@@ -22,7 +22,7 @@ def explain_call(compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict
         streams=widest + max((entry.user_streams for entry in shown), default=1) - 1,
         launches=sum(len(plan.program.launches) for plan, _ in planned),
         races=list(state.status.races),
-        fallbacks=list(state.status.fallbacks),
+        fallbacks=state.status.all_fallbacks(),
         _title=state.status.name or getattr(compiled, "__name__", type(compiled._fn).__name__),
         _charts=[chart(plan, entry.costs, entry.untimed) for plan, entry in planned],
     )

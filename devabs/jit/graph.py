@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from devabs.compat import settings
+from devabs.compat import health, settings
 from devabs.compat.tensors import ALIGNMENT, in_memory, is_set_late, plain_modes
 from devabs.cpp import build
 from devabs.execution.call import current_call
@@ -30,8 +30,9 @@ from devabs.overrides import DeviceOpOverrides
 from devabs.pipeline.lower import KernelSelector, lower
 from devabs.pipeline.plan import Stored
 from devabs.report.report import Shown
-from devabs.runtime import allocation, declarations
+from devabs.runtime import declarations
 from devabs.runtime.device import backend_running
+from devabs.runtime.wrapper_globals import wrapper_globals
 from devabs.selection.patterns.layouts import input_layouts
 
 
@@ -94,7 +95,10 @@ class GraphRunner:
         return self._executable
 
     def _read(self, args: list[Any]) -> Executable:
-        lowered, reading, folder = self.lowered, self.lowered.read(args), cache_folder()
+        lowered, folder, unparsed = self.lowered, cache_folder(), dict[str, None]()
+        with health.collecting(unparsed):
+            reading = lowered.read(args)
+        health.parsed("wrapper", lowered.function)
         program, inputs = lower(reading, lowered), reading.program.inputs
         aligned = frozenset(
             name
@@ -103,8 +107,7 @@ class GraphRunner:
             if position in lowered.realigned or name in reading.realigned or not value.data_ptr() % ALIGNMENT
         )
         bodies = {name: GraphRunner(lowered.body(name), self._home) for name in reading.calls}
-        allocators = {allocation.PREFIX + kind: allocation.EmptyStrided(kind) for kind in lowered.device_types}
-        namespace = {**allocators, **(lowered.namespace or {}), **bodies}
+        namespace = {**wrapper_globals(lowered.device_types), **(lowered.namespace or {}), **bodies}
         select = KernelSelector(input_layouts(reading.program, args), namespace, aligned)
         return Executable(
             program,
@@ -120,6 +123,7 @@ class GraphRunner:
             vary=None if trains else select.variants,
             late=frozenset(n for n, value in zip(inputs, args) if is_set_late(value)) if lowered.is_step else None,
             to_cpp=build.to_cpp,
+            unparsed=unparsed,
             stored=Stored(folder, lowered.source) if folder else None,
         )
 
@@ -141,6 +145,7 @@ class GraphRunner:
                 raise Unreadable(f"{ops.name} has one stream, and no graphs")
             executable = self.executable(args)
         except Unreadable as reason:
+            health.parsed("wrapper", self.lowered.function, reason)
             return self._stock(state, f"Inductor's own wrapper runs, because {reason}")
         if state.options.wrapper == "cpp" and executable.program.launches:
             build.check_backend(ops)

@@ -5,8 +5,10 @@ import sys
 from types import FrameType
 
 import torch
+from torch._dynamo import eval_frame
 from torch._dynamo.utils import orig_code_map
 
+from devabs.compat import health
 from devabs.execution.call import current_call
 from devabs.execution.speculation.route import Route
 
@@ -29,6 +31,9 @@ def straight_route() -> Route | None:
     compiled = [position for position, code in enumerate(stack) if code in orig_code_map]
     if frame is None or len(compiled) != 1 or any(code.co_filename.startswith("<devabs") for code in stack):
         return None
-    if all(code.co_name in _ENTRIES and code.co_filename.startswith(_TORCH) for code in stack[compiled[0] + 1 :]):
+    above = stack[compiled[0] + 1 :]
+    if (outermost := stack[-1]).co_filename == eval_frame.__file__:
+        health.probed("call stack", outermost.co_name not in _ENTRIES and f"Dynamo's wrapper is {outermost.co_name}")
+    if all(code.co_name in _ENTRIES and code.co_filename.startswith(_TORCH) for code in above):
         return Route(compiled[0], tuple(stack[compiled[0] :]))
     return None

@@ -12,7 +12,7 @@ from torch import Tensor
 from devabs.kernels.attention import has_heads, softmax_step
 from devabs.kernels.row_stores import position
 from devabs.kernels.rules import Launcher, Offer, power_of_two
-from devabs.kernels.tiles import Tiling, prefetch, steps, wait_for_turn
+from devabs.kernels.tiles import FP_FUSION, Tiling, prefetch, steps, wait_for_turn
 
 
 def choose_parts(offer: Offer) -> Launcher | None:
@@ -58,7 +58,9 @@ def launch_sum(call: Sequence[Tensor]) -> None:
     parts, out = call
     batch, heads, _, width = out.shape
     sizes = {"PARTS": triton.next_power_of_2(parts.shape[2]), "DEPTH": triton.next_power_of_2(width)}
-    attention_sum[heads, batch](parts, out, steps(parts)[:3], steps(out)[:2], parts.shape[2], width, **sizes)
+    attention_sum[heads, batch](
+        parts, out, steps(parts)[:3], steps(out)[:2], parts.shape[2], width, **sizes, **FP_FUSION
+    )
 
 
 @triton.jit

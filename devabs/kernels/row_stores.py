@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from devabs.kernels.rules import Launcher, Offer
-from devabs.kernels.tiles import pick, steps, wait_for_turn
+from devabs.kernels.tiles import FP_FUSION, pick, steps, wait_for_turn
 
 MOST = 64  # in one launch
 
@@ -29,6 +29,7 @@ def launch(*calls: Sequence[Tensor]) -> None:
         *(indices, rows, caches, steps(rows[0])[:2], steps(caches[0])[:3], heads, n, width),
         HEADS=triton.next_power_of_2(heads),
         DEPTH=triton.next_power_of_2(width),
+        **FP_FUSION,
     )
 
 

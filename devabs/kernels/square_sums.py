@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.tiles import wait_for_turn
+from devabs.kernels.tiles import FP_FUSION, wait_for_turn
 
 _CHUNK, _TOGETHER = 4096, 32
 
@@ -21,7 +21,7 @@ def launch(call: Sequence[Tensor]) -> None:
     rests = [(tensor.numel() - 1) % _CHUNK + 1 for tensor in padded]
     # Times 16, since so is each pattern of such multiples in a tuple.
     scaled = (tuple(16 * number for number in each) for each in (starts, rests))
-    square_sums[(len(out),)](tuple(padded), *scaled, starts[len(tensors)], out, CHUNK=_CHUNK)
+    square_sums[(len(out),)](tuple(padded), *scaled, starts[len(tensors)], out, CHUNK=_CHUNK, **FP_FUSION)
 
 
 @triton.jit(do_not_specialize=["chunks"])

@@ -13,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 NO_EPILOGUE = None, None, None
+# Every launch states this, since Triton's default changes. Inductor's kernels fuse multiply-adds too.
+FP_FUSION = {"enable_fp_fusion": True}
 
 
 class Tiling(NamedTuple):
@@ -25,7 +27,7 @@ class Tiling(NamedTuple):
 
     def options(self) -> dict[str, Any]:
         tile = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth, "SPLIT": self.split}
-        return {**tile, "num_warps": self.warps, "num_stages": self.stages}
+        return {**tile, "num_warps": self.warps, "num_stages": self.stages, **FP_FUSION}
 
 
 def steps(tensor: Tensor) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ Kind = Literal[
     "eager op",
     "graph break",
     "python wrapper",
+    "slow path",
 ]
 
 

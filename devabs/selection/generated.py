@@ -1,12 +1,13 @@
 """The generated Triton kernels whose statements can become part of an own kernel."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._inductor.codecache import PyCodeCache
 
+from devabs.compat import health
 from devabs.ir.operands import Buffer, Operand, View
 from devabs.ir.program import Launch
 from devabs.ir.statements import TritonCall, variables
@@ -16,10 +17,31 @@ _DTYPES = {"*bf16": torch.bfloat16, "*fp16": torch.float16, "*fp32": torch.float
 _DTYPES |= {"*i1": torch.bool, "*u8": torch.uint8, "*i8": torch.int8, "*i32": torch.int32, "*i64": torch.int64}
 _COMPILED_AS_OURS = {"enable_fp_fusion": True, "disable_ftz": False}
 
+T = TypeVar("T")
 loaded = functools.cache(PyCodeCache.load)
 
 
+class NeedsItsGrid(Exception):
+    """A kernel does something that cannot be done inside another one."""
+
+
+class Unparsed(NeedsItsGrid):
+    """A kernel holds code that devabs does not know."""
+
+
+def rewritten(parser: str, kernel: "Generated", rewrite: Callable[[], T]) -> T | None:
+    """Return a kernel's new form, or None if it has none. Code that is not understood is reported."""
+    try:
+        found = rewrite()
+    except NeedsItsGrid as refusal:
+        health.parsed(parser, kernel.name, isinstance(refusal, Unparsed) and f"`{refusal!s:.80}`")
+        return None
+    health.parsed(parser, kernel.name)
+    return found
+
+
 class Generated(NamedTuple):
+    name: str
     source: str
     pointers: list[str]  # its parameters before the counts, sizes too
     operands: tuple[Operand, ...]  # what it is given for those
@@ -54,7 +76,7 @@ def described(launch: Launch, namespace: Mapping[str, Any], sizing: Sizing | Non
         else:
             return None
     counts = tuple(sizing.size(count) if sizing else count for count in run.args[len(pointers) :])
-    return Generated(kernel.fn.src, pointers, run.args[: len(pointers)], layouts, counts)
+    return Generated(launch.name, kernel.fn.src, pointers, run.args[: len(pointers)], layouts, counts)
 
 
 def is_size(parameter: str) -> bool:

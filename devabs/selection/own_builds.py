@@ -32,8 +32,10 @@ def _run(original: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **k
 
 
 def build(kernel: OwnKernel) -> list[Built]:
-    """Return the Triton launches that it would make."""
+    """Return the Triton launches that it would make, or none if they cannot be watched."""
     patches.install(watch_launches=_run)
+    if not patches.is_made("watch_launches"):
+        return []
     with patches.holding(_watched, watched := list[Built]()):
         kernel.function(*kernel.calls)
     return watched

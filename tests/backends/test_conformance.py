@@ -1,7 +1,6 @@
 """The conformance suite: our backends keep its rules, and it catches backends that do not."""
 
 import pytest
-import torch
 from broken_backends import BROKEN, Bound, TakesTurns, Threads, WaitDoesNothing
 from helpers import command, registered
 
@@ -64,7 +63,7 @@ class TestAVendorsModule(CudaStandingIn):
 
 
 class TestTheGenericApiAlone(CudaStandingIn):
-    base = accelerator.Graphs if hasattr(torch.accelerator, "Graph") else accelerator.Streams
+    base = property(lambda self: accelerator.base_for("cuda"))
     members = {"module": GenericModule("cuda")}  # noqa: RUF012
 
 
@@ -158,7 +157,6 @@ def test_known_failures_are_strict():
         "unknown backend",
     ],
 )
-@pytest.mark.long(but="hangs")
 def test_the_check_command(arguments, status, expected):
     done = command("check", *arguments.split())
     assert done.returncode == status and expected in done.stdout, done.stdout

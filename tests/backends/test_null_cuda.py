@@ -45,6 +45,7 @@ def test_own_kernels_build_and_fit_the_shared_memory_of(name, tmp_path):
     line = [sys.executable, null_cuda.HERE / "null_cuda_kernels.py"]
     done = subprocess.run(line, env=null_cuda.environment(tmp_path) | device, capture_output=True, text=True)
     assert done.returncode == 0 and "square sums" in done.stdout, done.stdout + done.stderr
+    assert not done.stderr
 
 
 def test_own_kernels_become_binaries_of_another_triton_backend(tmp_path):

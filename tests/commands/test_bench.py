@@ -61,7 +61,6 @@ def test_a_decoder_is_checked_timed_and_saved(tmp_path):
         ("--train --export", "not allowed with"),
     ],
 )
-@pytest.mark.long(but="--rounds|--train|--json")
 def test_bad_arguments_are_named_before_any_work(arguments, message):
     done = command("bench", *arguments.split())
     assert done.returncode == 2 and message in done.stdout

@@ -22,7 +22,6 @@ def test_the_users_pages_run():
     assert "3 launches on 2 streams" in output and "with nothing to order them" in output
 
 
-@pytest.mark.long
 def test_the_guide_ends_in_a_green_suite(tmp_path):
     (tmp_path / "test_guide.py").write_text(code_of("docs/backends.md"))
     line = [sys.executable, "-m", "pytest", "-o", "devabs=true"]
@@ -37,14 +36,12 @@ def test_the_hook_reference_is_current():
 
 
 @pytest.mark.sim
-@pytest.mark.long
 def test_the_demo():
     done = command("demo", "--device", "sim")
     assert done.returncode == 0 and "4 of them replayed" in done.stdout and "on 3 streams" in done.stdout, done.stdout
 
 
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim")
 def test_the_digits_example_learns(devabs_device):
     pytest.importorskip("sklearn")
     output = subprocess.check_output([sys.executable, ROOT / "examples/digits.py", devabs_device], text=True)

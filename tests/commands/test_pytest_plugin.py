@@ -38,7 +38,6 @@ def no_accelerators(monkeypatch):
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
-@pytest.mark.long(but="0")
 def test_markers_fixture_and_leaks(workers, pytester):
     pytester.makeini("[pytest]\ndevabs = true")
     pytester.makepyfile(PROJECT)
@@ -148,7 +147,6 @@ def test_a_marker_sets_the_device_and_an_error_stays_with_its_test(pytester):
     ],
     ids=["backend", "marker", "capability"],
 )
-@pytest.mark.long(but="backend")
 def test_a_misspelling_is_an_error(marker, said, pytester):
     pytester.makeini("[pytest]\ndevabs = true")
     pytester.makepyfile(f"import pytest\n@pytest.mark.{marker}\ndef test(): pass")

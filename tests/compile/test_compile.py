@@ -132,7 +132,6 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim", but="static-(control flow|data|slice|graph|no kernels|a lazy|metadata|through|resize|complex)")
 def test_what_torch_compile_accepts(name, dynamic, place, devabs_device):
     if dynamic and devabs_device.type == "cpu":
         pytest.skip("the simulator runs the same kernels")
@@ -275,7 +274,6 @@ def test_plain_torch_compile_is_left_alone():
 
 
 @pytest.mark.sim
-@pytest.mark.long
 def test_our_wrapper_runs_on_a_warm_cache_and_through_the_entry_point(tmp_path):
     script = """
         import sys, torch
@@ -347,12 +345,13 @@ def test_other_bad_input_is_named(monkeypatch):
 
 @pytest.mark.cpu
 def test_only_releases_of_torch_that_were_tested_compile(monkeypatch):
-    for version in ("2.11.0a0+git1234567", "2.14.0a0+50eac811a6.nv26.09"):
+    monkeypatch.delenv("DEVABS_ALLOW_UNTESTED_TORCH", raising=False)
+    for version in ("2.11.0a0+git1234567", "2.16.0a0+50eac811a6.nv26.12"):
         monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
         devabs.compile(torch.sin)
-    for version in ("2.15.0", "2.15.0.dev20261201+cu130", "3.0.0"):
+    for version in ("2.17.0", "2.17.0.dev20270101+cu132", "3.0.0"):
         monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-        with pytest.raises(devabs.CompileError, match=r"Upgrade devabs, or install torch 2\.14"):
+        with pytest.raises(devabs.CompileError, match=r"install torch 2\.16, or set DEVABS_ALLOW_UNTESTED_TORCH=1"):
             devabs.compile(torch.sin)
         with pytest.raises(Exception, match="Upgrade devabs"):
             torch.compile(lambda x: x + 1, backend="devabs")(torch.ones(2))

@@ -33,7 +33,6 @@ def nested(x, count):
 @pytest.mark.parametrize("replay", ["auto", False])
 @pytest.mark.parametrize("fn", [branching, looping, nested])
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim", but="nested-auto|looping-False")
 def test_bodies_run_on_streams_and_are_replayed(fn, replay, devabs_device, place):
     fast, kept = devabs.compile(fn, fullgraph=True, streams=3, replay=replay), []
     with torch.no_grad():

@@ -47,7 +47,6 @@ def beside_a_branch(x, w):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("fn", [repeated, side_by_side, nested])
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim", but="side_by_side-False|nested-True")
 def test_regions_share_one_plan_and_one_capture(fn, dynamic, devabs_device, place, inference):
     fast, kept = devabs.compile(fn, fullgraph=True, streams=3, dynamic=dynamic), []
     for rows in (6, 6, 6, 6, 9)[: 4 + dynamic]:
@@ -110,7 +109,6 @@ def test_gradients_through_regions(place):
 
 
 @pytest.mark.cpu
-@pytest.mark.long
 def test_regions_in_the_cpp_wrapper_and_in_an_export(tmp_path, inference):
     devabs.export(repeated, (ints(6, 4), ints(4, 4)), tmp_path / "f", streams=3)
     cpp = devabs.compile(repeated, wrapper="cpp", streams=3, dynamic=True)

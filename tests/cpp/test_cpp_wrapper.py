@@ -67,7 +67,6 @@ def dividing(x, y):
 
 @each_cpp_backend
 @pytest.mark.parametrize("fn", [arithmetic, data_dependent, writing, several_results, dividing])
-@pytest.mark.long(but="data_dependent|writing")
 def test_what_a_wrapper_can_hold(fn, place):
     fast = devabs.compile(fn, streams=2, dynamic=True, fullgraph=True, **CPP)
     for rows in (6, 9, 5):

@@ -145,7 +145,6 @@ def test_a_loaded_function_outlives_its_file(original, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["killed", "full disk"])
-@pytest.mark.long(but="killed")
 def test_an_interrupted_export_leaves_the_old_file(ending, original, tmp_path):
     """The kernel stops the process, or fails its write, in the middle of the file."""
     (path := tmp_path / "f").write_bytes(old := original.read_bytes())

@@ -68,7 +68,6 @@ def test_code_that_asks_about_a_size_is_traced_for_each_answer(through_a_file):
         loaded(ints(52))
 
 
-@pytest.mark.long("sim")
 @pytest.mark.devabs(capability="capture")
 def test_hints_keywords_and_written_inputs_in_a_process_with_no_compiler(tmp_path, devabs_device, place):
     def fn(total, **named):

@@ -8,7 +8,6 @@ import devabs
 
 @pytest.mark.parametrize("case", framework_cases.CASES, ids=lambda case: case.__name__)
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim", but="^sim-(?!diffusers|transformers|lightning|accelerate|new_static)")
 def test_in_place_of_torch_compile(case, devabs_device):
     if "diffusers" in case.__name__:
         pytest.importorskip("diffusers")

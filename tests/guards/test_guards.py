@@ -93,7 +93,6 @@ def skipping_guards(skipped=True):
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim", but=r"train|type\(|move_to_end|t_\(|swap")
 def test_a_change_to_a_module_is_seen(change, place, inference):
     fast = warm(devabs.compile(model := build(place)), x := seeded(4, 4).to(place), calls=5)
     with skipping_guards():

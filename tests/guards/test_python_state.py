@@ -132,7 +132,6 @@ CHANGES = [
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim", but=r"forward_hook|change4\d|append|setenv|Base\.inherited =|Block\.bias")
 def test_a_change_is_seen(change, place, monkeypatch):
     (model, scope), x = build(place), torch.ones(2, 4, device=place, requires_grad=True)
     is_backward = "backward" in change or "weight" in change
@@ -175,11 +174,10 @@ def test_a_list_in_a_tuple_that_the_function_changes(place):
     [
         lambda x, s: F.leaky_relu(x, s) * s,
         lambda x, s: 1 / (x * s) + torch.full_like(x, s),
-        pytest.param(lambda x, s: torch.add(x, x, alpha=s) * s, marks=pytest.mark.long),
-        pytest.param(lambda x, s: x.masked_fill(x > 0, s) * s, marks=pytest.mark.long),
+        lambda x, s: torch.add(x, x, alpha=s) * s,
+        lambda x, s: x.masked_fill(x > 0, s) * s,
     ],
 )
-@pytest.mark.long("sim", but="0-")
 def test_a_float_that_is_both_a_factor_and_a_setting(use, dynamic, place):
     fast, x = devabs.compile(use, dynamic=dynamic), torch.tensor([-2.0, 1, 4], device=place)
     for s in (0.5, 2.0, 4.0, 0.5, 8.0):

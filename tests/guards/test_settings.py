@@ -80,7 +80,7 @@ def test_the_library_for_a_convolution_decides_its_layout(place, inference):
 def test_torch_has_no_setting_that_goes_unwatched():
     from devabs.compat import settings
 
-    watched = {getattr(getter, "func", getter).__name__ for getter in settings._ALL}
+    watched = {getattr(getter, "func", getter).__name__ for getter, _ in settings._ALL}
     # Each sets another that is watched, is read by tracing alone, or is no setting.
     others = r".*(allow_tf32|float32_matmul_precision|priority_order|default_backend|reserve_space_size)"
     libraries = r"_get_.*(cudnn|cublas|mkldnn|onednn|sdp|blas|linalg|precision|deterministic|miopen|nnpack)"
@@ -89,8 +89,10 @@ def test_torch_has_no_setting_that_goes_unwatched():
 
 
 @pytest.mark.sim
-def test_every_change_shows_in_the_words_that_stand_for_the_settings():
-    from devabs.compat import context_words, settings
+def test_every_change_shows_in_the_native_helper():
+    from devabs.compat import settings
+
+    settings.load_helper()
 
     def put(getter, value):
         if hasattr(getter, "args"):
@@ -98,7 +100,7 @@ def test_every_change_shows_in_the_words_that_stand_for_the_settings():
         name = getter.__name__.replace("_get_", "_set_")
         for old, new in (
             ("mem_efficient_sdp_enabled", "sdp_use_mem_efficient"),
-            (r"([a-z3]+)_sdp_enabled", r"sdp_use_\1"),
+            (r"([a-z34]+)_sdp_enabled", r"sdp_use_\1"),
         ):
             name = re.sub(old, new, name)
         getattr(torch._C, name)(*(value if isinstance(value, tuple) else [value]))
@@ -109,13 +111,13 @@ def test_every_change_shows_in_the_words_that_stand_for_the_settings():
         tuple: lambda old: (False, False),
     }
     changed = 0
-    for getter in settings._ALL:
+    for getter, _ in settings._ALL:
         if type(old := getter()) in others and not re.search("warn_only|onednn|cpu_allow|depthwise", str(getter)):
-            before, is_unchanged = settings.current(), context_words.watcher()
-            assert is_unchanged()
+            before, generation = settings.current(), settings._generation()
+            assert settings._generation() == generation
             put(getter, others[type(old)](old))
             try:
-                assert not is_unchanged() and settings.current() != before, getter
+                assert settings._generation() != generation and settings.current() != before, getter
             finally:
                 put(getter, old)
             changed += 1

@@ -122,7 +122,6 @@ def test_a_wrong_guess_writes_nothing(place):
 
 
 @pytest.mark.parametrize("sizes", [(1, 3, 3, 40, 64), (3, 16, 1, 1000, 80), (1, 4, 2, 2056, 128)], ids=str)
-@pytest.mark.long("sim")
 def test_what_the_new_position_held_plays_no_part(sizes, place):
     batch, heads, shared, keys, width = sizes
     fast, (ours, theirs) = devabs.compile(step), request(place, batch=batch, shared=shared, keys=keys, width=width)

@@ -84,7 +84,6 @@ class Attends(nn.Module):
         return checkpoint(self.block, self.layers[1], self.block(self.layers[0], x), use_reentrant=False)
 
 
-@pytest.mark.long("sim", but="MATH")
 @pytest.mark.parametrize("is_whole", [True, False], ids=["step", "model"])
 @pytest.mark.parametrize("kernel", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 def test_a_backward_has_its_forwards_masks(kernel, is_whole, place):

@@ -13,7 +13,7 @@ from devabs.execution.replay import leases
 
 pytestmark = pytest.mark.devabs(capability="capture")
 
-COUNT, FIRST_SEED = (int(os.environ.get(f"DEVABS_{name}", n)) for name, n in (("HISTORIES", 4), ("HISTORY_SEED", 0)))
+COUNT, FIRST_SEED = (int(os.environ.get(f"DEVABS_{name}", n)) for name, n in (("HISTORIES", 10), ("HISTORY_SEED", 0)))
 BATCH = 10  # histories that share their compiled graphs
 
 
@@ -35,8 +35,8 @@ def run(machine, count, number, steps):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("first", range(0, COUNT, BATCH))
 def test_a_compiled_model_follows_its_twin(first, devabs_device):
-    run(History, min(BATCH, COUNT - first), FIRST_SEED + first, steps=40 if COUNT >= BATCH else 20)
-    assert History.replays and (History.guessed_steps or COUNT < BATCH)
+    run(History, min(BATCH, COUNT - first), FIRST_SEED + first, steps=40)
+    assert History.replays and History.guessed_steps
 
 
 @pytest.mark.long

@@ -116,7 +116,6 @@ def test_a_written_tensor_leaves_its_lazy_clone_alone(place):
 
 
 @pytest.mark.parametrize("change", [in_place, by_data, by_assignment, to_a_misaligned_view])
-@pytest.mark.long("sim", but="by_data|misaligned")
 def test_changed_weights_are_seen(change, fast, model, place):
     for _ in range(7):
         change(model)

@@ -116,7 +116,6 @@ def test_memory_is_set_by_the_largest_size(libraries, place):
     assert 0 < held([*range(2, largest, largest // 200), largest]) <= 1.5 * held([largest] * 3)
 
 
-@pytest.mark.long
 def test_ten_thousand_sizes_leave_nothing_behind(place):
     fast, source = devabs.compile(lambda x: x * 2, dynamic=True), ints(10_010, device=place)
     fast(source.clone())
@@ -175,7 +174,6 @@ WRITES = {
 }
 
 
-@pytest.mark.long(but="integer|slice")
 @pytest.mark.parametrize("name", WRITES)
 def test_a_write_at_a_position_that_varies(name, place):
     exec(f"def step(cache, x, at):\n    {WRITES[name]}\n    return cache.sum(1)", scope := {})
@@ -348,7 +346,6 @@ def test_own_convolutions_at_any_resolution(layout, ampere_or_later, place):
     assert fast.stats().replays == 31 and not fast.stats().fallbacks
 
 
-@pytest.mark.long("sim")
 @pytest.mark.parametrize("name", ["Bert", "GPT2", "Llama"])
 def test_transformers_with_a_mask(name, place):
     transformers = pytest.importorskip("transformers")

@@ -32,7 +32,6 @@ def check(fast, fn, api, place):
 
 @pytest.mark.parametrize("seed", range(COUNT))
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim", but="-[78]$")
 def test_race_free_programs_agree_with_eager(seed, place):
     api = torch.cuda if place.type == "cuda" and seed % 2 else devabs
     fn = built(*generate(seed), api)
@@ -44,7 +43,6 @@ def test_race_free_programs_agree_with_eager(seed, place):
 
 @pytest.mark.devabs(capability="capture")
 @pytest.mark.parametrize("seed", range(max(6, COUNT // 5)))
-@pytest.mark.long("sim", but="-[12]$")
 def test_a_deleted_wait_is_reported_and_repaired(seed, place):
     racy = []
     while not racy:

@@ -32,8 +32,6 @@ def run(case, api, device, replay):
 @each_case
 @replay_on_and_off
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim", but="replay-")
-@pytest.mark.long("sycl", but="direct-")
 def test_in_devabs_spelling(case, replay, devabs_device):
     run(case, devabs, devabs_device, replay)
 

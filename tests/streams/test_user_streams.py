@@ -567,7 +567,6 @@ def test_an_exception_inside_a_transform_leaves_it(place):
     assert torch._C._functorch.peek_interpreter_stack() is None
 
 
-@pytest.mark.long
 def test_floats_and_sizes_cross_a_cut(place):
     side = devabs.Stream()
 

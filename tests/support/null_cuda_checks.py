@@ -3,7 +3,9 @@
 import ctypes
 import gc
 import itertools
+import re
 import shutil
+import types
 
 import pytest
 import torch
@@ -392,3 +394,37 @@ def test_caches_that_lay_side_by_side_move_apart(rows):
     for moved in ((tensors[5], tensors[2]), (tensors[3], tensors[7])):
         assert launches(lambda: fast(*moved, *rest), [*moved, *rest]) == want  # noqa: B023
     assert fast.stats().captures == 1
+
+
+def test_a_kernel_that_cannot_be_parsed_is_a_fallback(monkeypatch):
+    from devabs.selection.epilogue import functions
+
+    def fallbacks():
+        torch._dynamo.reset()
+        return str(devabs.explain(EPILOGUES["every_axis"][0], *operands(37, 80, 128)).fallbacks)
+
+    assert "slow path" not in fallbacks()
+    monkeypatch.setattr(functions, "_ELEMENTWISE", re.compile(r"tl\.(full|maximum)|triton_helpers\.maximum"))
+    assert re.search(r"slow path: devabs cannot parse triton_poi\w+ \(`tl_math\.abs`\)", fallbacks())
+
+
+def test_ptxas_is_given_no_mask_on_a_half(monkeypatch):
+    from devabs.compat import ptxas
+
+    changed = []
+
+    def mended(ptx, mend=ptxas.mended):
+        changed.append(mend(ptx) != ptx)
+        return mend(ptx)
+
+    monkeypatch.setattr(ptxas, "mended", mended)
+    devabs.compile(lambda x, y: (x + y.T).half().view(torch.int16) & 0x7F80)(zeros(64, 96), zeros(96, 64))
+    assert any(changed)
+
+
+@pytest.mark.parametrize("installed", [[], ["12.9.4"]])
+def test_bindings_that_do_not_fit_torch_are_named(installed, monkeypatch):
+    found = [types.SimpleNamespace(version=version) for version in installed]
+    monkeypatch.setattr(driver, "metadata", types.SimpleNamespace(distributions=lambda name: found))
+    with pytest.raises(devabs.DeviceError, match=r"pip install 'cuda-bindings==13\.\*'"):
+        driver.api.__wrapped__()

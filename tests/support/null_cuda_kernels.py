@@ -92,7 +92,7 @@ def for_amd():
         kernel = OwnKernel(choose(operator, [call], options, 304), [call])
         binary, _ = own_launch(operator, kernel, {id(tensor): Buffer("tensor") for tensor in call}, form)
         print(operator, binary.threads)
-        assert b"amdgcn" in binary.image and binary.threads == 64 * build(kernel)[0].compiled.metadata.num_warps
+        assert b"gfx942" in binary.image and binary.threads == 64 * build(kernel)[0].compiled.metadata.num_warps
 
 
 if __name__ == "__main__":

@@ -71,7 +71,6 @@ def a_sparse_gradient(model, x):
     return model.weight.grad.is_sparse
 
 
-@pytest.mark.long("sim", but="on_a_weight|created|sparse")
 @pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize(
     "step",

@@ -80,7 +80,6 @@ def test_a_step_with_lookups_and_statistics_is_speculated(place):
     assert not [note for note in stats.fallbacks if note.kind != "one stream"]
 
 
-@pytest.mark.long("sim")
 def test_so_is_one_with_convolutions_and_pooling(place):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         (pair := Pair(place, images, (3, 12, 12))).train(8, limit=2e-3)
@@ -135,7 +134,6 @@ def test_an_index_out_of_range_raises_before_any_write(before, place):
     pair.train(3)
 
 
-@pytest.mark.long("sim")
 def test_a_smaller_batch_leaves_the_others_their_graph(place):
     pair = Pair(place)
     for _ in range(3):
@@ -145,7 +143,6 @@ def test_a_smaller_batch_leaves_the_others_their_graph(place):
     assert pair.fast.stats().graphs == 2 and pair.fast.stats().replays == pair.fast.stats().calls - 3
 
 
-@pytest.mark.long("sim")
 def test_state_that_changes_its_layout_or_its_count_is_seen(place):
     pair = Pair(place)
     for run in (pair.ours, pair.twin):
@@ -161,7 +158,6 @@ def test_state_that_changes_its_layout_or_its_count_is_seen(place):
     pair.train(2)
 
 
-@pytest.mark.long("sim")
 def test_a_checkpoint_is_computed_again_in_each_backward(place):
     first, second = (nn.Linear(8, 8, bias=False, device=place) for _ in range(2))
     x = torch.randn(8, 8, device=place)
@@ -179,7 +175,6 @@ def test_a_checkpoint_is_computed_again_in_each_backward(place):
     assert launches(functools.partial(checkpoint, use_reentrant=False)) == plain + 4
 
 
-@pytest.mark.long("sim")
 def test_gathers_and_indexing_with_their_backwards(place):
     class Picks(nn.Linear):
         def forward(self, ids):
@@ -190,7 +185,6 @@ def test_gathers_and_indexing_with_their_backwards(place):
     assert pair.fast.stats().replays == 5
 
 
-@pytest.mark.long("sim")
 def test_a_gradient_from_before_the_step_is_still_there_to_return(place):
     def step(run, x, y):
         old = run.model.last.bias.grad

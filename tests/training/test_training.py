@@ -115,7 +115,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("step", STEPS, ids=lambda step: step.__name__)
-@pytest.mark.long("cpu", but="plain|side_stream")
+@pytest.mark.long("cpu")
 def test_gradients_equal_eagers(step, devabs_device, place):
     theirs = Branches().to(place)
     fast = devabs.compile(ours := copy.deepcopy(theirs), streams=3, fullgraph=True)
@@ -142,9 +142,8 @@ class Deep(torch.nn.Module):
 
 
 @pytest.mark.devabs(capability="capture")
-@pytest.mark.parametrize("dropout", [pytest.param(0, marks=pytest.mark.long), 0.5])
+@pytest.mark.parametrize("dropout", [0, 0.5])
 @pytest.mark.parametrize("step", STEPS[:-2], ids=lambda step: step.__name__)
-@pytest.mark.long("sim", but="many_in_flight|two_forwards|hook")
 def test_saved_tensors_outlast_later_calls(step, dropout, place):
     theirs = Deep(dropout).to(place)
     fast, plain = devabs.compile(ours := copy.deepcopy(theirs)), devabs.compile(theirs, replay=False)

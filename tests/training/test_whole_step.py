@@ -96,7 +96,6 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.long("sim", but="AdamW|momentum|centered|Adam fused")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_200_steps_under_a_scheduler_are_one_replay_each(name, devabs_device, place):
     cycles = name in ("AdamW", "SGD with momentum")
@@ -163,7 +162,6 @@ def _negate_a_grad(optimizer, *_):
     _negate_grad(optimizer.param_groups[0]["params"][1])
 
 
-@pytest.mark.long("sim", but="thawed|on a gradient|on the optimizer")
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_between_steps_is_seen(name, place):
     ours, twin, fast = pair(place, OPTIMIZERS["AdamW"])
@@ -174,7 +172,6 @@ def test_a_change_between_steps_is_seen(name, place):
     assert not re.search(r"torch.optim.\w+\.py|autograd\.py", str(fast.stats().fallbacks))  # whose frames stay eager
 
 
-@pytest.mark.long("sim")
 def test_a_step_that_is_compiled_by_itself(place):
     ours, twin = (Trainer(place, functools.partial(optim.Adagrad, lr=0.01)) for _ in range(2))
     fast, (x, y) = devabs.compile(ours.optimizer.step), twin.batch()
@@ -185,7 +182,7 @@ def test_a_step_that_is_compiled_by_itself(place):
     assert fast.stats().graphs
 
 
-@pytest.mark.parametrize("before", [pytest.param(0, marks=pytest.mark.long("sim")), 2])
+@pytest.mark.parametrize("before", [0, 2])
 def test_a_hook_on_the_node_that_accumulates_is_run(before, place):
     ours, twin, fast = pair(place, OPTIMIZERS["SGD"])
     train(fast, twin, Trainer.step, before)
@@ -250,7 +247,6 @@ def with_a_closure(self, x, y):
 SPELLINGS = [accumulating, averaging, setting_the_rate, reading_the_rate, reading_the_state, twice]
 
 
-@pytest.mark.long("sim", but="accumulating|reading_the_rate")
 @pytest.mark.parametrize("step", [*SPELLINGS, returning_the_loss_itself, with_a_closure])
 def test_other_ways_to_write_a_step(step, place):
     schedule = functools.partial(optim.lr_scheduler.ExponentialLR, gamma=0.9)
@@ -277,7 +273,6 @@ def test_results_that_are_not_detached_are_as_in_eager(devabs_device, place):
             result.sum().backward()
 
 
-@pytest.mark.long("sim")
 def test_a_result_with_a_graph_of_its_own_keeps_it(place):
     def step(self, x, y):
         self.optimizer.zero_grad()
@@ -317,7 +312,6 @@ def test_two_optimizers_that_take_turns(devabs_device, place):
     is_whole(fast, devabs_device)
 
 
-@pytest.mark.long("sim")
 def test_200_steps_that_accumulate_across_calls_and_keep_an_average(devabs_device, place):
     def step(self, x, y, updates):
         (loss := F.mse_loss(checkpoint(self.model.last, x.sin(), use_reentrant=False), y)).backward()
@@ -359,7 +353,6 @@ def test_autocast_and_dropout_with_fresh_draws(devabs_device, place):
     assert stats.graphs == 1 and stats.replays == (5 if can_replay(devabs_device) else 0)
 
 
-@pytest.mark.long("sim")
 def test_another_optimizer_and_a_scaler_are_right(place):
     ours, twin, fast = pair(place, functools.partial(optim.Adagrad, lr=0.01))
     train(fast, twin, Trainer.step, 4)

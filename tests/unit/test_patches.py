@@ -1,7 +1,5 @@
 """The table of patches to torch is true and whole."""
 
-import importlib.util
-import inspect
 import sys
 import types
 
@@ -10,28 +8,21 @@ import torch
 from helpers import Branches, ints
 
 import devabs
-from devabs.compat import patches, versions
+from devabs.compat import patches
 
-NEEDED = [name for name, patch in patches.PATCHES.items() if versions.holds(patch.releases)]
-NEED_A_GPU_BUILD = {"watch_launches", "synchronize"}
+NEEDED = [name for name, patch in patches.PATCHES.items() if patch.is_needed()]
 
 
 @pytest.mark.parametrize("name", NEEDED)
 def test_each_seam_is_where_the_table_says(name):
-    if name in NEED_A_GPU_BUILD and not (torch.version.cuda and importlib.util.find_spec("triton")):
-        pytest.skip("it needs a build of torch for CUDA, with Triton")
-    takes, seams = patches.PATCHES[name].takes.split(), patches.seams(name)
-    assert seams
-    for seam in seams if takes else ():  # torch's own C functions have no signature
-        function = patches.member(*seam)
-        assert list(inspect.signature(getattr(function, "fget", function)).parameters)[: len(takes)] == takes
+    assert patches.seams(name)
 
 
-def test_a_seam_that_has_moved_is_named_and_nothing_is_patched(monkeypatch):
-    sound, before = patches.Patch("torch.fx:Node.update_arg", "self idx", ""), torch.fx.Node.update_arg
-    monkeypatch.setattr(
-        patches, "PATCHES", {"sound": sound, "moved": sound._replace(targets="torch.fx:Node.no_such_method")}
-    )
+@pytest.mark.parametrize("change", [{"targets": "torch.fx:Node.no_such_method"}, {"takes": "self position"}])
+def test_a_seam_that_has_moved_is_named_and_nothing_is_patched(change, monkeypatch):
+    sound = patches.Patch(patches.RESULTS, "torch.fx:Node.update_arg", "self idx", "")
+    before = torch.fx.Node.update_arg
+    monkeypatch.setattr(patches, "PATCHES", {"sound": sound, "moved": sound._replace(**change)})
     with pytest.raises(devabs.CompileError, match=r"devabs patches torch\.fx:Node"):
         patches.install(sound=print, moved=print)
     assert torch.fx.Node.update_arg is before
@@ -45,4 +36,4 @@ def test_compiling_makes_the_tables_patches_and_no_others():
     members = (value for name, value in named if not name.startswith("__compiled_fn"))  # Dynamo's, for torch's frames
     ours = {value.__code__.co_filename for value in members if type(value) is types.FunctionType}
     assert {path for path in ours if path.startswith(devabs.__path__[0])} == {patches.__file__}
-    assert patches._installed >= set(NEEDED) - NEED_A_GPU_BUILD - {"kernel_prologue", "shutdown"}
+    assert all(patches.is_made(name) for name in NEEDED if not patches.PATCHES[name].needs_cuda and name != "shutdown")

@@ -172,7 +172,6 @@ def random_function(rng):
 
 @pytest.mark.devabs(capability="capture")
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.long("sim", but="-7$")
 def test_random_functions_equal_eager(seed, place):
     fn = random_function(random.Random(seed))
     compiled = [devabs.compile(fn, fullgraph=True, streams=4, replay=replay) for replay in ("auto", False)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from devabs.runtime.allocation import PREFIX, EmptyStrided
+from devabs.runtime.wrapper_globals import EMPTY_STRIDED, EmptyStrided, assert_tensor_metadata
 
 _HOMES = ("torch", "torch:ops", "torch:_C._dynamo.guards", "math", "cmath")
 
@@ -17,15 +17,8 @@ def _bias_addmm(bias: torch.Tensor, *factors: torch.Tensor, **options: Any) -> t
     return torch.addmm(bias[0] if repeats_a_row else bias, *factors, **options)
 
 
-def _check_metadata(tensor: torch.Tensor | None, sizes: Any, strides: Any, dtype: torch.dtype, op: str = "") -> None:
-    if tensor is not None:
-        if tensor.dtype != dtype:
-            raise RuntimeError(f"{op} gave {tensor.dtype}, and the kernels expect {dtype}. Correct its fake kernel.")
-        torch._C._dynamo.guards.assert_size_stride(tensor, sizes, strides, op)
-
-
 # Stored files name these by their keys.
-_OURS = {"extern_kernels.bias_addmm": _bias_addmm, "assert_tensor_metadata": _check_metadata}
+_OURS = {"extern_kernels.bias_addmm": _bias_addmm, "assert_tensor_metadata": assert_tensor_metadata}
 
 
 def locate(name: str, value: Any) -> str | None:
@@ -56,7 +49,7 @@ def resolve(paths: Mapping[str, str]) -> dict[str, Any]:
     for name, path in paths.items():
         holder, _, member = name.rpartition(".")
         scope = vars(found.setdefault(holder, types.SimpleNamespace())) if holder else found
-        own = EmptyStrided(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else _OURS.get(path)
+        own = EmptyStrided(path.removeprefix(EMPTY_STRIDED)) if path.startswith(EMPTY_STRIDED) else _OURS.get(path)
         scope[member] = own or pkgutil.resolve_name(path)
     return found
 

@@ -3,9 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from importlib import metadata
 from typing import Any
 
 import torch
+
+from devabs.errors import DeviceError
 
 LEGACY_STREAM = 1  # torch's default stream. A setting of the bindings can make 0 mean another.
 _STATIC_SHARED = 48 << 10  # bytes; more must be asked for
@@ -14,7 +17,14 @@ _EDGE_DATA, _PARAMETER_INFO = 12030, 12040  # the drivers that brought them
 
 @functools.cache
 def api() -> Any:
-    """On first use, since machines without a GPU import this backend too."""
+    """Import the bindings on first use. torch's builds for CUDA on Linux install those that match them."""
+    major = str(torch.version.cuda).partition(".")[0]
+    found = next((each.version for each in metadata.distributions(name="cuda-bindings")), "none")
+    if found.partition(".")[0] != major:
+        raise DeviceError(
+            f"devabs needs cuda-bindings {major} beside torch {torch.__version__}, and finds {found}. "
+            f"Install it with: pip install 'cuda-bindings=={major}.*'"
+        )
     from cuda.bindings import driver
 
     return driver

@@ -10,6 +10,7 @@ import torch
 
 from devabs.backends.cuda import addresses, bound_replay, driver, graphs, resizing, synchronizes, workspaces
 from devabs.backends.cuda.common import TorchCuda
+from devabs.compat import ptxas
 from devabs.overrides import hookimpl
 
 
@@ -67,6 +68,7 @@ class Nvidia(TorchCuda):
             return None
         from devabs.kernels.choice import choose  # it imports Triton
 
+        ptxas.install()
         return choose(operator, calls, options, device.multi_processor_count)
 
 

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from devabs.compat import patches
 from devabs.frontend.dynamo import backward, data_parallel, spent, traced_api, training, weights
-from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant
+from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant, function_of
 from devabs.frontend.fx import facts, positions
 from devabs.frontend.guards import hooks, state_guards
 from devabs.frontend.guards.conditions import guard
@@ -50,17 +50,18 @@ def _wrap(original: Any, builder: Any, value: Any) -> Any:
 
 
 def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    is_python = isinstance(variable, variables.UserFunctionVariable)
+    is_python = isinstance(variable, variables.UserFunctionVariable | variables.UserMethodVariable)
     if not is_ours(tx.output):
         return original(variable, tx, args, kwargs)
     given = [*(variable.self_args() if is_python else ()), *args]
-    if handler := traced_api.handler_for(variable.fn if is_python else variable.value):
+    called = function_of(variable) if is_python else variable.value
+    if handler := traced_api.handler_for(called):
         return handler(tx, *given, **kwargs)
-    if is_python and variable.fn is DistributedDataParallel.forward and data_parallel.is_traced(tx, given[0].realize()):
+    if is_python and called is DistributedDataParallel.forward and data_parallel.is_traced(tx, given[0].realize()):
         return data_parallel.forward(tx, given[0].realize(), given[1:], kwargs)
     if is_python and given:
-        state_guards.guard_method(tx, variable.fn, given[0])
-        state_guards.guard_environment(variable.fn, given)
+        state_guards.guard_method(tx, called, given[0])
+        state_guards.guard_environment(called, given)
     elif isinstance(variable, variables.UserDefinedClassVariable):
         state_guards.guard_static_methods(tx, variable.value)
     return original(variable, tx, args, kwargs)
@@ -162,7 +163,7 @@ def _call_graph(entry: Callable[..., Any], original: Any, codegen: Any, name: st
     output = codegen.tx.output
     if not is_ours(output) or getattr(config, "generate_pycode", False):
         return original(codegen, name)
-    paths = weights.Paths(output.graphargs)
+    paths = weights.Paths(output.graphargs, patches.is_made("graphargs"))
     output.global_scope[name] = entry(output.global_scope[name], paths)
     vars(output)[weights.GIVEN], paths.given = paths.given, []  # they hold the example inputs
     try:
@@ -181,6 +182,7 @@ def install(entry: Callable[..., Any]) -> None:
     patches.install(
         wrap=_wrap,
         call_function=_call_function,
+        call_method=_call_function,
         call_builtin=_call_builtin,
         call_tensor_method=_call_tensor_method,
         tensor_attribute=_tensor_attribute,

@@ -11,11 +11,12 @@ import torch
 from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.exc import raise_observed_exception, unimplemented
 from torch._dynamo.source import AttrSource, SyntheticLocalSource
-from torch._dynamo.variables import ConstantVariable, GetAttrVariable, UserMethodVariable
+from torch._dynamo.variables import ConstantVariable, GetAttrVariable, UserFunctionVariable, UserMethodVariable
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
 
+from devabs.compat import versions
 from devabs.frontend.fx import markers
 from devabs.frontend.fx.control_flow import is_control_flow
 from devabs.frontend.guards.conditions import guard
@@ -34,6 +35,17 @@ def graph_break(explanation: str, error: Exception | None = None) -> NoReturn:
     cause = {"from_exc": error} if error else {}
     unimplemented(gb_type="devabs: stream operation", context="", explanation=explanation, hints=[], **cause)
     raise AssertionError("unreachable")
+
+
+def _bound(function: Any, receiver: VariableTracker) -> VariableTracker:
+    return UserMethodVariable(
+        UserFunctionVariable(function) if versions.METHODS_HOLD_A_VARIABLE else function, receiver
+    )
+
+
+def function_of(variable: Any) -> Any:
+    """Return the Python function behind the variable of a function or of a bound method."""
+    return variable.fn if isinstance(variable, UserFunctionVariable) else variable.get_function()
 
 
 def device_of(stream: object) -> Device:
@@ -166,9 +178,9 @@ class ObjectVariable(VariableTracker):
         owner = next((cls for cls in type(self.value).__mro__ if name in vars(cls)), None)
         is_users = owner is not None and not is_library(owner)
         if is_users and inspect.isfunction(member):
-            return UserMethodVariable(member, self)
+            return _bound(member, self)
         if is_users and isinstance(member, property):
-            return UserMethodVariable(member.fget, self).call_function(tx, [], {})
+            return _bound(member.fget, self).call_function(tx, [], {})
         if (bool(self.device), name) in self.methods or name in ("__eq__", "__ne__"):
             return GetAttrVariable(self, name)
         if name == "__class__":

@@ -20,8 +20,8 @@ GIVEN = "_devabs_graphargs"  # set on Dynamo's output while it writes the call
 class Paths:
     """How a graph's arguments follow from what the frame passes: the modules, then all that is no weight."""
 
-    def __init__(self, graphargs: Sequence[Any]) -> None:
-        library = native()
+    def __init__(self, graphargs: Sequence[Any], can_pass_modules: bool) -> None:
+        library = native() if can_pass_modules else None
         found = [path_of(argument) if library else None for argument in graphargs]
         roots = {path[0].name: path[0] for path in found if path}
         others = [argument for argument, path in zip(graphargs, found) if not path]

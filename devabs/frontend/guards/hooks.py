@@ -46,10 +46,11 @@ def _has_attribute(original: Any, variable: Any, tx: Any, name: str) -> Any:
 
 
 def _instance_has_attribute(original: Any, variable: Any, tx: Any, name: str) -> Any:
-    found = original(variable, tx, name)
-    if not variable.source and is_ours(tx.output) and not found.as_python_constant():  # the trace made it
-        state_guards.guard_hasattr(state_guards.source_of(tx, type(variable.value)), name)
-    return found
+    """An object with no source was made by the trace. Its class may gain an attribute that it lacks now."""
+    if not variable.source and is_ours(tx.output) and not hasattr(cls := type(variable.value), name):
+        if not tx.output.side_effects.has_pending_mutation_of_attr(variable, name):
+            state_guards.guard_hasattr(state_guards.source_of(tx, cls), name)
+    return original(variable, tx, name)
 
 
 def _add_guards(original: Any, builder: Any, code_parts: list[str], *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,8 @@ def float_conditions() -> list[str]:
 
 
 def tag(compiled_in: settings.Reader | None) -> str:
-    code = get_hash_for_files(tuple(sorted(map(str, Path(aten.__file__).parent.glob("*.py")))))
+    ours = [*Path(aten.__file__).parent.glob("*.py"), *Path(__file__).parent.glob("*.py")]
+    code = get_hash_for_files(tuple(sorted(map(str, ours))))
     return repr((code.hex(), compiled_in and compiled_in(), float_conditions(), torch.get_default_dtype()))
 
 

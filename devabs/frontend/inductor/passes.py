@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any, Literal
 
 from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from devabs.compat import patches
@@ -81,7 +81,7 @@ class _After(CustomGraphPass):
     def uuid(self) -> Any:
         """None, which keeps the graph out of the caches, if one of the user's passes has no identity."""
         theirs = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in self._theirs]
-        return (get_hash_for_files((__file__,)), *(each.name for each in self._table), *theirs) if all(theirs) else None
+        return (*(each.name for each in self._table), *theirs) if all(theirs) else None
 
 
 def running_last(writes_parts: bool) -> contextlib.AbstractContextManager[None]:

@@ -37,7 +37,7 @@ def describe_call(
         return _kernel(name, cpp[name], len(positional), arguments), arguments
     if method == "run" and "stream" in keywords and (kernel := name.removesuffix(".run")) in namespace:
         return _kernel(
-            kernel, generated.triton_kernel(namespace[kernel], len(positional)), len(positional), arguments
+            kernel, generated.triton_kernel(kernel, namespace[kernel], len(positional)), len(positional), arguments
         ), arguments
     if name.startswith("extern_kernels."):
         return Behaviour(method, written=frozenset({"out"}), cannot_fault=cannot_fault(method)), arguments

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch._inductor import config
 
+from devabs.compat import health
+
 PROLOGUE_MARK = "devabs_waits_for_its_turn = 1"  # a statement, since Triton drops comments from a kernel's source
 _TEMPLATE_INPUTS = {"arg_A", "arg_B", "arg_X", "arg_W"}
 
@@ -58,18 +60,23 @@ def _may_fail(name: str, cpp: str) -> bool:
     return bool(truncates or re.search(r"TORCH_CHECK|\bthrow\b|tmp\d+ % tmp|\bmod\(|divide_", cpp))
 
 
-def triton_kernel(kernel: Any, count: int) -> Kernel:
+def triton_kernel(name: str, kernel: Any, count: int) -> Kernel:
     """Describe one that takes ``count`` arguments. Of a user's kernel, or a choice of several, nothing is known."""
     function = getattr(kernel, "fn", None)
     names, source = getattr(function, "arg_names", ()), getattr(function, "src", None)
-    if source is None or getattr(kernel, "custom_kernel", True):
+    if getattr(kernel, "custom_kernel", False) or hasattr(kernel, "kernels"):
+        return Kernel()
+    if source is None or not hasattr(kernel, "custom_kernel"):
+        health.parsed("kernel arguments", name, f"it is an unknown {type(kernel).__name__}")
         return Kernel()
     grid = len(kernel.inductor_meta.get("extra_launcher_args", ()))  # a template is given its own, last
     stored = set(kernel.mutated_arg_names) | set(re.findall(r"tl\.(?:store|atomic_\w+)\(\s*(\w+)", source))
-    if len(names) + grid < count or (grid and not _is_plain_template(names, stored)):
+    is_short = len(names) + grid < count
+    health.parsed("kernel arguments", name, is_short and "it is given more arguments than it names")
+    if is_short or (grid and not _is_plain_template(names, stored)):
         return Kernel()
-    inputs = {name for name in names if name.startswith("in_ptr") or name in _TEMPLATE_INPUTS} - stored
-    const = [name in inputs for name in names[: count - grid]] + [True] * grid
+    inputs = {each for each in names if each.startswith("in_ptr") or each in _TEMPLATE_INPUTS} - stored
+    const = [each in inputs for each in names[: count - grid]] + [True] * grid
     cannot_fault = config.assert_indirect_indexing and "device_assert" not in source
     return Kernel(tuple(const), cannot_fault, programmatic=PROLOGUE_MARK in source)
 

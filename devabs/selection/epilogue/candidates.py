@@ -1,5 +1,6 @@
 """Finds the pointwise kernel that takes a library call's result, where a backend's own kernel could do its work too."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -68,7 +69,8 @@ def _epilogue(
 ) -> Epilogue | None:
     if not kernel or kernel.counts != (shape[0] * shape[1],) or (taken := kernel.position_of(buffer)) is None:
         return None
-    if not (made := functions.rewrite(kernel.source, kernel.pointers, taken, shape[1], keep)):
+    rewrite = functools.partial(functions.rewrite, kernel.source, kernel.pointers, taken, shape[1], keep)
+    if not (made := generated.rewritten("epilogue", kernel, rewrite)):
         return None
     operands, layouts = ([each[position] for position in made.pointers] for each in (kernel.operands, kernel.layouts))
     module = generated.loaded(made.text)

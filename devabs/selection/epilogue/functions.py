@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from devabs.frontend.reader.expressions import callee, names
-from devabs.selection.generated import is_size
+from devabs.selection.generated import NeedsItsGrid, Unparsed, is_size
 
 _HEADER = re.compile(
     r"(?:\s*xnumel = \d+\n)?"
@@ -24,6 +24,7 @@ _ELEMENTWISE = re.compile(
 # A tile has too few threads to hide these: GELU as an epilogue made bert 8% slower, and still 5% with the error
 # function as a quotient of polynomials.
 _SLOW = re.compile(r"libdevice\.(?!(signbit|isnan|isinf|floor|ceil|trunc|nearbyint|exp)$)\w+")
+_BOUND_TO_ITS_GRID = re.compile(r"atomic_|device_assert|debug_barrier|tl\.rand|triton_helpers\.(rand|bucketize)")
 _MODULES = {"float", "tl", "tl_math", "libdevice", "triton_helpers"}
 _ROWS, _COLUMNS = "(row < m)", "(column < n)"
 _TEMPLATE = """import triton
@@ -52,21 +53,16 @@ class Rewritten(NamedTuple):
     numbers: list[int]  # what follows them
 
 
-class _NeedsItsGrid(Exception):
-    """The kernel cannot be an epilogue."""
-
-
-def rewrite(kernel: str, pointers: Sequence[str], taken: int, width: int, keep: bool) -> Rewritten | None:
+def rewrite(kernel: str, pointers: Sequence[str], taken: int, width: int, keep: bool) -> Rewritten:
     """For a kernel over the dense matrix that is its argument ``taken``. With ``keep``, that matrix is stored too."""
     if not (header := _HEADER.search(kernel)):
-        return None
+        raise Unparsed(" ".join(re.findall(r"(?m)^ +(x(?:offset|index|mask) = .*)", kernel)))
     block: Any = ast.parse(f"if True:\n{kernel[header.end() :]}").body[0]
     rewriter = _Rewriter(pointers, taken, width)
-    try:
-        for statement in block.body:
-            rewriter.statement(statement)
-    except _NeedsItsGrid:
-        return None
+    if _BOUND_TO_ITS_GRID.search(kernel, header.end()):
+        raise NeedsItsGrid
+    for statement in block.body:
+        rewriter.statement(statement)
     kept = [f"tl.store(out + xindex, value, {_ROWS} & {_COLUMNS})"] * keep
     text = _TEMPLATE.format(
         indices="\n    ".join(rewriter.indices),
@@ -111,15 +107,15 @@ class _Rewriter(ast.NodeTransformer):
                 for part in call.args:
                     self._check(part)
                 if self._axes_of(address) != {_ROWS, _COLUMNS}:
-                    raise _NeedsItsGrid
+                    raise NeedsItsGrid
                 inside = self._mask(address, mask)
                 self.rest.append(f"tl.store({self._text(address)}, {self._text(value)}, {inside})")
             case _:
-                raise _NeedsItsGrid
+                raise Unparsed(ast.unparse(statement))
 
     def _check(self, node: ast.expr) -> None:
         if not names(node) <= {*self._axes, *self.others, self._taken, "XBLOCK", *_MODULES}:
-            raise _NeedsItsGrid
+            raise NeedsItsGrid
 
     def _axes_of(self, node: ast.expr) -> set[str]:
         return set().union(*(self._axes.get(name, ()) for name in names(node)))
@@ -136,7 +132,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in (self._taken, "XBLOCK"):
-            raise _NeedsItsGrid
+            raise NeedsItsGrid
         if node.id not in self.others:
             return node
         item = f"more[{self.others.index(node.id)}]"
@@ -144,11 +140,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_List(self, node: ast.List) -> ast.expr:
         if ast.unparse(node) not in ("[1]", "[XBLOCK]"):
-            raise _NeedsItsGrid
+            raise NeedsItsGrid
         return _parsed("[1, 1]")
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
-        raise _NeedsItsGrid
+        raise NeedsItsGrid
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         match node:
@@ -165,9 +161,9 @@ class _Rewriter(ast.NodeTransformer):
         if callee(node) == "tl.broadcast_to" and ast.unparse(node.args[-1]) in ("[1]", "[XBLOCK]"):
             return _parsed(f"tl.broadcast({self._text(node.args[0])}, xmask)[0]")
         if not (_ELEMENTWISE.fullmatch(callee(node)) or getattr(node.func, "attr", None) == "to"):
-            raise _NeedsItsGrid
+            raise Unparsed(callee(node))
         if _SLOW.fullmatch(callee(node)) and self._axes_of(node) == {_ROWS, _COLUMNS}:
-            raise _NeedsItsGrid
+            raise NeedsItsGrid
         return self.generic_visit(node)
 
     def _load(self, node: ast.Call) -> ast.expr:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from devabs.compat.tensors import is_dense
@@ -86,7 +87,8 @@ class _Finder:
                 return None
             if kernel.layouts[position].dtype != tensor.dtype:
                 return None
-            if not (text := functions.rewrite(kernel.source, kernel.pointers, position, tensor.numel(), first)):
+            rewrite = partial(functions.rewrite, kernel.source, kernel.pointers, position, tensor.numel(), first)
+            if not (text := generated.rewritten("producer", kernel, rewrite)):
                 return None
             found[names[place]] = generated.loaded(text).produce
         return (kernel, found) if found else None

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from devabs.frontend.reader.expressions import callee, names
+from devabs.selection.generated import NeedsItsGrid, Unparsed
 
 _TEMPLATE = """import triton
 import triton.language as tl
@@ -20,27 +21,22 @@ def produce(index, is_stored, more):
     {body}
 """
 _WRAPPED = re.compile(r"tl\.broadcast_to\((\w+), \[XBLOCK, R0_BLOCK\]\)")
-_BOUND_TO_ITS_GRID = re.compile(r"program_id|num_programs|atomic_|block_ptr|descriptor|tl\.(rand|sort|associative)")
+_BOUND_TO_ITS_GRID = re.compile(
+    r"program_id|num_programs|atomic_|device_assert|block_ptr|descriptor|tl\.(rand|sort|associative)"
+)
 
 
-class _NeedsItsGrid(Exception):
-    """The kernel cannot be a function."""
-
-
-def rewrite(kernel: str, pointers: Sequence[str], taken: int, count: int, first: int) -> str | None:
+def rewrite(kernel: str, pointers: Sequence[str], taken: int, count: int, first: int) -> str:
     """For a kernel that fills its argument ``taken``, of ``count`` elements. Its pointers are ``more[first:]``."""
     definition = next(node for node in ast.parse(kernel).body if isinstance(node, ast.FunctionDef))
     is_row = "r0_numel" in (argument.arg for argument in definition.args.args)
     start = next((n for n, each in enumerate(definition.body) if _target(each) == "xnumel"), None)
     if start is None:
-        return None
+        raise Unparsed(ast.unparse(definition.body[0]))
     rewriter = _Rewriter(pointers, count, is_row)
-    try:
-        lines = list(rewriter.block(definition.body[start:]))
-    except _NeedsItsGrid:
-        return None
+    lines = list(rewriter.block(definition.body[start:]))
     if (result := rewriter.stored.get(pointers[taken])) is None or _BOUND_TO_ITS_GRID.search("\n".join(lines)):
-        return None
+        raise NeedsItsGrid
     header = [f"{name} = more[{first + position}]" for position, name in enumerate(pointers)]
     if is_row:
         header += ["XBLOCK: tl.constexpr = 1", "R0_BLOCK: tl.constexpr = index.shape[0]"]
@@ -78,7 +74,8 @@ class _Rewriter(ast.NodeTransformer):
                 case ast.Assign() | ast.AnnAssign():
                     yield from self._assignment(statement)
                 case _:
-                    raise _NeedsItsGrid
+                    text = ast.unparse(statement)
+                    raise NeedsItsGrid if _BOUND_TO_ITS_GRID.search(text) else Unparsed(text)
 
     def _assignment(self, statement: ast.Assign | ast.AnnAssign) -> Iterator[str]:
         name, value = _target(statement), ast.unparse(statement.value or statement)
@@ -90,7 +87,7 @@ class _Rewriter(ast.NodeTransformer):
         elif name == "xindex" and not self._is_row:
             yield "xindex = index"
         elif name == ("r0_mask" if self._is_row else "xmask") and "<" not in value and is_ragged:
-            raise _NeedsItsGrid  # its blocks divide its size, so its loads have no mask
+            raise NeedsItsGrid  # its blocks divide its size, so its loads have no mask
         else:
             if name and value in self._plain:
                 self._plain.add(name)
@@ -99,7 +96,7 @@ class _Rewriter(ast.NodeTransformer):
     def _store(self, address: ast.expr, value: str, mask: str) -> Iterator[str]:
         pointer, is_plain = self._parts(address)
         if pointer in self._written:
-            raise _NeedsItsGrid
+            raise NeedsItsGrid
         self._written.add(pointer)
         if is_plain and mask in ("None", "xmask", "r0_mask"):
             self.stored[pointer] = f"{pointer}_value"
@@ -111,12 +108,12 @@ class _Rewriter(ast.NodeTransformer):
         match address:
             case ast.BinOp(ast.Name(pointer), ast.Add(), offset) if pointer in self._pointers:
                 return pointer, _WRAPPED.sub(r"\1", ast.unparse(offset)) in self._plain
-        raise _NeedsItsGrid
+        raise NeedsItsGrid
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if callee(node) != "tl.load" or self._written.isdisjoint(names(node.args[0])):
             return self.generic_visit(node)
         pointer, is_plain = self._parts(node.args[0])
         if not is_plain or pointer not in self.stored or ast.unparse(node.args[1]) not in ("None", "r0_mask"):
-            raise _NeedsItsGrid
+            raise NeedsItsGrid
         return ast.Name(self.stored[pointer])

@@ -204,10 +204,10 @@ API cudaStreamWaitEvent(Handle stream, Event* event) {
   if (event->captured && capturing.count(event->stream)) capturing[stream] = event->captured;
   return note(stream, "wait", event->stream);
 }
-API cudaStreamIsCapturing(Handle stream, int* status) {
+BOTH(StreamIsCapturing, (Handle stream, int* status) {
   std::lock_guard lock(mutex);
   return give(status, capturing.count(stream));
-}
+})
 API cudaStreamGetCaptureInfo(Handle stream, int* status, Handle* id) {
   std::lock_guard lock(mutex);
   return cudaStreamIsCapturing(stream, status) + give(id, *status ? capturing[stream] : nullptr);

@@ -9,6 +9,5 @@ import devabs
 
 @pytest.mark.parametrize("case", fault_cases.CASES + report_cases.CASES, ids=lambda case: case.__name__)
 @pytest.mark.long("cpu")
-@pytest.mark.long("sim", but="two_forwards|cache_is_made")
 def test_as_in_eager(case, devabs_device):
     case(devabs, devabs_device.torch_device, devabs.compile)
