@@ -85,7 +85,10 @@ PATCHES = {
         "torch>=2.15",
     ),
     "call_builtin": Patch(
-        RESULTS, f"{_VARIABLES}BuiltinVariable.call_function", "self tx args kwargs", "Streams can be compared."
+        RESULTS,
+        f"{_VARIABLES}BuiltinVariable.call_function",
+        "self tx args kwargs",
+        "Streams can be compared, and a size can be rounded to tens.",
     ),
     "call_tensor_method": Patch(
         RESULTS,
@@ -110,6 +113,12 @@ PATCHES = {
     "jump_on_truth": Patch(RESULTS, _JUMPS, "self inst", "A stream is true.", "torch<2.13"),
     "run_node": Patch(
         RESULTS, "torch._dynamo.utils:run_node", "tracer node args", "Each node notes which inputs it writes."
+    ),
+    "apply_function": Patch(
+        RESULTS,
+        f"{_VARIABLES}AutogradFunctionVariable.call_apply",
+        "self tx args kwargs",
+        "torch.func.grad uses a custom backward.",
     ),
     "call_graph": Patch(
         RESULTS,
@@ -213,6 +222,34 @@ PATCHES = {
     ),
     "last_passes": Patch(
         RESULTS, "torch._inductor.compile_fx:post_grad_passes", "gm", "Passes of ours follow all of Inductor's."
+    ),
+    "fuse_with_store": Patch(
+        RESULTS,
+        "torch._inductor.scheduler:Scheduler.fusable_weak_dep",
+        "self weak_dep node1 node2",
+        "A store is not fused with reads of its buffer's other elements.",
+        "torch<2.15",
+    ),
+    # This one acts for the whole process, since sympy caches what it returns. It only leaves a formula as it is.
+    "modular_indexing": Patch(
+        RESULTS,
+        "torch.utils._sympy.functions:ModularIndexing.eval",
+        "base divisor modulus",
+        "An index does not become negative.",
+        "torch<2.14",
+    ),
+    "match_call": Patch(
+        RESULTS,
+        "torch._inductor.pattern_matcher:_TargetArgsExpr._match",
+        "self node ctx",
+        "A pattern drops no keyword of a call.",
+    ),
+    "apply_patterns": Patch(
+        RESULTS,
+        "torch._inductor.pattern_matcher:PatternMatcherPass.apply",
+        "self gm",
+        "Attention is fused only along the pattern's own axes.",
+        "torch<2.15",
     ),
     "one_line_nodes": Patch(
         RESULTS, "torch.fx:Node.format_node", "self", "A line break in an argument stays inside Inductor's comment."

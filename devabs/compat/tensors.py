@@ -10,6 +10,7 @@ from torch._C import _functorch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 ALIGNMENT = 16  # bytes; Triton kernels are specialised on it
+INDEX_ERROR = "index out of bounds in an embedding, a gather or an indexing expression"
 _FUSED = {  # the dtypes that every foreach copy takes
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
@@ -62,7 +63,7 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def check_indices(in_range: torch.Tensor) -> None:
-    torch._assert_async(in_range, "index out of bounds in an embedding, a gather or an indexing expression")
+    torch._assert_async(in_range, INDEX_ERROR)
 
 
 def plain_modes() -> contextlib.AbstractContextManager[Any]:

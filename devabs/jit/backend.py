@@ -57,9 +57,11 @@ class Backend:
         ):
             training.restart_without("its graph would be cut, at a stream operation or a write to part of a tensor")
         if is_step:
+            training.check_steps(module)
             training.spare_fixed_sizes(module)
         steps = Steps(module, inputs)
-        compiled = steps.around(self._compiled(steps.module, steps.inputs, Home(self.options), is_step))
+        compiled = self._compiled(steps.module, steps.inputs, Home(self.options), is_step)
+        compiled = steps.around(compiled, getattr(compiled, "wrote_nothing", lambda error: False))
         if read:  # as they are now, since torch sets its order of attention kernels on first use
             guard("___torch_backends() == ___as_compiled", ___torch_backends=read, ___as_compiled=read())
         return compiled

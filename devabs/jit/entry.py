@@ -1,5 +1,6 @@
 """What Dynamo's code for a frame calls, in place of the compiled graph."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from devabs.compat.tensors import count_function_modes, versions_of, without_fun
 from devabs.execution.call import current_call
 from devabs.execution.speculation.speculator import Speculator
 from devabs.frontend.dynamo.weights import Paths
+from devabs.jit.failed_steps import raise_as_in_eager
 from devabs.jit.routes import straight_route
 from devabs.runtime.opaque import never_a_frame
 
@@ -18,9 +20,13 @@ def entry(compiled: Callable[..., Any], paths: Paths) -> Callable[..., Any]:
 
     @never_a_frame
     def enter(*given: Any) -> Any:
-        if count_function_modes():
-            return without_function_modes(enter, *given)
-        return run(paths.arguments(given))
+        try:
+            if count_function_modes():
+                return without_function_modes(run, paths.arguments(given))
+            return run(paths.arguments(given))
+        except Exception as error:
+            raise_as_in_eager(error, sys._getframe(1))
+            raise
 
     return enter
 

@@ -20,7 +20,7 @@ from devabs.frontend.inductor.compile import cache_folder
 from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.reader import host_numbers
 from devabs.frontend.reader.expressions import Unreadable
-from devabs.ir.program import Launch
+from devabs.ir.program import Launch, Program
 from devabs.jit.autograd.backward import as_forward
 from devabs.jit.autograd.sharing import with_separate_gradients, with_shared_versions
 from devabs.jit.by_value import ByValue
@@ -71,7 +71,7 @@ class GraphRunner:
         return run(args)
 
     def _for_autograd(self, run: Run) -> Run:
-        program = self._executable.program if self._executable else None
+        program = self.program
         if self.lowered.is_backward and self.lowered.function == "call":
             return with_separate_gradients(run, program)
         return with_shared_versions(run, program) if self.lowered.saves else run
@@ -84,8 +84,12 @@ class GraphRunner:
     @property
     def is_speculable(self) -> bool:
         """Known once it has run."""
-        program = self._executable.program if self._executable else None
-        return program is not None and program.is_speculable() and not program.returns_flag
+        return self.program is not None and self.program.is_speculable() and not self.program.returns_flag
+
+    @property
+    def program(self) -> Program | None:
+        """Known once it has run, if its wrapper could be read."""
+        return self._executable.program if self._executable else None
 
     def executable(self, args: list[Any]) -> Executable:
         if self._executable is None or self._declared != declarations.current():

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from devabs.compat.tensors import compiled_nodes, is_lazy, is_plain, saved_count, unfilled_like
+from devabs.compat.tensors import INDEX_ERROR, compiled_nodes, is_lazy, is_plain, saved_count, unfilled_like
+from devabs.errors import DevabsError
 from devabs.execution.aliasing import Overlap
 from devabs.frontend.dynamo.convert import why_not_compiled
 from devabs.frontend.fx import attention_masks, data_writes, facts, grouped_heads
@@ -21,6 +22,7 @@ from devabs.jit.autograd.sharing import separated
 from devabs.jit.entry import confirming
 from devabs.jit.graph import GraphRunner
 from devabs.jit.home import Home
+from devabs.passes.checks import fails_cleanly
 from devabs.runtime.device import backend_running, chosen_backend
 
 _MAX_VARIANTS = 8
@@ -69,6 +71,7 @@ class Segment:
             self.why_eager = reason
             warnings.warn(f"devabs runs a graph in eager, because {reason}", RuntimeWarning, stacklevel=1)
         self._records_grad, self._has_run, self._has_variants = records_grad(inputs) and records, False, False
+        self._ran_in_eager = False
         self._variants: dict[object, Callable[[list[Any]], Any] | str] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         self._overlap = Overlap(self.written, self._symbolic)
@@ -85,7 +88,19 @@ class Segment:
     @property
     def entry(self) -> Callable[..., Any]:
         """What to call: the compiled graph itself where there is nothing to check or note."""
-        return self if self.written or self._records_grad or self.why_eager else self.compiled
+        return self if self.written or self._records_grad or self._is_step or self.why_eager else self.compiled
+
+    def wrote_nothing(self, error: Exception) -> bool:
+        """For a step that has raised: whether that came before its first write, and before any other effect."""
+        programs = [runner.program for runner in self.runners]
+        if (
+            self.why_eager
+            or self._ran_in_eager
+            or not programs
+            or isinstance(error, DevabsError | torch.OutOfMemoryError)
+        ):
+            return False
+        return all(program and fails_cleanly(program, INDEX_ERROR in str(error)) for program in programs)
 
     def can_be_detached(self, captured: bool) -> bool:
         """Whether all of it can be queued on a host's stream, or held by one graph. Known once it has run."""
@@ -113,7 +128,8 @@ class Segment:
         overlap = self._overlap(args)
         if not self._has_variants:
             self._has_variants = True
-            if overlap or not self._merges_inputs(args):
+            # A step was traced with stand-ins for the optimizer's state, which overlap nothing.
+            if not self._is_step if overlap else not self._merges_inputs(args):
                 # Here, or the entry above would learn to go round the check of overlaps.
                 self._variants[overlap] = confirming(self.compiled)
         if overlap and self._returns_view:
@@ -133,6 +149,7 @@ class Segment:
         status = self._home.for_forward()[0].status
         status.fall_back("eager", reason)
         status.runs += 1
+        self._ran_in_eager = True
         return self._module(*args)
 
     def _compile(self, overlap: tuple[Any, ...], args: Sequence[Any]) -> Callable[[list[Any]], Any] | str:

@@ -1,5 +1,6 @@
 """Puts the updates of a traced training step into its graph, and has the host do the rest around each call."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from devabs.frontend.dynamo import spent
 from devabs.frontend.fx import facts
-from devabs.frontend.optim import nodes
+from devabs.frontend.optim import nodes, schedulers
 from devabs.frontend.optim.step import Step
+from devabs.jit.failed_steps import mark_as_harmless
 
 Run = Callable[..., Any]
 
@@ -25,7 +28,7 @@ class Steps:
     """Takes the optimizers and schedulers out of a graph's inputs, and adds what the updates need."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
-        is_changed = any(nodes.is_step(node) or spent.is_spent(node) for node in module.graph.nodes)
+        self._is_changed = is_changed = is_training(module) or any(map(spent.is_spent, module.graph.nodes))
         self.module = module = _copied(module) if is_changed else module
         graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
         steps = list(filter(nodes.is_step, graph.nodes))
@@ -38,6 +41,7 @@ class Steps:
         self._replaced = [  # the weights whose gradients go unread
             n for n, node in enumerate(placeholders) if node in weights and nodes.OLD_GRADIENT_IS_READ not in node.meta
         ]
+        self._is_on_host = all(inputs[position].is_cpu for position in self._replaced)
         for node in steps:
             subject, (step, examples) = node.all_input_nodes[0], node.meta.get(nodes.STEP, (None, []))
             self._steps.append((placeholders.index(subject), step))
@@ -48,11 +52,12 @@ class Steps:
                 graph.erase_node(subject)
         output: Any = graph.output_node()
         self._spent = [position for position, node in enumerate(output.args[0]) if spent.is_spent(node)]
+        self._count, losses = len(output.args[0]), _unused_losses(graph)
+        self._has_losses = bool(losses)
         if is_changed:
             with graph.inserting_before(output):
-                output.args = (
-                    tuple(graph.call_method("detach", (n,)) if spent.is_spent(n) else n for n in output.args[0]),
-                )
+                results = [graph.call_method("detach", (n,)) if spent.is_spent(n) else n for n in output.args[0]]
+                output.args = ((*results, *(graph.call_method("detach", (loss,)) for loss in losses)),)
             module.recompile()
 
     def _add_update(self, node: Any, step: Step, examples: list[torch.Tensor]) -> None:
@@ -60,6 +65,7 @@ class Steps:
         weight = facts.value_of(weights[0])
         is_gathered = all(any("_foreach" in facts.name_of(user) for user in grad.users) for grad in grads)
         are_own = all(grad.target in (torch.empty_like, operator.add) for grad in grads)  # as a backward makes them
+        writes_grads = step.overwrites_gradients or (are_own and not is_gathered)
         mode: Any = TracingContext.get().fake_mode
         with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
             for like in examples:
@@ -73,36 +79,62 @@ class Steps:
             # Inductor fuses what follows a foreach operator into a few kernels, in place of one for each weight.
             with torch.no_grad():
                 if not is_gathered:
-                    grads = (torch._foreach_mul_ if are_own else torch._foreach_mul)(grads, 1)
+                    grads = (torch._foreach_mul_ if writes_grads else torch._foreach_mul)(grads, 1)
                 step.update(weights, grads, inputs)
 
         with graph.inserting_before(node):
             update = graph.call_function(optimizer_update, (weights, grads, added))
-        written = {*weights, *added[1:]}
+        written = {*weights, *added[1:], *grads * writes_grads}
         update.meta[facts.WRITTEN] = tuple(n for n, each in enumerate(update.all_input_nodes) if each in written)
 
-    def around(self, compiled: Run) -> Run:
-        """No step on the host waits for the device. So those that an update follows can come before the graph."""
-        last = max((number for number, (_, step) in enumerate(self._steps) if step), default=-1)
+    def around(self, compiled: Run, wrote_nothing: Callable[[Exception], bool]) -> Run:
+        """The host's steps read no tensor, so they come first, in their order. They are undone if anything raises."""
+        updates = [(position, step) for position, step in self._steps if step]
 
         def run(*given: Any) -> Any:
-            args = list(map(given.__getitem__, self._kept))
-            for position in self._replaced:  # as zero_grad has in eager, so that the new ones can take their memory
-                given[position].grad = None
-            for number, (position, step) in enumerate(self._steps[: last + 1]):
-                args += step.inputs(given[position]) if step and step.cohorts else ()
-                if number < last:
-                    _on_host(given[position], step)
-            results = compiled(*args)
-            for position, step in self._steps[max(last, 0) :]:
-                _on_host(given[position], step)
-            if self._spent:
-                results = list(results)
+            args, undo, is_launched = list(map(given.__getitem__, self._kept)), list[Callable[[], object]](), False
+            try:
+                for position, step in self._steps:
+                    if step:
+                        args += step.inputs(given[position])
+                        undo.append(functools.partial(step.not_taken, given[position]))
+                    else:
+                        undo.append(schedulers.saved(given[position]))
+                        given[position].step()
+                # A step on the host may fail and run again in eager. A GPU needs the memory for the new gradients.
+                old = [given[position].grad for position in self._replaced] if self._is_on_host else ()
+                for position in self._replaced:
+                    given[position].grad = None
+                is_launched = True
+                results = compiled(*args)
+            except Exception as error:
+                for action in reversed(undo):
+                    action()
+                if not is_launched or ((self._is_on_host or not self._replaced) and wrote_nothing(error)):
+                    for position, grad in zip(self._replaced, old) if is_launched else ():
+                        given[position].grad = grad
+                    mark_as_harmless(error)
+                raise
+            for position, step in updates:
+                step.taken(given[position])
+            if self._spent or self._has_losses:
+                results = list(results[: self._count])
                 for position in self._spent:
                     results[position] = spent.as_in_eager(results[position])
             return results
 
-        return run if self._steps or self._spent else compiled
+        return run if self._is_changed else compiled
+
+
+def _unused_losses(graph: Graph) -> list[Node]:
+    """Return the losses that only a backward takes. Dropping one would drop the check of its labels too."""
+    backwards = graph.find_nodes(op="call_function", target=torch.autograd.grad)
+    used = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in used and node not in backwards:
+            used.update(node.all_input_nodes)
+    roots = [root for node in backwards for root in tree_leaves(node.args[:1]) if root not in used]
+    return [root for root in dict.fromkeys(roots) if not facts.value_of(root).dim()]
 
 
 def _copied(module: GraphModule) -> GraphModule:
@@ -119,7 +151,3 @@ def _copied(module: GraphModule) -> GraphModule:
 
 def _is_tensor(node: Node) -> bool:
     return isinstance(facts.value_of(node), torch.Tensor)
-
-
-def _on_host(subject: Any, step: Step | None) -> None:
-    step.taken(subject) if step else subject.step()

@@ -9,7 +9,7 @@ from devabs.frontend.reader.wrapper import Reading
 from devabs.ir.program import Program
 from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
-from devabs.passes.checks import check_before_writes, defer_index_check, drop_guarded_checks
+from devabs.passes.checks import drop_guarded_checks, place_checks
 from devabs.passes.collectives import sink_collective_waits
 from devabs.passes.padding import freely, paddings
 from devabs.passes.table import Pass, run_passes
@@ -31,8 +31,8 @@ LOWER = [
     Pass("sink_collective_waits", lambda program, _: sink_collective_waits(program)),
     # Not in a forward or a backward, whose results are autograd's, and which are never speculated.
     Pass(
-        "defer_index_check",
-        lambda program, _: (check_before_writes if program.written_inputs() else defer_index_check)(program),
+        "place_checks",
+        lambda program, of: place_checks(program, of.is_step),
         lambda of: not (of.saves or of.is_backward),
     ),
 ]

@@ -1,13 +1,19 @@
 """Programs of kinds that a compiler or a replay is known to break, each held to eager's result."""
 
+import cuda_cases
 import fault_cases
+import miscompile_cases
 import pytest
 import report_cases
+import step_cases
+from cases import cases_of
 
 import devabs
 
+CASES = [*fault_cases.CASES, *report_cases.CASES, *cuda_cases.CASES, *cases_of(step_cases), *cases_of(miscompile_cases)]
 
-@pytest.mark.parametrize("case", fault_cases.CASES + report_cases.CASES, ids=lambda case: case.__name__)
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 @pytest.mark.long("cpu")
 def test_as_in_eager(case, devabs_device):
     case(devabs, devabs_device.torch_device, devabs.compile)

@@ -128,7 +128,7 @@ def test_autograd_sees_that_a_speculated_step_wrote_the_weights(place):
 def test_an_index_out_of_range_raises_before_any_write(before, place):
     (pair := Pair(place)).train(before)
     state, (x, y) = copy.deepcopy(pair.ours.model.state_dict()), pair.batch()
-    with pytest.raises((RuntimeError, IndexError), match="out of bounds"):
+    with pytest.raises(IndexError, match="out of range"):
         pair.fast(x + 10, y)
     torch.testing.assert_close(pair.ours.model.state_dict(), state, rtol=0, atol=0)
     pair.train(3)

@@ -94,3 +94,13 @@ def _is_never_negative(index: Any) -> bool:
     if index.target is aten.add.Tensor and not index.kwargs:
         return all(map(_is_never_negative, index.args))
     return index.target in _RESHAPES and _is_never_negative(index.args[0])
+
+
+def scale_by_floats(graph: Graph) -> None:
+    """Inductor's patterns for attention take an integer scale for a size, and make a guard that cannot be checked."""
+    for target in (aten.div.Tensor, aten.mul.Tensor):
+        for node in graph.find_nodes(op="call_function", target=target):
+            scaled, scale = node.args
+            is_float = isinstance(scaled, Node) and any(tensor.is_floating_point() for tensor in tensors_of(scaled))
+            if is_float and type(scale) is int and abs(scale) < 1 << 24:
+                node.update_arg(1, float(scale))

@@ -15,15 +15,15 @@ _COPY = torch.ops.aten.lift_fresh_copy.default  # a clone that no pass takes out
 _OURS = "devabs_fresh"
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
-        return isinstance(node.args[0], Node) and _is_view(node.args[0])
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
 def _bases(node: Any) -> list[Node]:
     """The node, what it is a view of, and so on to the owner of the memory."""
-    return [node, *_bases(node.args[0])] if _is_view(node) else [node]
+    return [node, *_bases(node.args[0])] if is_view(node) else [node]
 
 
 def _may_vanish(node: Node) -> bool:

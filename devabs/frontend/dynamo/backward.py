@@ -12,6 +12,7 @@ from torch._dynamo.variables import TensorVariable
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils.hooks import RemovableHandle
 
+from devabs.compat.tensors import saving_is_hooked
 from devabs.frontend.dynamo import data_parallel
 from devabs.frontend.dynamo.training import check_place, refuse
 from devabs.frontend.fx import facts
@@ -29,7 +30,11 @@ _SPARSE = {  # where the flag is among the arguments of each function that can g
 
 def trace(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], as_torch_does: Callable[[], Any]) -> Any:
     """torch's own tracing would skip the leaves' hooks, and do nothing for a loss that is the graph's input."""
-    check_place(tx, _CALL)
+    check_place(tx, _CALL, "backward")
+    is_watched = _is_watched()
+    guard(f"___devabs_watched() == {is_watched}", ___devabs_watched=_is_watched)
+    if is_watched:
+        refuse(_CALL, "anomaly detection or saved-tensor hooks are on")
     create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph")
     if create_graph is not None and not (create_graph.is_python_constant() and not create_graph.as_python_constant()):
         refuse(_CALL, "it creates a graph")
@@ -45,6 +50,9 @@ def trace(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], as_torch_does
         value = leaf.get_real_value()
         if _has_hooks(value, is_held=data_parallel.owns(tx, value)):
             refuse(_CALL, f"{source.name} has hooks")
+        install_guard(AttrSource(source, "grad_dtype").make_guard(GuardBuilder.CONSTANT_MATCH))
+        if value.grad_dtype != value.dtype:
+            refuse(_CALL, f"{source.name} has a grad_dtype of its own")
         install_guard(*(AttrSource(source, name).make_guard(GuardBuilder.NONE_MATCH) for name in _UNSET))
     if names := [source.name for source, leaf in leaves.items() if not data_parallel.owns(tx, leaf.get_real_value())]:
         condition = f"___devabs_unhooked.still({names[0]}) or ___devabs_unhooked.check({', '.join(names)})"
@@ -57,6 +65,10 @@ def trace(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], as_torch_does
             data_parallel.after_backward(tx, _reached(node, leaves.values()))
         facts.mark_backward(node)
     return result
+
+
+def _is_watched() -> bool:
+    return torch.is_anomaly_enabled() or saving_is_hooked()
 
 
 def _reached(node: Any, leaves: Iterable[Any]) -> set[int]:

@@ -12,7 +12,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.parallel import DistributedDataParallel
 
 from devabs.compat import patches
-from devabs.frontend.dynamo import backward, data_parallel, spent, traced_api, training, weights
+from devabs.frontend.dynamo import as_eager, backward, data_parallel, spent, traced_api, training, weights
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant, function_of
 from devabs.frontend.fx import facts, positions
 from devabs.frontend.guards import hooks, state_guards
@@ -57,6 +57,8 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
     called = function_of(variable) if is_python else variable.value
     if handler := traced_api.handler_for(called):
         return handler(tx, *given, **kwargs)
+    if (unchanged := as_eager.idle_dropout(called, given, kwargs)) is not None:
+        return unchanged
     if is_python and called is DistributedDataParallel.forward and data_parallel.is_traced(tx, given[0].realize()):
         return data_parallel.forward(tx, given[0].realize(), given[1:], kwargs)
     if is_python and given:
@@ -70,6 +72,8 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
 def _call_builtin(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     tests = {operator.eq: ("==", True), operator.ne: ("==", False), operator.is_: ("is", True)}
     tests[operator.is_not] = ("is", False)
+    if variable.fn is round and is_ours(tx.output) and (found := as_eager.rounded_size(tx, args, kwargs)) is not None:
+        return found
     if variable.fn in (*tests, operator.not_, bool) and is_ours(tx.output):
         ours = [argument.realize() for argument in args if _holds_object(argument)]
         if ours and len(args) == 1:
@@ -156,7 +160,15 @@ def _run_node(original: Any, tracer: Any, node: Any, args: Any, *rest: Any) -> A
         return original(tracer, node, args, *rest)
     if positions.keep_symbolic(node):
         args = torch.fx.map_arg(node.args, facts.value_of)
-    return facts.watching(node, lambda: original(tracer, node, args, *rest))
+    result = facts.watching(node, lambda: original(tracer, node, args, *rest))
+    as_eager.check_checkpoint(tracer.current_tracer, node)
+    return result
+
+
+def _apply_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if is_ours(tx.output):
+        as_eager.check_custom_function()
+    return original(variable, tx, args, kwargs)
 
 
 def _call_graph(entry: Callable[..., Any], original: Any, codegen: Any, name: str) -> Any:
@@ -192,6 +204,7 @@ def install(entry: Callable[..., Any]) -> None:
         jump_on_data=_jump_on_data,
         jump_on_truth=_jump_on_truth,
         run_node=_run_node,
+        apply_function=_apply_function,
         call_graph=functools.partial(_call_graph, entry),
         check_results=spent.check_results,
         graphargs=_graphargs,

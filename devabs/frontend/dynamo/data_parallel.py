@@ -48,7 +48,7 @@ def is_traced(tx: Any, variable: Any) -> bool:
 
 def forward(tx: Any, variable: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     ddp = variable.value
-    training.check_place(tx, _CALL)
+    training.check_place(tx, _CALL, "backward")
     if reason := why_not_traced(ddp):
         training.refuse(_CALL, reason)
     if ddp._get_ddp_logging_data().get("comm_hook") or not ddp._has_rebuilt_buckets:

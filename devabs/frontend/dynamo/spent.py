@@ -33,7 +33,7 @@ def is_spent(node: object) -> bool:
 
 def as_in_eager(detached: torch.Tensor) -> torch.Tensor:
     if torch.is_grad_enabled():
-        return _refuse(detached.requires_grad_())
+        return _refuse(detached.detach().requires_grad_())  # Another result may be the same tensor.
     with torch.enable_grad():
         return as_in_eager(detached)
 

@@ -1,15 +1,16 @@
 """Traces the steps of optimizers and schedulers, so that a training step is one graph."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis, unimplemented
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import ExactWeakKeyDictionary
-from torch._dynamo.variables import GetAttrVariable, TensorVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import GetAttrVariable, TensorVariable, TupleVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import GraphArg
 from torch.fx import GraphModule
@@ -21,12 +22,12 @@ from devabs.frontend.dynamo.variables import constant
 from devabs.frontend.fx import facts
 from devabs.frontend.guards.conditions import guard
 from devabs.frontend.guards.hooks import backend_of
-from devabs.frontend.optim import nodes
+from devabs.frontend.optim import nodes, schedulers
 from devabs.frontend.optim.rules import RULES
-from devabs.frontend.optim.step import Step, is_torchs, why_not_traced
+from devabs.frontend.optim.step import Step, have_counts_apart, is_a_count, is_torchs, why_not_traced
 
-_REFUSED = "_devabs_refused"  # on Dynamo's log, which outlives a restart
-_TAKEN = "_devabs_stepped"  # on its output: the ids of the optimizers that have stepped
+_REFUSED = "_devabs_refused"  # on Dynamo's log, which outlives a restart: by kind of call, why it runs apart
+_TAKEN = "_devabs_stepped"  # on its output: the variables that have stepped, in order
 _fixed = ExactWeakKeyDictionary()  # by code, the inputs' sizes in its latest graph of fixed sizes
 _GETATTR = "var_getattr" if hasattr(UserDefinedObjectVariable, "var_getattr") else "tp_getattro_impl"
 
@@ -38,9 +39,10 @@ def is_on(tx: Any) -> bool:
     return getattr(backend_of(tx.output), "traces_training", False) is True and not is_torchs_frame
 
 
-def restart_without(reason: str) -> NoReturn:
-    """From the backend: have Dynamo trace the frame again, with a graph break at each of these calls."""
-    setattr(InstructionTranslator.current_tx().speculation_log, _REFUSED, reason)
+def restart_without(reason: str, calls: Sequence[str] = ("backward", "optimizer", "scheduler")) -> NoReturn:
+    """Have Dynamo trace the frame again, with a graph break at each call of these kinds."""
+    refused = vars(InstructionTranslator.current_tx().speculation_log).setdefault(_REFUSED, {})
+    refused.update(dict.fromkeys(calls, reason))
     raise TensorifyScalarRestartAnalysis(restart_reason=reason)  # the one kind that a backend may raise
 
 
@@ -49,11 +51,37 @@ def refuse(call: str, reason: str) -> NoReturn:
     raise AssertionError("unreachable")
 
 
-def check_place(tx: Any, call: str) -> None:
-    if reason := getattr(tx.output.root_tx.speculation_log, _REFUSED, None):
+def check_place(tx: Any, call: str, kind: str) -> None:
+    if reason := getattr(tx.output.root_tx.speculation_log, _REFUSED, {}).get(kind):
         refuse(call, reason)
     if not tx.output.is_root_tracer():
         refuse(call, "it is inside a branch, a loop or a region")
+
+
+def check_steps(module: GraphModule) -> None:
+    """At the end of a trace, make sure that it has seen nothing of what its steps change on the host.
+
+    The host's part runs beside the graph. A value that the frame has read, before or after, would be out of date.
+    """
+    output = InstructionTranslator.current_tx().output
+    taken = vars(output).get(_TAKEN, [])
+    for position, variable in enumerate(taken):
+        if reason := variable.why_seen(output.side_effects) or variable.guard_step(taken[position + 1 :]):
+            restart_without(reason, [variable.kind])
+    _guard_counts([variable for variable in taken if variable.kind == "optimizer"], module)
+
+
+def _guard_counts(optimizers: list[Any], module: GraphModule) -> None:
+    """The host counts steps in tensors of its own. Another optimizer, or the graph, must not have the same ones."""
+    arguments = [node.meta["grapharg"] for node in module.graph.find_nodes(op="placeholder")]
+    scalars = [each for each in arguments if each.source and not each.pass_arg_as_tensor and is_a_count(each.example)]
+    if not optimizers or len(optimizers) + len(scalars) == 1:
+        return
+    are_apart = functools.partial(have_counts_apart, [variable.traced for variable in optimizers])
+    if not are_apart(*(variable.value for variable in optimizers), *(each.example for each in scalars)):
+        restart_without("its state is shared with another optimizer, or the function uses its count", ["optimizer"])
+    names = ", ".join(each.source.name for each in (*optimizers, *scalars))
+    guard(f"___devabs_apart({names})", ___devabs_apart=are_apart)
 
 
 def spare_fixed_sizes(module: GraphModule) -> None:
@@ -89,12 +117,8 @@ def variable_for(builder: Any, value: Any) -> Any:
     return builder.tx.output.side_effects.track_object_existing(value, variable)
 
 
-def _stale(tx: Any) -> dict[int, Any]:
-    """By id, the objects that a step of this trace will change only later. Each has the attributes, or None for all."""
-    return vars(tx.output).setdefault("_devabs_stale", {})
-
-
 class _Stepped(UserDefinedObjectVariable):
+    kind: str
     own: tuple[str, ...] = ("step",)
     asked: frozenset[str] = frozenset()
     given: Any = None  # its placeholder
@@ -102,9 +126,6 @@ class _Stepped(UserDefinedObjectVariable):
     def _getattr(self, tx: Any, name: str) -> VariableTracker:
         if name in self.own:
             return GetAttrVariable(self, name)
-        stale = _stale(tx).get(id(self.value), ())
-        if stale is None or name in stale:
-            refuse(f"reading {name}", "a step in this graph changes it")
         self.asked |= {name}
         return getattr(super(), _GETATTR)(tx, name)
 
@@ -113,34 +134,52 @@ class _Stepped(UserDefinedObjectVariable):
     def call_method(self, tx: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> VariableTracker:
         if name not in self.own:
             return super().call_method(tx, name, args, kwargs)
-        check_place(tx, call := f"{type(self.value).__name__}.{name}()")
+        check_place(tx, call := f"{type(self.value).__name__}.{name}()", self.kind if name == "step" else "backward")
         if reason := getattr(self, f"_{name}")(tx, *args, **kwargs):
             refuse(call, reason)
         return constant(None)
 
-    def _as_input(self, tx: Any) -> Any:
+    def _add_node(self, tx: Any, target: Any, *operands: Any) -> Any:
         if self.given is None:
             self.given = tx.output.root_tracer.create_graph_input("stepped", object, 0, source=self.source)
             self.given.node.meta["grapharg"] = GraphArg(self.source, 0, False, None, False)
-        return self.given
+        vars(tx.output).setdefault(_TAKEN, []).append(self)
+        return tx.output.create_proxy("call_function", target, (self.given, *operands), {}).node
+
+
+def _is_modified(effects: Any, values: Iterable[Any]) -> bool:
+    return any(value in effects and effects.is_modified(effects[value]) for value in values)
 
 
 class _Optimizer(_Stepped):
-    own = ("step", "zero_grad")
+    kind, own = "optimizer", ("step", "zero_grad")
+    traced: Any = None  # its ``Step``
 
-    def _inlined(self, tx: Any, function: Any, *args: VariableTracker) -> Any:
-        stale = _stale(tx).pop(id(self.value), ())  # no step changes which parameters it has
-        try:
-            groups = getattr(self, _GETATTR)(tx, "param_groups")
-            return tx.inline_user_function_return(VariableTracker.build(tx, function), [groups, *args], {})
-        finally:
-            _stale(tx)[id(self.value)] = stale
+    def _with_weights(self, tx: Any, function: Any, *args: VariableTracker) -> Any:
+        """Call a function with each group's list of weights. The groups stay unseen, so that ``why_seen`` can tell."""
+        groups = AttrSource(self.source, "param_groups")
+        install_guard(groups.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+        lists = [
+            VariableTracker.build(tx, group["params"], DictGetItemSource(GetItemSource(groups, number), "params"))
+            for number, group in enumerate(self.value.param_groups)
+        ]
+        return tx.inline_user_function_return(VariableTracker.build(tx, function), [TupleVariable(lists), *args], {})
+
+    def _why_changed(self, effects: Any) -> str | None:
+        groups = self.value.param_groups
+        parts = self.value, groups, *groups, *(group["params"] for group in groups)
+        return "the function has changed its settings" if _is_modified(effects, parts) else None
 
     def _zero_grad(self, tx: Any, set_to_none: VariableTracker | None = None) -> str | None:
         if not _has_its_zero_grad(self.value):
             return "it has been replaced"
         guard(f"___devabs_zeroes({self.source.name})", ___devabs_zeroes=_has_its_zero_grad)
-        self._inlined(tx, _zero_grad, constant(True) if set_to_none is None else set_to_none)
+        set_to_none = constant(True) if set_to_none is None else set_to_none
+        if self._why_changed(tx.output.side_effects):
+            groups = getattr(self, _GETATTR)(tx, "param_groups")
+            tx.inline_user_function_return(VariableTracker.build(tx, _zero_grad_of_groups), [groups, set_to_none], {})
+        else:
+            self._with_weights(tx, _zero_grad, set_to_none)
         return None
 
     def _step(self, tx: Any, closure: VariableTracker | None = None) -> str | None:
@@ -149,43 +188,59 @@ class _Optimizer(_Stepped):
             return f"only the updates of {', '.join(kind.__name__ for kind in RULES)} can join a graph"
         if closure is not None and not (closure.is_python_constant() and closure.as_python_constant() is None):
             return "it is given a closure"
-        if reason := why_not_traced(optimizer):
+        if reason := why_not_traced(optimizer) or self._why_changed(effects) or self.why_seen(effects):
             return reason
-        parts = optimizer, optimizer.param_groups, *optimizer.param_groups, optimizer.state
-        if "state" in self.asked or any(part in effects and effects.is_modified(effects[part]) for part in parts):
-            return "the function has changed its settings, or read its state"
-        if id(optimizer) in vars(tx.output).get(_TAKEN, ()):
+        if self.traced:
             return "it has stepped once in this graph already"
-        groups = [group.items for group in self._inlined(tx, _gradients).items]
+        groups = [group.items for group in self._with_weights(tx, _gradients).items]
         pairs = [[[item.realize() for item in pair.items] for pair in group] for group in groups]
         stepped = [[n for n, (_, grad) in enumerate(group) if isinstance(grad, TensorVariable)] for group in pairs]
         step = Step(optimizer, stepped)
         if reason := step.why_unfit(optimizer):
             return reason
-        guard(f"not ___devabs_unfit({self.source.name})", ___devabs_unfit=step.why_unfit)
         ordered = [pairs[cohort.group][place] for cohort in step.cohorts for place in cohort.members]
+        if any(weight.dtype != grad.dtype for weight, grad in ordered):
+            return "a gradient's dtype is not its weight's"
         weights, grads = ([pair[side].as_proxy() for pair in ordered] for side in (0, 1))
-        proxy = tx.output.create_proxy("call_function", nodes.optimizer_step, (self._as_input(tx), weights, grads), {})
-        proxy.node.meta[nodes.STEP] = step, step.examples(optimizer) if ordered else []
-        vars(tx.output).setdefault(_TAKEN, set()).add(id(optimizer))
-        if _stale(tx)[id(optimizer)] is not None:
-            _stale(tx)[id(optimizer)] = ("state", "_opt_called")
+        self.traced, node = step, self._add_node(tx, nodes.optimizer_step, weights, grads)
+        node.meta[nodes.STEP] = step, step.examples(optimizer) if ordered else []
         return None
+
+    def why_seen(self, effects: Any) -> str | None:
+        """The first step adds to the dicts of the state."""
+        is_seen = any(part in effects for part in (self.value.state, *self.value.state.values()))
+        is_asked = not self.asked.isdisjoint(("state", "_opt_called", "__dict__"))
+        return "the function reads or changes its state" if is_seen or is_asked else None
+
+    def guard_step(self, later: list[Any]) -> None:
+        guard(f"not ___devabs_unfit({self.source.name})", ___devabs_unfit=self.traced.why_unfit)
 
 
 class _Scheduler(_Stepped):
+    kind = "scheduler"
+
     def _step(self, tx: Any, *args: Any, **kwargs: Any) -> str | None:
-        effects, optimizer = tx.output.side_effects, self.value.optimizer
+        effects = tx.output.side_effects
         existing = (each for each in effects.id_to_variable.values() if each.source and not each.is_tensor())
         if args or kwargs:
             return "it takes arguments"
         if any(effects.is_modified(each) for each in existing):
             return "the function has changed Python objects before it, which it may read"
-        if tx.output.side_effects.id_to_variable.get(id(optimizer)) is None:
-            VariableTracker.build(tx, optimizer, AttrSource(self.source, "optimizer")).realize()
-        tx.output.create_proxy("call_function", nodes.scheduler_step, (self._as_input(tx),), {})
-        _stale(tx).update(dict.fromkeys([id(self.value), id(optimizer)]))
+        if reason := schedulers.why_not_joined(self.value, False, is_tracing=True) or self.why_seen(effects):
+            return reason
+        self._add_node(tx, nodes.scheduler_step)
         return None
+
+    def why_seen(self, effects: Any) -> str | None:
+        traced = [effects[each] for each in schedulers.family(self.value) if each in effects]
+        is_asked = any(getattr(each, "asked", True) for each in traced)
+        is_seen = any(group in effects for group in self.value.optimizer.param_groups)
+        return "the function reads or changes what it sets" if is_asked or is_seen else None
+
+    def guard_step(self, later: list[Any]) -> str | None:
+        precedes = any(each.kind == "optimizer" for each in later)
+        guard(f"not ___devabs_apart({self.source.name}, {precedes})", ___devabs_apart=schedulers.why_not_joined)
+        return schedulers.why_not_joined(self.value, precedes)
 
 
 def _has_its_zero_grad(optimizer: Any) -> bool:
@@ -193,14 +248,18 @@ def _has_its_zero_grad(optimizer: Any) -> bool:
     return "zero_grad" not in vars(optimizer) and is_torchs(method, "optimizer")
 
 
-def _zero_grad(groups: Any, set_to_none: bool) -> None:
-    for group in groups:
-        for weight in group["params"]:
+def _zero_grad(lists: Any, set_to_none: bool) -> None:
+    for weights in lists:
+        for weight in weights:
             if set_to_none:
                 weight.grad = None
             elif weight.grad is not None:
                 weight.grad.zero_()
 
 
-def _gradients(groups: Any) -> Any:
-    return [[(weight, weight.grad) for weight in group["params"]] for group in groups]
+def _zero_grad_of_groups(groups: Any, set_to_none: bool) -> None:
+    _zero_grad([group["params"] for group in groups], set_to_none)
+
+
+def _gradients(lists: Any) -> Any:
+    return [[(weight, weight.grad) for weight in weights] for weights in lists]

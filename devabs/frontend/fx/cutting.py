@@ -17,6 +17,7 @@ from devabs.frontend.fx.control_flow import holds_markers
 from devabs.frontend.fx.facts import (
     RESHAPED,
     WRITTEN,
+    WRITTEN_LATER,
     Facts,
     addressed_buffer,
     buffer_of,
@@ -335,10 +336,11 @@ def forward_in_place_results(module: GraphModule) -> None:
 
 def extract(module: GraphModule, part: Part, inputs: list[Node], outputs: list[Node]) -> GraphModule:
     """Return a part as a graph of its own."""
-    graph, copies = torch.fx.Graph(), {}
+    graph, copies, written = torch.fx.Graph(), {}, written_buffers(module)
     for node in inputs:
         copies[node] = graph.placeholder(node.name)
         copies[node].meta.update({key: node.meta[key] for key in ("example_value", "tensor_dict") if key in node.meta})
+        copies[node].meta[WRITTEN_LATER] = not written.isdisjoint(map(buffer_of, tensors_of(node)))
 
     def copy(node: Node) -> Node:
         if node not in copies:

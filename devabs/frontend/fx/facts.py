@@ -1,5 +1,6 @@
 """What each node of a Dynamo graph does to memory, from the fake tensors that it was traced with."""
 
+import inspect
 import operator
 import re
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from devabs.runtime.declarations import declaration_of, why_not_captured
 
 _BACKWARD = "devabs_backward"
 WRITTEN, RESHAPED = "devabs_written", "devabs_reshaped"
+WRITTEN_LATER = "devabs_written_later"  # A segment's input has this if the graph around the segment writes it.
 
 # These touch elements that their data chooses, so nothing is provable about where.
 _INDEXED = re.compile(r"_?(index|scatter|masked|put|gather|take|embedding|fill_diagonal)")
@@ -26,6 +28,11 @@ _METADATA_ONLY = re.compile(r"new_|.*_like$|^(type|view|expand|reshape)_as$|^to$
 _RANDOM = re.compile(
     "rand|dropout|bernoulli|normal|uniform|multinomial|poisson|exponential|geometric|cauchy|rrelu|gumbel"
 )
+# These have their first parameters as ``torch.nn.functional`` orders them, and as ``torch`` does.
+_WITH_STATISTICS = {
+    name: (f"input running_mean running_var weight bias {flag}", f"input weight bias running_mean running_var {flag}")
+    for name, flag in (("batch_norm", "training"), ("instance_norm", "use_input_stats"))
+}
 _IN_PLACE = {"iadd", "isub", "imul", "itruediv"}
 _REBINDING = {"requires_grad_", "detach_", "set_", "shallow_copy_data_"}
 _WAITS_FOR_DEVICE = {"item", "tolist", "nonzero", "masked_select", "unique", "equal", "allclose"}
@@ -52,14 +59,31 @@ def watching(node: Node, run: Callable[[], Any]) -> Any:
     # Both are printed only now, since the node may have shown two symbols to be one.
     if any(str(old[1]) != str(new[1]) for _, old, new in changes) or name_of(node) in _REBINDING:
         node.meta[RESHAPED] = True
+    targets = _uncounted_writes(node)
     if changed := [source for source, old, new in changes if old[0] != new[0]]:
         # Views share a version, so an argument that is only read can seem written: the target is `out` or the first.
         named = node.kwargs.get("out", node.args[0] if node.args else None)
-        targets = [source for source in changed if any(source is leaf for leaf in tree_leaves(named))]
+        targets += [source for source in changed if any(source is leaf for leaf in tree_leaves(named))]
         covered = {buffer_of(t) for source in targets for t in tensors_of(source)}
         targets += [source for source in changed if covered.isdisjoint(map(buffer_of, tensors_of(source)))]
-        node.meta[WRITTEN] = tuple(node.all_input_nodes.index(source) for source in targets)
+    if targets:
+        node.meta[WRITTEN] = tuple(map(node.all_input_nodes.index, dict.fromkeys(targets)))
     return result
+
+
+def _uncounted_writes(node: Node) -> list[Node]:
+    """Return the arguments that a node writes with no change of version: those in lists, and running statistics."""
+    name, written = name_of(node), list[Any]()
+    if name in _WITH_STATISTICS:
+        names = _WITH_STATISTICS[name][not inspect.isfunction(node.target)].split()
+        given = {"use_input_stats": True} | dict(zip(names, node.args)) | node.kwargs
+        written = [given.get("running_mean"), given.get("running_var")] if given.get(names[5]) else []
+    elif name.startswith("_") and name.endswith("_") and name[1] != "_" and hasattr(torch.ops.aten, name):
+        packet = getattr(torch.ops.aten, name)
+        parameters = getattr(packet, packet.overloads()[0])._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters), node.args)) | node.kwargs
+        written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
 
 
 def written_buffers(module: torch.fx.GraphModule) -> set[str]:

@@ -21,7 +21,7 @@ from devabs.compat import patches, settings
 from devabs.errors import UsageError
 from devabs.frontend.aten import decompositions, index_checks, recomputation
 from devabs.frontend.fx import cutting, facts
-from devabs.frontend.inductor import autograd, cache_keys, comments, passes, prologue
+from devabs.frontend.inductor import autograd, cache_keys, comments, faults, passes, prologue
 from devabs.frontend.inductor.lowered import Boxed, Lowered, lowered
 from devabs.frontend.reader.wrapper import input_names
 
@@ -96,7 +96,8 @@ def compile_graph(
     written = {position for position, buffers in enumerate(given) if buffers & seen}
     parts = cutting.partly_written(module)
     partly = frozenset(position for position, buffers in enumerate(given) if buffers & parts)
-    tag, assumed = cache_keys.tag(settings_of(module, options)), cache_keys.float_conditions()
+    changing = frozenset(written).union(p for p, node in enumerate(nodes) if node.meta.get(facts.WRITTEN_LATER))
+    tag, assumed = cache_keys.tag(settings_of(module, options)) + repr(sorted(changing)), cache_keys.float_conditions()
 
     def adopt(graph: Any) -> None:
         if isinstance(graph, CompiledFxGraph) and not hasattr(graph.current_callable, "lowered"):
@@ -115,20 +116,24 @@ def compile_graph(
         # A backward that may overwrite what was saved for it refuses retain_graph. Ours reuses no input's memory.
         if (metadata := getattr(TracingContext.try_get(), "fw_metadata", None)) and metadata.bw_donated_idxs:
             metadata.bw_donated_idxs = []
+        is_backward = bool(kwargs.get("is_backward"))
+        same = not is_backward and len(whole.graph.find_nodes(op="placeholder")) == len(nodes)
+        writes = passes.Writes(is_backward, changing if same else frozenset(), bool(partly))
         # Inductor compiles graphs of its own while it works, to time them.
         with (
             patches.holding(_adopting, None),
             comments.writing(),
-            passes.running_last(bool(partly)),
+            faults.avoided(),
+            passes.running_last(writes),
             cache_keys.tagged(tag),  # again, for a backward that is compiled later
             prologue.writing(kernel_prologue),
         ):
             graph = stock.compile_fx_inner(whole, *args, **kwargs)
         adopt(graph)
         # A hit would have the float's old value built in, and no guard on it.
-        if not kwargs.get("is_backward") and cache_keys.float_conditions() != assumed:
+        if not is_backward and cache_keys.float_conditions() != assumed:
             cache_keys.keep_out(graph)
-        if kwargs.get("is_backward") and inspect.isfunction(graph):
+        if is_backward and inspect.isfunction(graph):
             return make_boxed_func(lambda *given: separate(graph(list(given))))
         return graph
 
@@ -151,6 +156,7 @@ def compile_graph(
         prologue.writing(kernel_prologue),
         autograd.lean_functions(),
         recomputation.saving_draws(),
+        faults.avoided(),
     ):
         return stock.compile_fx(module, list(inputs), inner_compile, chosen, table), frozenset(written)
 

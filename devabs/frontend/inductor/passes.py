@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -24,11 +24,20 @@ from devabs.frontend.aten import (
     pooling,
     recomputation,
     statistics,
+    written_inputs,
 )
 from devabs.passes.table import Pass, run_passes
 
 # Of a graph whose checks of indices can move: one that may turn out to write no input, or either kind of step.
 Kind = Literal["pure", "decoder", "step"]
+
+
+class Writes(NamedTuple):
+    """What the passes need to know of the graph that Inductor is working on."""
+
+    is_backward: bool
+    inputs: frozenset[int]  # The program writes these, in this graph or after it.
+    has_parts: bool  # It writes part of an input.
 
 
 def _pass(change: Callable[[Graph], object], applies: Callable[[Any], object] = lambda context: True) -> Pass:
@@ -37,14 +46,26 @@ def _pass(change: Callable[[Graph], object], applies: Callable[[Any], object] = 
 
 # By Inductor's setting. Each table follows the passes that the user has put there.
 _BY_SETTING = {
-    "joint_custom_pre_pass": [_pass(decompositions.refuse_negative_rows), _pass(fresh_results.add_copies)],
+    "joint_custom_pre_pass": [
+        _pass(decompositions.refuse_negative_rows),
+        _pass(decompositions.scale_by_floats),
+        _pass(fresh_results.add_copies),
+    ],
     "joint_custom_post_pass": [
         _pass(fresh_results.drop_needless_copies),
         _pass(recomputation.keep_draws),
         _pass(masks.share_biases),
     ],
 }
-# For ``post_grad_custom_post_pass``, by the kind of graph.
+
+
+def _copy_what_outlives_a_write(graph: Graph) -> None:
+    if writes := _writes.get():
+        written_inputs.copy_what_outlives_a_write(graph, writes.inputs, writes.is_backward)
+
+
+# For ``post_grad_custom_post_pass``: first for any graph, and then by its kind.
+_FOR_ANY_GRAPH = [_pass(_copy_what_outlives_a_write)]
 _FOR_A_PURE_GRAPH = [_pass(index_checks.defer_checks)]
 _FOR_A_DECODER = [_pass(cache_rows.store_rows_apart)]
 _FOR_A_STEP = [
@@ -59,11 +80,11 @@ _BY_KIND = {"pure": _FOR_A_PURE_GRAPH, "decoder": _FOR_A_DECODER, "step": _FOR_A
 # After all of Inductor's, where no setting offers a place. The context says whether an input is written in part.
 _LAST = [_pass(host_bias.unfuse_host_bias), _pass(partial_writes.narrow_stores, bool)]
 
-_writes_parts: ContextVar[bool | None] = ContextVar("devabs_last_passes", default=None)
+_writes: ContextVar[Writes | None] = ContextVar("devabs_last_passes", default=None)
 
 
 def settings(options: Mapping[str, Any], kind: Kind | None) -> dict[str, CustomGraphPass]:
-    tables = dict(_BY_SETTING, post_grad_custom_post_pass=_BY_KIND[kind]) if kind else _BY_SETTING
+    tables = dict(_BY_SETTING, post_grad_custom_post_pass=_FOR_ANY_GRAPH + (_BY_KIND[kind] if kind else []))
     return {name: _After(options.get(name, getattr(config, name)), table) for name, table in tables.items()}
 
 
@@ -84,14 +105,14 @@ class _After(CustomGraphPass):
         return (*(each.name for each in self._table), *theirs) if all(theirs) else None
 
 
-def running_last(writes_parts: bool) -> contextlib.AbstractContextManager[None]:
+def running_last(writes: Writes) -> contextlib.AbstractContextManager[None]:
     patches.install(last_passes=_post_grad_passes)
-    return patches.holding(_writes_parts, writes_parts)
+    return patches.holding(_writes, writes)
 
 
 def _post_grad_passes(original: Any, module: GraphModule, *args: Any, **kwargs: Any) -> None:
     original(module, *args, **kwargs)
-    if (writes_parts := _writes_parts.get()) is not None:
+    if writes := _writes.get():
         before = list(module.graph.nodes)
-        if list(run_passes(_LAST, module.graph, writes_parts).nodes) != before:
+        if list(run_passes(_LAST, module.graph, writes.has_parts).nodes) != before:
             module.recompile()

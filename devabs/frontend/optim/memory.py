@@ -1,7 +1,7 @@
 """What a traced step remembers of one optimizer, so that a call need not go through its state in Python."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,9 @@ class Counts:
             self._found, self._places = [kind.from_address(place) for place in memoryview(places).cast("Q")], places
         return self._found
 
+    def addresses(self) -> Sequence[int]:
+        return memoryview(self._where(self._steps)).cast("Q")
+
     def common(self) -> float | None:
         first, *rest = {number.value for number in self._numbers()}
         return None if rest else first
@@ -57,6 +60,7 @@ class Known:
 
     def __init__(self, optimizer: Any, states: list[Any], tensors: list[Tensor], steps: Any, table: Table) -> None:
         self.counts, self.table = [Counts(each) if each else None for each in steps], table
+        self.new_cohorts: Collection[Any] = ()  # The latest call has made their state.
         self._weights = [list(map(id, group["params"])) for group in optimizer.param_groups]
         holders = [optimizer.state, *states, *(step for each in steps for step in each)]
         self.state: snapshots.OfState | None = snapshots.OfState(holders, tensors)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 Group = Mapping[str, Any]
 Flags = frozenset[str]
+Tensors = Mapping[str, Tensor]  # A parameter's state by torch's keys, with its "weight" and its "grad".
+OVERWRITES_GRAD = "overwrites_grad"
 
 
 class Rule(NamedTuple):
@@ -17,25 +19,29 @@ class Rule(NamedTuple):
     state: Callable[[Flags], list[str]]  # the keys of the tensors that it keeps for each parameter, beside a step
     counts: bool  # whether it keeps a step
     row: Callable[[Group, float], list[float]]  # from the number of this step, if the host knows that
-    update: Callable[..., None]  # given flags, the parameter, its gradient, its state and the row's items
+    update: Callable[
+        ..., Tensors
+    ]  # from flags, the old tensors and the row's items, the new values of those that change
 
 
-def _descent(flags: Flags, weight: Tensor, grad: Tensor, decay: Tensor) -> Tensor:
-    grad = -grad if "maximize" in flags else grad
-    return grad + weight * decay if "weight_decay" in flags and "decoupled_weight_decay" not in flags else grad
+def _descent(flags: Flags, old: Tensors, decay: Tensor) -> Tensor:
+    grad = -old["grad"] if "maximize" in flags else old["grad"]
+    return grad + old["weight"] * decay if "weight_decay" in flags and "decoupled_weight_decay" not in flags else grad
 
 
 def _sgd_row(group: Group, step: float) -> list[float]:
     return [group["lr"], group["weight_decay"], group["momentum"], 1 - group["dampening"] * (step > 1)]
 
 
-def _sgd(flags: Flags, weight: Tensor, grad: Tensor, state: Mapping[str, Tensor], *row: Tensor) -> None:
+def _sgd(flags: Flags, old: Tensors, *row: Tensor) -> Tensors:
     rate, decay, momentum, share = row
-    grad = _descent(flags, weight, grad, decay)
+    grad, new = _descent(flags, old, decay), {}
     if "momentum" in flags:
-        buffer = state["momentum_buffer"].copy_(state["momentum_buffer"] * momentum + grad * share)
+        new["momentum_buffer"] = buffer = old["momentum_buffer"] * momentum + grad * share
         grad = grad + buffer * momentum if "nesterov" in flags else buffer
-    weight.sub_(grad * rate)
+    if OVERWRITES_GRAD in flags:
+        new["grad"] = grad
+    return {**new, "weight": old["weight"] - grad * rate}
 
 
 def _adam_row(group: Group, step: float) -> list[float]:
@@ -44,33 +50,33 @@ def _adam_row(group: Group, step: float) -> list[float]:
     return [rate, decay, 1 - rate * decay, 1 - first, second, 1 - second, group["eps"], *logs, step]
 
 
-def _adam(flags: Flags, weight: Tensor, grad: Tensor, state: Mapping[str, Tensor], *row: Tensor) -> None:
+def _adam(flags: Flags, old: Tensors, *row: Tensor) -> Tensors:
     rate, decay, shrink, first_share, second, second_share, eps, first_log, second_log, step = row
-    grad, step = _descent(flags, weight, grad, decay), state.get("step", step)
-    mean = state["exp_avg"].add_((grad - state["exp_avg"]) * first_share)
-    square = state["exp_avg_sq"].copy_(state["exp_avg_sq"] * second + grad * grad * second_share)
+    grad, step, new = _descent(flags, old, decay), old.get("step", step), {}
+    new["exp_avg"] = mean = old["exp_avg"] + (grad - old["exp_avg"]) * first_share
+    new["exp_avg_sq"] = square = old["exp_avg_sq"] * second + grad * grad * second_share
     if "amsgrad" in flags:
-        square = state["max_exp_avg_sq"].copy_(torch.maximum(state["max_exp_avg_sq"], square))
-    shrunk = weight * shrink if {"weight_decay", "decoupled_weight_decay"} <= flags else weight
+        new["max_exp_avg_sq"] = square = torch.maximum(old["max_exp_avg_sq"], square)
+    shrunk = old["weight"] * shrink if {"weight_decay", "decoupled_weight_decay"} <= flags else old["weight"]
     size, correction = rate / -torch.expm1(step * first_log), (-torch.expm1(step * second_log)).sqrt()
-    weight.copy_(shrunk - mean / (square.sqrt() / correction + eps) * size)
+    return {**new, "weight": shrunk - mean / (square.sqrt() / correction + eps) * size}
 
 
 def _rmsprop_row(group: Group, step: float) -> list[float]:
     return [group["lr"], group["weight_decay"], group["alpha"], 1 - group["alpha"], group["eps"], group["momentum"]]
 
 
-def _rmsprop(flags: Flags, weight: Tensor, grad: Tensor, state: Mapping[str, Tensor], *row: Tensor) -> None:
+def _rmsprop(flags: Flags, old: Tensors, *row: Tensor) -> Tensors:
     rate, decay, alpha, share, eps, momentum = row
-    grad = _descent(flags, weight, grad, decay)
-    square = state["square_avg"].copy_(state["square_avg"] * alpha + grad * grad * share)
+    grad, new = _descent(flags, old, decay), {}
+    new["square_avg"] = square = old["square_avg"] * alpha + grad * grad * share
     if "centered" in flags:
-        mean = state["grad_avg"].add_((grad - state["grad_avg"]) * share)
+        new["grad_avg"] = mean = old["grad_avg"] + (grad - old["grad_avg"]) * share
         square = square - mean * mean
     grad = grad / (square.sqrt() + eps)
     if "momentum" in flags:
-        grad = state["momentum_buffer"].copy_(state["momentum_buffer"] * momentum + grad)
-    weight.sub_(grad * rate)
+        new["momentum_buffer"] = grad = old["momentum_buffer"] * momentum + grad
+    return {**new, "weight": old["weight"] - grad * rate}
 
 
 def _keys(*always: str, **by_flag: str) -> Callable[[Flags], list[str]]:

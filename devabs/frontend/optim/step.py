@@ -15,7 +15,7 @@ from torch.optim import optimizer as base
 
 from devabs.compat.tensors import is_dense, is_plain
 from devabs.frontend.optim.memory import Counts, Known, Table
-from devabs.frontend.optim.rules import RULES, Flags, Rule
+from devabs.frontend.optim.rules import OVERWRITES_GRAD, RULES, Flags, Rule
 
 _PLAIN = {float, int}
 _UNEVEN = "its parameters have taken different numbers of steps"
@@ -59,7 +59,16 @@ def is_torchs(function: Any, module: str) -> bool:
 
 
 def _flags(rule: Rule, group: Any) -> Flags:
-    return frozenset(filter(group.get, rule.switches))
+    flags = frozenset(filter(group.get, rule.switches))
+    return flags | {OVERWRITES_GRAD} if "nesterov" in flags and _adds_to_the_gradient(flags, group) else flags
+
+
+def _adds_to_the_gradient(flags: Flags, group: Any) -> bool:
+    """torch's foreach SGD adds Nesterov's momentum to ``.grad`` itself, unless it has made a copy to work on."""
+    foreach, fused = group["foreach"], group["fused"]
+    if foreach is None and fused is None:
+        foreach = base._default_to_fused_or_foreach(group["params"][:1], differentiable=False)[1]
+    return bool(foreach) and "momentum" in flags and flags.isdisjoint(("weight_decay", "maximize"))
 
 
 class Step:
@@ -120,7 +129,7 @@ class Step:
                 return _UNEVEN
             if self._counts_on_host(cohort):
                 steps = [state.get("step") for state in states]
-                if not all(_is_a_count(step) and step.dtype == steps[0].dtype for step in steps):
+                if not all(is_a_count(step) and step.dtype == steps[0].dtype for step in steps):
                     return "its steps are not counted on the host"
                 if len({step.data_ptr() for step in steps}) < len(steps) or Counts(steps).common() is None:
                     return _UNEVEN
@@ -129,6 +138,9 @@ class Step:
         return self._why_unlike(optimizer)
 
     def _why_unlike(self, optimizer: Any) -> str | None:
+        weights = [id(weight) for cohort in self.cohorts for weight in self._weights(optimizer, cohort)]
+        if len(set(weights)) < len(weights):
+            return "a parameter is listed twice"
         for cohort in self.cohorts:
             for weight in self._weights(optimizer, cohort):
                 if not (is_plain(weight) and weight.is_floating_point() and is_dense(weight)):
@@ -160,11 +172,14 @@ class Step:
         if not (known and known.state) or (tensors := known.state.tensors(optimizer.state)) is None:
             are_new = {c for c in self.cohorts if not optimizer.state.get(next(self._weights(optimizer, c)))}
             known, tensors = self._learn(optimizer)
+        known.new_cohorts = are_new
+        if "step" in vars(optimizer):  # a scheduler's wrapper would note this, to warn of the wrong order
+            optimizer._opt_called = True
         rows, groups = [], optimizer.param_groups
         for cohort, counts in zip(self.cohorts, known.counts):
             taken = counts.common() if counts else cohort not in are_new  # as ``_count`` has it
             rows.append(self._rule.row(groups[cohort.group], (taken or 0) + 1))
-        return [known.table.holding(rows), *tensors]
+        return [known.table.holding(rows), *tensors] if self.cohorts else []
 
     def _learn(self, optimizer: Any) -> tuple[Known, list[Tensor]]:
         states, tensors, steps = [], list[Tensor](), list[list[Tensor]]()
@@ -184,10 +199,22 @@ class Step:
 
     def taken(self, optimizer: Any) -> None:
         """The host's part, once the graph is launched."""
-        if "step" in vars(optimizer):  # a scheduler's wrapper would note this, to warn of the wrong order
-            optimizer._opt_called = True
-        for counts in filter(None, self._known[optimizer].counts) if self.cohorts else ():
+        for counts in filter(None, self._known[optimizer].counts):
             counts.advance()
+
+    def not_taken(self, optimizer: Any) -> None:
+        """Drop the state that ``inputs`` has made for a graph that then failed."""
+        for cohort in self._known[optimizer].new_cohorts:
+            for weight in self._weights(optimizer, cohort):
+                optimizer.state.pop(weight, None)
+
+    def addresses_of_counts(self, optimizer: Any) -> set[int]:
+        """Where the host counts, and the id of the dict in which it will make new state."""
+        if (known := self._known.get(optimizer)) and known.state:
+            found = [address for counts in known.counts if counts for address in counts.addresses()]
+        else:
+            found = [state["step"].data_ptr() for state in optimizer.state.values() if is_a_count(state.get("step"))]
+        return {*found, id(optimizer.state)}
 
     def update(self, weights: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         """The graph's part, without gradients. The weights are in the order of the cohorts."""
@@ -197,11 +224,27 @@ class Step:
         with torch._C._DisableAutocast():
             if steps := [each[3]["step"] for each in work if "step" in each[3]]:
                 torch._foreach_add_(steps, 1)
-            for each in work:
-                self._rule.update(*each)
+            for flags, weight, grad, state, *row in work:
+                # torch's kernels compute in float32 what they store in half precision.
+                dtype = torch.promote_types(weight.dtype, torch.float32)
+                stored = {"weight": weight, "grad": grad, **state}
+                wide = {key: tensor if key == "step" else tensor.to(dtype) for key, tensor in stored.items()}
+                for key, value in self._rule.update(flags, wide, *row).items():
+                    stored[key].copy_(value)
+
+    @property
+    def overwrites_gradients(self) -> bool:
+        return any(OVERWRITES_GRAD in cohort.flags for cohort in self.cohorts)
 
 
-def _is_a_count(step: Any) -> bool:
+def have_counts_apart(steps: Sequence[Step], *values: Any) -> bool:
+    """This is a guard. ``values`` are the optimizers of these steps, and then some tensors."""
+    counts = list(map(Step.addresses_of_counts, steps, values))
+    counts.append({tensor.data_ptr() for tensor in values[len(steps) :]})
+    return len(set().union(*counts)) == sum(map(len, counts))
+
+
+def is_a_count(step: Any) -> bool:
     is_float = type(step) is Tensor and step.dtype in (torch.float32, torch.float64)
     return is_float and step.is_cpu and step.numel() == 1
 

@@ -20,7 +20,7 @@ _CHECK_ON_HOST = ("aten::_linalg_check_errors", "aten::_assert_scalar", "aten::_
 _CANNOT_FAULT = re.compile(
     r"(aten::)?(mm|bmm(_dtype)?|addmm|bias_addmm|baddbmm|convolution(_backward)?|cat|cumsum|sort|topk|randint|_foreach_norm"
     r"|_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?|_?(adaptive_)?avg_pool\dd_backward"
-    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?)|devabs::square_sums"
+    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?)|devabs::(square_sums|store_all)"
 )
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 

@@ -1,0 +1,85 @@
+"""Traces a few calls differently from Dynamo, whose own tracing of them does not give eager's result."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._C import _functorch
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.variables import SymNodeVariable, TensorVariable
+from torch._dynamo.variables.base import VariableTracker
+from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
+from torch.fx import Node
+from torch.nn import functional as F
+
+from devabs.frontend.fx import facts
+
+_DROPOUTS = F.dropout, F.alpha_dropout, F.feature_alpha_dropout, F.dropout1d, F.dropout2d, F.dropout3d
+_NATIVE_DROPOUTS = torch.dropout, torch.alpha_dropout, torch.feature_dropout, torch.feature_alpha_dropout
+_RANKS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}  # At any other, these reshape or warn.
+
+
+def _graph_break(what: str, explanation: str) -> NoReturn:
+    unimplemented(gb_type=f"devabs: {what}", context="", explanation=explanation, hints=[])
+    raise AssertionError("unreachable")
+
+
+def idle_dropout(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> VariableTracker | None:
+    """Return the input of a dropout that is off. Eager returns that very tensor, and tracing would copy it."""
+    if any(function is each for each in _NATIVE_DROPOUTS):
+        given = dict(zip(("input", "p", "train"), args)) | dict(kwargs)
+        defaults: dict[str, Any] = {}
+    elif any(function is each for each in _DROPOUTS):
+        parameters = inspect.signature(function).parameters
+        given = dict(zip(parameters, args)) | dict(kwargs)
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
+    else:
+        return None
+    if "input" not in given or type(tensor := given["input"].realize()) is not TensorVariable:
+        return None
+    known = {name: each.as_python_constant() if each.is_python_constant() else None for name, each in given.items()}
+    rate, training = (defaults | known).get("p"), (defaults | known).get("training", known.get("train"))
+    is_valid = rate is None or (isinstance(rate, int | float) and 0 <= rate <= 1)
+    return (
+        tensor
+        if is_valid and (rate == 0 or training is False) and _RANKS.get(function, tensor.ndim) == tensor.ndim
+        else None
+    )
+
+
+def rounded_size(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> VariableTracker | None:
+    """torch takes any rounding of a symbolic integer to do nothing, also to tens or hundreds."""
+    number, digits, *_ = *args, *kwargs.values(), None, None
+    if digits is None or not isinstance(number.realize(), SymNodeVariable) or number.python_type() is not int:
+        return None
+    return tx.inline_user_function_return(VariableTracker.build(tx, _round), [number, digits], {})
+
+
+def _round(number: int, digits: int | None) -> int:
+    """A tie goes to the even multiple."""
+    if digits is None or digits >= 0:
+        return number
+    unit = 10**-digits
+    return (number + unit // 2 - 1 + number // unit % 2) // unit * unit
+
+
+def check_custom_function() -> None:
+    """Under a transform that differentiates, Dynamo would follow the function's forward, and skip its own rules."""
+    kinds = {interpreter.key() for interpreter in retrieve_all_functorch_interpreters()}
+    if kinds & {_functorch.TransformType.Grad, _functorch.TransformType.Jvp}:
+        _graph_break("autograd.Function under torch.func", "Its own backward or jvp cannot be traced there.")
+
+
+def check_checkpoint(tracer: Any, node: Node) -> None:
+    """Eager runs a checkpoint's body again in the backward, and so repeats its writes. A compiled one would not."""
+    while tracer is not None and "checkpoint" not in str(tracer.source_target):
+        tracer = tracer.parent
+    if tracer is None or not torch.is_grad_enabled():
+        return
+    outside = {facts.buffer_of(t) for each in tracer.graph.find_nodes(op="placeholder") for t in facts.tensors_of(each)}
+    written = (node.all_input_nodes[position] for position in node.meta.get(facts.WRITTEN, ()))
+    if any(facts.buffer_of(t) in outside for each in written for t in facts.tensors_of(each)):
+        _graph_break(
+            "checkpoint", "Its body updates a tensor, such as a batch norm's statistics, which eager does twice."
+        )

@@ -1,0 +1,84 @@
+"""Keeps Inductor from the fusions, simplifications and patterns that it gets wrong."""
+
+import contextlib
+import inspect
+from contextvars import ContextVar
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.pattern_matcher import FailedMatch
+
+from devabs.compat import patches
+
+_is_on = ContextVar("devabs_faults", default=False)
+_PLACEMENT = {"layout", "device", "pin_memory", "memory_format"}  # These keywords change no value.
+
+
+def avoided() -> contextlib.AbstractContextManager[None]:
+    patches.install(
+        fuse_with_store=_fusable_weak_dep,
+        modular_indexing=_modular_indexing,
+        match_call=_match_call,
+        apply_patterns=_apply_patterns,
+    )
+    return patches.holding(_is_on, True)
+
+
+def _fusable_weak_dep(original: Any, scheduler: Any, dependence: Any, reader: Any, writer: Any) -> bool:
+    """A kernel may store into a buffer that it reads only if each element is read where it is stored.
+
+    Inductor renames a buffer at each write, and would compare the store with the reads under the first name alone.
+    """
+    if not (is_fusable := bool(original(scheduler, dependence, reader, writer))) or not _is_on.get():
+        return is_fusable
+    (write,) = (each for each in writer.read_writes.writes if each.name == dependence.mutating_buf)
+    first_names = scheduler.mutation_real_name
+    renamed = (read for read in reader.read_writes.reads if first_names.get(read.name) == first_names[write.name])
+    return all(type(read) is type(write) and (read.size, read.index) == (write.size, write.index) for read in renamed)
+
+
+def _modular_indexing(original: Any, base: Any, divisor: Any, modulus: Any) -> Any:
+    """torch drops multiples of the modulus from a sum. What is left may then be negative, and so is its remainder in C.
+
+    It sees a minus sign in front of a term, but not one inside, as in the quotient of a flipped index.
+    """
+    terms = base.args if isinstance(base, sympy.Add) else ()
+    may_be_negative = any(not term.is_nonnegative and not term.as_coeff_Mul()[0].is_negative for term in terms)
+    return None if may_be_negative else original(base, divisor, modulus)
+
+
+def _match_call(original: Any, pattern: Any, node: Any, context: Any) -> Any:
+    """A pattern would match a call whatever further keywords it has, such as ``dtype`` or ``alpha``, and drop them."""
+    unnamed = _is_on.get() and getattr(node, "kwargs", {}).keys() - pattern.kwargs.keys() - _PLACEMENT
+    if (
+        unnamed
+        and isinstance(node.target, torch._ops.OpOverload)
+        and node.args
+        and isinstance(node.args[0], torch.fx.Node)
+    ):
+        defaults = {parameter.name: parameter.default_value for parameter in node.target._schema.arguments}
+        if any(node.kwargs[name] != defaults.get(name) for name in unnamed):
+            return FailedMatch("the pattern ignores a keyword of {}", node)
+    return original(pattern, node, context)
+
+
+def _apply_patterns(original: Any, patterns: Any, *args: Any, **kwargs: Any) -> Any:
+    """A stored pattern ignores every integer, such as a softmax's axis or a permute's order.
+
+    Its check traces the pattern again for the operands at hand, but only if it is not given the stored one.
+    """
+    checks = (entry.extra_check for entries in patterns.patterns.values() for entry in entries if _is_on.get())
+    closures = (
+        zip(check.__code__.co_freevars, check.__closure__ or ()) for check in checks if inspect.isfunction(check)
+    )
+    stored = [
+        (cell, cell.cell_contents) for closure in closures for name, cell in closure if name == "search_fn_pattern"
+    ]
+    try:
+        for cell, _ in stored:
+            cell.cell_contents = None
+        return original(patterns, *args, **kwargs)
+    finally:
+        for cell, pattern in stored:
+            cell.cell_contents = pattern
