@@ -238,6 +238,20 @@ PATCHES = {
         "An index does not become negative.",
         "torch<2.14",
     ),
+    "print_extremes": Patch(
+        RESULTS,
+        "torch.utils._sympy.printers:CppPrinter._print_{Min,Max}",
+        "self expr",
+        "A C++ kernel does not take the least of two floats as integers.",
+        "torch<2.13",
+    ),
+    "reorder_loops": Patch(
+        SPEED,
+        "torch._inductor.scheduler:FusedSchedulerNode.reorder_loops_by_dep_pair",
+        "self self_dep other_dep",
+        "A step whose update is fused with a transposed gradient compiles.",
+        "torch<2.13",
+    ),
     "match_call": Patch(
         RESULTS,
         "torch._inductor.pattern_matcher:_TargetArgsExpr._match",
@@ -287,6 +301,10 @@ PATCHES = {
         "self src",
         "ptxas drops no mask on a value in half precision.",
         needs_cuda=True,
+    ),
+    # jit/autograd/inner_results.py. This one acts for the whole process, on results of ours alone.
+    "run_backward": Patch(
+        RESULTS, "torch.autograd:_engine_run_backward", "t_outputs", "A gradient that would be incomplete is refused."
     ),
     # jit/ranks.py. This one acts for the whole process, from the first use of capture_collectives=True.
     "shutdown": Patch(

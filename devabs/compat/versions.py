@@ -64,7 +64,9 @@ STREAM_REFERENCES_DANGLE = holds("torch<2.13")
 # capture they raise for good.
 CUDA_GRAPH_HOLDS_THE_GENERATOR = holds("torch<2.13")
 # ``CUDAGraph`` lets go of its pool only if the capture has succeeded.
-FAILED_CAPTURE_KEEPS_ITS_POOL = holds("torch==2.13")
+FAILED_CAPTURE_KEEPS_ITS_POOL = holds("torch<=2.13")
+# It also leaves the allocator routing to that pool, which then frees nothing that another stream has used.
+FAILED_CAPTURE_KEEPS_ALLOCATING = holds("torch<2.13")
 # ``torch.accelerator.synchronize`` returns at once on a vendor's device whose module has no ``_lazy_init``.
 SYNCHRONIZE_NEEDS_LAZY_INIT = holds("torch<2.13")
 # Dynamo's variable for a bound method holds the variable of its function, and not the function.

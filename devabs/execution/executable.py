@@ -213,10 +213,16 @@ class Executable:
             is_backward=self.is_backward,
             trains=self.trains,
             draws=captured and any(launch.random for launch in part.launches),
+            may_draw=any(_is_custom(launch.name) for launch in part.launches),
             runs_host_code=any(launch.on_host for launch in part.launches),
             # Where launches are queued, each replay runs the operators again, and they allocate anew.
             saved=lambda: only_saved(whole, saved.count, part, ops.queues_on_host),
         )
+
+
+def _is_custom(name: str) -> bool:
+    namespace, is_operator, _ = name.partition("::")
+    return bool(is_operator) and namespace not in ("aten", "prims", "inductor", "devabs")
 
 
 def _fingerprint(program: Program) -> str:

@@ -23,6 +23,7 @@ class Signature:
     trains: bool = False  # a forward that saves, a backward or a step, whose streams each hold much memory
     draws: bool = False  # random numbers, inside its graphs
     runs_host_code: bool = False  # which would notice being recorded twice
+    may_draw: bool = False  # It calls a custom operator, which need not say that it uses the generator.
     saved: Callable[[], frozenset[int]] = frozenset  # results that only a backward sees, known after the first call
 
 

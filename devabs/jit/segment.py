@@ -17,6 +17,7 @@ from devabs.frontend.inductor.compile import compile_graph
 from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.inductor.passes import Kind
 from devabs.frontend.inductor.prologue import Prologue
+from devabs.jit.autograd import inner_results
 from devabs.jit.autograd.backward import note_origin, records_grad
 from devabs.jit.autograd.sharing import separated
 from devabs.jit.entry import confirming
@@ -47,6 +48,7 @@ class Segment:
     ) -> None:
         self._options, self._home, self._is_step = options, home, kind == "step"
         self._new_runner = new_runner or functools.partial(GraphRunner, home=home)
+        self._inner = {} if self._is_step else inner_results.find(module)
         attention_masks.simplify(module)
         grouped_heads.read_in_place(module)
         self.runners: list[GraphRunner] = []
@@ -117,6 +119,8 @@ class Segment:
             forwards = [runner for runner in self.runners if not runner.lowered.is_backward]
             if own and len(forwards) == 1:
                 forwards[0].saved.count = saved_count(own[0])
+        if self._inner and not self.why_eager:
+            inner_results.watch(results, self._inner)
         note_origin(results, *self._home.for_forward())
         return results
 

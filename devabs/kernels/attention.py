@@ -2,14 +2,15 @@
 
 # mypy: ignore-errors
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.rules import FLOATS, HALF, LONG, Launcher, Offer, Tensors, power_of_two
+from devabs.kernels.rules import FLOATS, HALF, LONG, Launcher, Offer, Tensors, fits_a_grid, power_of_two
 from devabs.kernels.tiles import Tiling, steps, wait_for_turn
 
 
@@ -17,8 +18,10 @@ def choose(offer: Offer) -> Launcher | None:
     call = offer.calls[0]
     if len(offer.calls) > 1 or not has_heads(call, *call[-4:-1], 128) or call[-1].stride(3) != 1:
         return None
+    if not fits_a_grid(*call[-1].shape[:2]):
+        return None
     tiling = _tiling(*call[-4:-2], offer.units, offer.is_needed)
-    return tiling and functools.partial(launch, tiling, offer.options["scale"], offer.options["causal"])
+    return tiling and functools.partial(launch, tiling, offer.options)
 
 
 def has_heads(alike: Tensors, query: Tensor, key: Tensor, value: Tensor, widest: int) -> bool:
@@ -49,7 +52,7 @@ def _tiling(query: Tensor, key: Tensor, units: int, is_needed: bool) -> Tiling |
     return tiling if is_small or is_needed else None
 
 
-def launch(tiling: Tiling, scale: float, causal: bool, call: Sequence[Tensor]) -> None:
+def launch(tiling: Tiling, options: Mapping[str, Any], call: Sequence[Tensor]) -> None:
     *bias, query, key, value, out = call
     (batch, heads, m, width), n = query.shape, key.shape[2]
     attention[-(-m // tiling.rows), heads, batch](
@@ -57,15 +60,18 @@ def launch(tiling: Tiling, scale: float, causal: bool, call: Sequence[Tensor]) -
         *(query, key, value, out),
         steps(bias[0].expand(batch, heads, m, n)) if bias else None,
         *(steps(tensor)[:3] for tensor in (query, key, value, out)),
-        *(m, n, width, heads // key.shape[1], scale),
-        CAUSAL=causal,
+        *(m, n, width, heads // key.shape[1], options["scale"]),
+        CAUSAL=options["causal"],
+        FLOOR=options.get("floor"),
         **tiling.options(),
     )
 
 
 @triton.jit
-def softmax_step(scores, best, weight):
+def softmax_step(scores, best, weight, FLOOR: tl.constexpr):
     """Further scores' shares, the factor by which earlier ones fade, and each row's new maximum and sum."""
+    if FLOOR is not None:
+        scores = tl.where(scores < FLOOR, -float("inf"), scores)
     new = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
     top = tl.where(new == -float("inf"), 0.0, new)
     shares, fade = tl.exp(scores - top), tl.exp(best - top)
@@ -95,6 +101,7 @@ def attention(
     group,
     scale,
     CAUSAL: tl.constexpr,
+    FLOOR: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -121,7 +128,7 @@ def attention(
             scores += tl.load(_rows_of(bias, bias_steps, head, rows) + columns[None, :] * bias_steps[3], seen, 0.0)
         if CAUSAL:
             seen &= columns[None, :] <= rows[:, None]
-        shares, fade, best, weight = softmax_step(tl.where(seen, scores, -float("inf")), best, weight)
+        shares, fade, best, weight = softmax_step(tl.where(seen, scores, -float("inf")), best, weight, FLOOR)
         if ROWS == 1:
             total = total * fade + tl.sum(tl.reshape(shares, (COLUMNS, 1)) * v.to(tl.float32), 0, keep_dims=True)
         else:

@@ -21,6 +21,7 @@ from devabs.kernels.rules import (
     THIN,
     Launcher,
     Offer,
+    fits_a_grid,
     is_channels_last,
     power_of_two,
     tiles,
@@ -44,7 +45,7 @@ def choose(offer: Offer) -> Launcher | None:
         tiling = None
     else:
         tiling = _for_half_precision(offer, m, n, k, is_pointwise and tuple(stride) == (1, 1))
-    return tiling and functools.partial(launch, tiling, stride, padding)
+    return functools.partial(launch, tiling, stride, padding) if tiling and fits_a_grid(-(-m // tiling.rows)) else None
 
 
 def _for_half_precision(offer: Offer, m: int, n: int, k: int, is_a_matmul: bool) -> Tiling | None:

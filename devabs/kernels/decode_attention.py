@@ -11,7 +11,7 @@ from torch import Tensor
 
 from devabs.kernels.attention import has_heads, softmax_step
 from devabs.kernels.row_stores import position
-from devabs.kernels.rules import Launcher, Offer, power_of_two
+from devabs.kernels.rules import Launcher, Offer, fits_a_grid, power_of_two
 from devabs.kernels.tiles import FP_FUSION, Tiling, prefetch, steps, wait_for_turn
 
 
@@ -21,25 +21,23 @@ def choose_parts(offer: Offer) -> Launcher | None:
     query, key, _ = given[-3:]
     if len(offer.calls) > 1 or not has_heads((*given, *new), *given[-3:], 512 // query.itemsize) or query.shape[3] % 16:
         return None
-    if query.shape[1] > 16 * key.shape[1] or any(row.stride(3) != 1 for row in new):
+    if query.shape[1] > 16 * key.shape[1] or any(row.stride(3) != 1 for row in new) or not fits_a_grid(*key.shape[:2]):
         return None
     depth = power_of_two(query.shape[3])
     tiling = Tiling(16, min(64, 8192 // depth), depth, 1, 4, 3 if query.itemsize == 2 else 2)
-    return functools.partial(launch_parts, tiling, offer.options["scale"], offer.options.get("heads", {}))
+    return functools.partial(launch_parts, tiling, offer.options)
 
 
 def choose_sum(offer: Offer) -> Launcher | None:
     return launch_sum if len(offer.calls) == 1 and offer.calls[0][-1].stride(3) == 1 else None
 
 
-def launch_parts(
-    tiling: Tiling, scale: float, heads: Mapping[str, Any], call: Sequence[Tensor], more: Any = None
-) -> None:
-    """An extended call also has a position, a key and a value. ``heads`` computes some operands, from ``more``."""
+def launch_parts(tiling: Tiling, options: Mapping[str, Any], call: Sequence[Tensor], more: Any = None) -> None:
+    """An extended call also has a position, a key and a value. Producers compute some operands, from ``more``."""
     *given, parts = call
     index, *new = given[-3:] if len(given) > 4 else (None, None, None)
     *bias, query, key, value = given[:-3] if len(given) > 4 else given
-    producers = {name.upper(): heads.get(name) for name in ("query", "key", "value")}
+    producers = {name.upper(): options.get("heads", {}).get(name) for name in ("query", "key", "value")}
     (batch, wide, _, width), (_, shared, n, _), count = query.shape, key.shape, parts.shape[2]
     attention_parts[count, shared, batch](
         bias[0] if bias else None,
@@ -47,7 +45,8 @@ def launch_parts(
         steps(bias[0].expand(batch, wide, 1, n)) if bias else None,
         *(steps(tensor)[:3] for tensor in (query, key, value, parts)),
         *(None if row is None else steps(row)[:2] for row in new),
-        *(n, -(-n // (count * tiling.columns)) * tiling.columns, width, wide // shared, scale),
+        *(n, -(-n // (count * tiling.columns)) * tiling.columns, width, wide // shared, options["scale"]),
+        FLOOR=options.get("floor"),
         GROUP=triton.next_power_of_2(wide // shared),
         **producers,
         **tiling.options(),
@@ -99,6 +98,7 @@ def attention_parts(
     width,
     group,
     scale,
+    FLOOR: tl.constexpr,
     GROUP: tl.constexpr,
     QUERY: tl.constexpr,
     KEY: tl.constexpr,
@@ -146,14 +146,14 @@ def attention_parts(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if bias is not None:
             scores += tl.load(bias + columns[None, :] * bias_steps[3], (members < group) & (columns[None, :] < n), 0.0)
-        shares, fade, best, weight = softmax_step(tl.where(seen, scores, -float("inf")), best, weight)
+        shares, fade, best, weight = softmax_step(tl.where(seen, scores, -float("inf")), best, weight, FLOOR)
         total = tl.dot(shares.to(v.dtype), v, total * fade, input_precision="ieee")
     if index is not None:
         score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1, keep_dims=True) * scale
         if bias is not None:
             score += new_bias
-        share, fade, best, weight = softmax_step(tl.where(is_mine, score, -float("inf")), best, weight)
-        total = total * fade + share * new_v.to(tl.float32)
+        share, fade, best, weight = softmax_step(tl.where(is_mine, score, -float("inf")), best, weight, FLOOR)
+        total = total * fade + tl.where(is_mine, share * new_v.to(tl.float32), 0.0)
     parts += batch * part_steps[0] + heads * part_steps[1] + tl.program_id(0) * part_steps[2]
     tl.store(parts + inner, total, asked)
     tl.store(parts + width, best, members < group)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.rules import FLOATS, LONG, Launcher, Offer, is_channels_last
+from devabs.kernels.rules import FLOATS, LONG, Launcher, Offer, fits_a_grid, is_channels_last
 from devabs.kernels.tiles import NO_EPILOGUE, Tiling, prefetch, wait_for_turn
 
 _SMALL, _LARGE, _LARGEST = Tiling(16, 32, 2, 7, 4, 1), Tiling(32, 32, 4, 7, 4, 1), Tiling(64, 32, 4, 3, 4, 1)
@@ -26,6 +26,8 @@ def choose(offer: Offer) -> Launcher | None:
     ):
         return None
     count, taps = int(out.numel()), weight.shape[2] * weight.shape[3]
+    if not fits_a_grid(-(-out.shape[1] // _SMALL.columns)):
+        return None
     if weight.shape[3] > 15 or 2 * count * taps > (LONG[4] if offer.is_sized else _MOST_OPERATIONS):
         return None
     tiling = _SMALL if count <= 800 * offer.units else _LARGE if count <= 1600 * offer.units else _LARGEST

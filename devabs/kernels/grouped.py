@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.rules import HALF, LONG, Launcher, Offer, is_channels_last, power_of_two
+from devabs.kernels.rules import HALF, LONG, Launcher, Offer, fits_a_grid, is_channels_last, power_of_two
 from devabs.kernels.tiles import NO_EPILOGUE, Tiling, take_turn
 
-_MOST_OPERATIONS = 4e8
+_MOST_OPERATIONS, _ROWS = 4e8, 64
 
 
 def choose(offer: Offer) -> Launcher | None:
@@ -24,8 +24,10 @@ def choose(offer: Offer) -> Launcher | None:
     operations = 2 * int(out.numel()) * weight.numel() // weight.shape[0]
     if max(depth, columns) > 64 or operations > (LONG[4] if offer.is_sized else _MOST_OPERATIONS):
         return None
+    if not fits_a_grid(-(-int(out.numel()) // (weight.shape[0] * _ROWS))):
+        return None
     return functools.partial(
-        launch, Tiling(64, columns, depth, 1, 4, 4), offer.options["stride"], offer.options["padding"]
+        launch, Tiling(_ROWS, columns, depth, 1, 4, 4), offer.options["stride"], offer.options["padding"]
     )
 
 
@@ -53,6 +55,19 @@ def launch(
         BUNDLE=bundle,
         **tiling.options(),
     )
+
+
+@triton.jit
+def _sums(window, is_read, weights, is_paired, TALL: tl.constexpr, WIDE: tl.constexpr, TAKEN: tl.constexpr):
+    """Add up the taps of a filter, over the input channels that ``is_read`` chooses."""
+    corner, top, left, is_wanted, height, width, channels = window
+    total = tl.zeros((corner.shape[0], weights.shape[1]), tl.float32)
+    for tap in range(TALL * WIDE):
+        y, x = tap // WIDE, tap % WIDE
+        inside = is_wanted & (top + y >= 0) & (top + y < height) & (left + x >= 0) & (left + x < width)
+        a = tl.load(corner + (y * width + x) * channels, inside & is_read, 0.0)
+        total = tl.dot(a, tl.load(weights + tap * TAKEN, is_paired, 0.0), total)
+    return total
 
 
 _SIZES = ["m", "bundles", "height", "width", "out_height", "out_width", "down", "across", "above", "beside"]
@@ -103,13 +118,15 @@ def grouped(
     column = columns[None, :] if COLUMNS == BUNDLE * MADE else tl.where(outer < BUNDLE * MADE, columns, n)[None, :]
     if more is not None:
         fetched = FETCH(row, column, m, n, more)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for tap in range(TALL * WIDE):
-        y, x = tap // WIDE, tap % WIDE
-        inside = (row < m) & (top + y >= 0) & (top + y < height) & (left + x >= 0) & (left + x < width)
-        a = tl.load(corner + (y * width + x) * channels, inside & (inner[None, :] < BUNDLE * TAKEN), 0.0)
-        b = tl.load(filters[None, :] + tap * TAKEN + inner[:, None] % TAKEN, is_paired, 0.0)
-        total = tl.dot(a, b, total)
+    window = corner, top, left, row < m, height, width, channels
+    weights = filters[None, :] + inner[:, None] % TAKEN
+    total = _sums(window, inner[None, :] < BUNDLE * TAKEN, weights, is_paired, TALL, WIDE, TAKEN)
+    # An infinite input times the zeros off the diagonal is NaN in the other groups too. Then each is done alone.
+    if BUNDLE > 1:
+        if tl.max((total != total).to(tl.int32)) > 0:
+            for member in range(BUNDLE):
+                alone = _sums(window, inner[None, :] // TAKEN == member, weights, is_paired, TALL, WIDE, TAKEN)
+                total = tl.where(outer[None, :] // MADE == member, alone, total)
     if more is not None:
         FINISH(total, fetched, row, column, m, n, out, more)
     else:

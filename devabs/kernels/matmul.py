@@ -23,6 +23,7 @@ from devabs.kernels.rules import (
     Launcher,
     Offer,
     Tensors,
+    fits_a_grid,
     power_of_two,
     tiles,
     traffic,
@@ -46,6 +47,8 @@ def choose(offer: Offer) -> Launcher | None:
     left = calls[0][-3]
     batches, m, k = map(int, (1, *left.shape)[-3:])
     widths = [int(call[-1].shape[-1]) for call in calls] * batches
+    if not fits_a_grid(batches * len(calls), -(-m // _SINGLE.rows)):
+        return None
     if batches * len(calls) <= 4096 and (found := _for_small_ones(offer, m, widths, k)):
         return found
     if not offer.is_needed or len(calls) > 1 or 2 * m * sum(widths) * k > LONG[left.itemsize]:

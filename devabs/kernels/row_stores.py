@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from devabs.kernels.rules import Launcher, Offer
+from devabs.kernels.rules import Launcher, Offer, fits_a_grid
 from devabs.kernels.tiles import FP_FUSION, pick, steps, wait_for_turn
 
 MOST = 64  # in one launch
@@ -16,7 +16,7 @@ MOST = 64  # in one launch
 def choose(offer: Offer) -> Launcher | None:
     _, row, cache = offer.calls[0]
     layouts = {(steps(row), cache.shape, steps(cache), cache.dtype) for _, row, cache in offer.calls}
-    fits = row.stride(3) == cache.stride(3) == 1 and row[0].numel() <= 1 << 14 and len(cache) < 1 << 16
+    fits = row.stride(3) == cache.stride(3) == 1 and row[0].numel() <= 1 << 14 and fits_a_grid(len(cache))
     return launch if fits and len(layouts) == 1 and len(offer.calls) <= MOST else None
 
 

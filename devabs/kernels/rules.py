@@ -47,6 +47,11 @@ def power_of_two(count: int, least: int = 16) -> int:
     return max(least, 1 << (count - 1).bit_length())
 
 
+def fits_a_grid(*counts: int) -> bool:
+    """Whether each count of blocks fits a grid's second or third axis. Where sizes vary, each call is checked too."""
+    return all(int(count) < 1 << 16 for count in counts)
+
+
 def tiles(tiling: Tiling, m: int, widths: Sequence[int]) -> int:
     return -(-m // tiling.rows) * sum(-(-n // tiling.columns) for n in widths)
 

@@ -294,7 +294,7 @@ def bind_addresses(
     Each trial is a capture of the same work into the same pool, never to be run, with the addresses that it had for
     those tensors: their own, twice a second set, and a third, which is the second again if only Triton kernels take
     the tensors. Neighbours in memory never move by the same amount. A backend with ``launch`` gets none. Raise
-    ``RuntimeError`` with the reason if the graph cannot be moved. It is then captured again for new addresses.
+    ``RuntimeError`` with the reason, here or in ``move``, if the graph cannot be moved. It is then captured again.
     """
     raise NotImplementedError
 
@@ -394,7 +394,8 @@ def own_kernel(
     the current stream. A ``"product"`` is a matmul: ``(left, right, out)`` or ``(bias, left, right, out)``, as in
     ``mm``, ``bmm`` and ``addmm``. A ``"convolution"`` is ``(image, weight, out)``, with ``stride`` and ``padding`` in
     ``options``. An ``"attention"`` is ``(query, key, value, out)`` or ``(bias, query, key, value, out)``, with
-    ``scale`` and ``causal``, as in ``scaled_dot_product_attention`` with ``enable_gqa``. ``"square sums"`` is
+    ``scale`` and ``causal``, as in ``scaled_dot_product_attention`` with ``enable_gqa``. If ``options`` has a
+    ``floor``, a score below that counts as minus infinity, as it does in the library's kernel. ``"square sums"`` is
     ``(*tensors, out)``: fill that float32 vector with any numbers that add up to the squares of all their elements.
 
     If you decline attention with one query, it is offered as ``"attention parts"``, with a float32 tensor of

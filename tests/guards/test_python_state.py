@@ -107,6 +107,8 @@ CHANGES = [
     "Helper.apply = doubled",
     "Helper.__call__ = doubled",
     "block.shift = doubled",
+    "vars(block)['layer'] = doubled",
+    "vars(block.layer)['bias'] = block.layer.bias * 3",
     "block.helper.apply = doubled",
     "patch.setattr(nn.Linear, 'forward', doubled)",
     "patch.setattr(F, 'relu6', doubled)",

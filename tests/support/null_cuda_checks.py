@@ -305,7 +305,8 @@ def test_a_speculative_launch_copies_apart_and_says_so_where_the_driver_refuses_
     assert "launches of their own: cuGraphAddKernelNode_v2" in caplog.text
 
 
-def test_a_capture_that_fails_gives_its_pool_back():
+@pytest.mark.parametrize("hook", ["capture", "capture_draws"])
+def test_a_capture_that_fails_gives_its_pool_back(hook):
     ops, before = devabs.overrides.get_backend("cuda"), torch.cuda.memory_reserved()
     stream, pool = ops.side_stream(0), ops.new_pool(0)
 
@@ -314,7 +315,7 @@ def test_a_capture_that_fails_gives_its_pool_back():
         ctypes.CDLL("libcuda.so.1").null_cuda_fail_capture()
 
     with pytest.raises(RuntimeError):
-        ops.capture(record, [stream], 0, pool)
+        getattr(ops, hook)(record, [stream], 0, pool)
     assert ops.pool_bytes(pool) >= 256 << 20
     del pool
     gc.collect()

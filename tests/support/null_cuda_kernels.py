@@ -55,7 +55,7 @@ CALLS = [
     convolution(8, 64, 56, 128, **NEEDED),
     convolution(1, 64, 28, 64, "depthwise convolution", groups=64),
     *(attention(HALF, *sizes) for sizes in [(4, 16, 128, 64), (4, 16, 128, 128), (64, 128, 64, 64)]),
-    attention(SINGLE, 4, 1, 512, 128),
+    attention(SINGLE, 4, 1, 512, 128, floor=-1e38),
     attention(SINGLE, 4, 64, 512, 128, **NEEDED),
     *(attention(dtype, 8, 1, 1024, 128, in_parts=True) for dtype in (HALF, SINGLE)),
     product(HALF, 1, 2048, 2048, constant=True),
@@ -68,7 +68,19 @@ CALLS = [
 ]
 
 
+# Each would need more than 65,535 blocks along its grid's second or third axis.
+TOO_MANY_BLOCKS = [
+    product(HALF, 1 << 23, 16, 16, **NEEDED),
+    convolution(512, 1, 128, 2, **NEEDED),
+    convolution(64, 4, 256, 4, "grouped convolution", groups=2),
+    convolution(1, 1 << 22, 1, 1 << 22, "depthwise convolution", groups=1 << 22),
+    attention(HALF, 1 << 16, 1, 16, 16, **NEEDED),
+    attention(HALF, 1 << 16, 1, 16, 16, in_parts=True),
+]
+
+
 def main():
+    assert not any(choose(operator, [call], options, 132) for operator, call, options in TOO_MANY_BLOCKS)
     device = torch.cuda.get_device_properties(0)
     for operator, call, options in CALLS:
         function = get_backend("cuda").own_kernel(operator, [call], options, 0)

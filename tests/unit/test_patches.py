@@ -36,4 +36,8 @@ def test_compiling_makes_the_tables_patches_and_no_others():
     members = (value for name, value in named if not name.startswith("__compiled_fn"))  # Dynamo's, for torch's frames
     ours = {value.__code__.co_filename for value in members if type(value) is types.FunctionType}
     assert {path for path in ours if path.startswith(devabs.__path__[0])} == {patches.__file__}
-    assert all(patches.is_made(name) for name in NEEDED if not patches.PATCHES[name].needs_cuda and name != "shutdown")
+    assert all(
+        patches.is_made(name)
+        for name in NEEDED
+        if not patches.PATCHES[name].needs_cuda and name not in ("shutdown", "run_backward")
+    )

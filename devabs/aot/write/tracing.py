@@ -5,12 +5,14 @@ differently, or that the graph does not account for, is refused.
 """
 
 import contextlib
+import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
+from torch.fx import map_arg
 
 from devabs.aot.contents import Dimension
 from devabs.aot.write.conditions import Assumed, assumed
@@ -109,7 +111,7 @@ class _Tracer:
             raise _stateful("a call changes a Python value that the next one reads")
         home = Home(Options(streams=1, replay=False))
         self._check_python(traced := Trace())
-        slots = _drop_streams(module)
+        slots, floats = _drop_streams(module), _return_floats(module)
         data_writes.drop_idle_assignments(module)
         self.reads_order, self.addressed = traced.reads_order(), _check_inputs(module, inputs)
         self.laid_out = set(map(id, _laid_out(module, inputs)))
@@ -128,7 +130,12 @@ class _Tracer:
             self.assumed = assumed(values, self._example.inputs, self._example.dimensions)
         traced.undo_changes(self.undo_python)
         self._has_compiled = True  # only now, since AOTAutograd may have Dynamo trace the same call again
-        return lambda *args: segment.compiled(*(0 if p in slots else value for p, value in enumerate(args)))
+
+        def run(*args: Any) -> list[Any]:
+            results = segment.compiled(*(0 if p in slots else value for p, value in enumerate(args)))
+            return [_with_item(result) if p in floats else result for p, result in enumerate(results)]
+
+        return run
 
     def _check_python(self, traced: Trace) -> None:
         if traced.changes_an_argument():
@@ -169,6 +176,23 @@ def _laid_out(module: torch.fx.GraphModule, inputs: list[Any]) -> Iterator[Any]:
             node = node.all_input_nodes[0]
         if asks and node in given:
             yield given[node]
+
+
+def _return_floats(module: torch.fx.GraphModule) -> set[int]:
+    """Dynamo returns a float that follows from sizes in a tensor. Return the number itself, and say where."""
+    results: Any = module.graph.output_node().args[0]
+    wrapped = (node for node in results if facts.name_of(node) == "scalar_tensor" and len(node.users) == 1)
+    floats = {node for node in wrapped if isinstance(map_arg(node.args[0], facts.value_of), torch.SymFloat)}
+    for node in floats:
+        node.replace_all_uses_with(node.args[0])
+        module.graph.erase_node(node)
+    module.recompile()
+    return {position for position, node in enumerate(results) if node in floats}
+
+
+def _with_item(number: object) -> object:
+    """Dynamo's code asks that tensor for its item."""
+    return types.SimpleNamespace(item=lambda: number)
 
 
 def _drop_streams(module: torch.fx.GraphModule) -> set[int]:

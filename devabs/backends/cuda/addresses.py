@@ -38,7 +38,7 @@ def bind(
     recordings = [_nodes(each) for each in (graph, *(trial for trial, _ in trials))]
     if len({tuple(node.kind for node in nodes) for nodes in recordings}) > 1:
         raise NotImplementedError("its kernels differ from one recording to the next")
-    own, changes = driver.api().CUgraphExec(graph.raw_cuda_graph_exec()), []
+    changes = []
     for node, *others in zip(*recordings):
         if (found := places.addresses_in(node.words, *(other.words for other in others))) is None:
             name = (
@@ -53,13 +53,15 @@ def bind(
     def move(stream: Any, moved: list[torch.Tensor]) -> None:
         new = [tensor.data_ptr() for tensor in moved]
         before, now[:] = list(now), [0] * len(now)  # after an error, the next move sets them all
-        executable = resizing.executables.get(graph, own)
-        for node, found in changes:
-            if any(new[tensor] != before[tensor] for _, tensor, _ in found):
-                for word, tensor, offset in found:
-                    node.words[word] = new[tensor] + offset
-                driver.call(node.setter[0], executable, node.handle, *node.setter[1:])
-        if executable is not own:
+        executable, on_device = driver.executable_of(graph), resizing.updated_on_device.get(graph)
+        stale = [(node, found) for node, found in changes if any(new[t] != before[t] for _, t, _ in found)]
+        if on_device and any(int(node.handle) in on_device for node, _ in stale):
+            stream.synchronize()  # The host may not set a node while a replay is updating it.
+        for node, found in stale:
+            for word, tensor, offset in found:
+                node.words[word] = new[tensor] + offset
+            driver.call(node.setter[0], executable, node.handle, *node.setter[1:])
+        if on_device is not None:
             resizing.upload(graph, stream.device_index)
         now[:] = new
 

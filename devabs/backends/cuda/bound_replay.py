@@ -45,13 +45,15 @@ class Gather:
 def bind(graph: int, targets: Sequence[torch.Tensor], index: int) -> Callable[[Any, list[int]], bool]:
     """Put the copies ahead of a graph's kernels, and return what ``bind_replay`` does. The graph must outlive that."""
     gather = Gather(targets, index)
-    return launcher(graph, gather, gather.launches, index)[1]
+    nodes, executable = driver.put_first(graph, gather.launches), driver.call("cuGraphInstantiate", graph, 0)
+    replay = launcher(executable, list(zip(nodes, gather.launches)), gather, index)
+    weakref.finalize(replay, _destroy, executable, gather).atexit = False
+    return replay
 
 
-def launcher(graph: int, gather: Gather, launches: Sequence[Any], index: int) -> tuple[Any, Callable[..., bool]]:
-    """Return a new executable that starts with these launches, and what sets their parameters and launches it."""
-    nodes, api = list(zip(driver.put_first(graph, launches), launches)), driver.api()
-    executable, handle = driver.call("cuGraphInstantiate", graph, 0), ctypes.c_void_p()
+def launcher(executable: Any, nodes: Sequence[tuple[Any, Any]], gather: Gather, index: int) -> Callable[..., bool]:
+    """Return what sets the parameters of an executable's first nodes, each from its launch, and launches it."""
+    api, handle = driver.api(), ctypes.c_void_p()
     current = api.CUstream(_ptr=ctypes.addressof(handle))
     set_parameters, run = api.cuGraphExecKernelNodeSetParams, api.cuGraphLaunch
     table, sources = gather.table, gather.sources
@@ -70,8 +72,7 @@ def launcher(graph: int, gather: Gather, launches: Sequence[Any], index: int) ->
             raise driver.error("cuGraphLaunch", status)
         return True
 
-    weakref.finalize(replay, _destroy, executable, gather).atexit = False
-    return executable, replay
+    return replay
 
 
 def _destroy(executable: Any, _gather: Gather) -> None:

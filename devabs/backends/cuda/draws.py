@@ -32,10 +32,14 @@ class DrawingGraph:
         finally:
             self._default.graphsafe_set_state(state)
             if not versions.CUDA_GRAPH_HOLDS_THE_GENERATOR:  # other threads may have drawn
-                self._default.set_state(self._own.get_state())
+                self._shared_state().set_state(self._own.get_state())
+
+    def _shared_state(self) -> torch.Generator:
+        """Return another handle on the default generator's state. To set that one itself reseeds cuDNN's RNNs."""
+        return self._default.graphsafe_get_state()
 
     def replay(self) -> None:
-        default, is_known = self._default, self._increment is not None
+        default, is_known = self._shared_state(), self._increment is not None
         seed, offset = default.initial_seed(), default.get_offset()
         default.set_offset(offset + (self._increment or 0))  # first, since other threads run during the launch
         increment = self._replay_at(seed, offset)
@@ -43,13 +47,13 @@ class DrawingGraph:
             default.set_offset(default.get_offset() + increment)
 
     def replay_ahead(self) -> Callable[[], bool]:
-        default = self._default
-        seed, offset = default.initial_seed(), default.get_offset()
+        seed, offset = self._default.initial_seed(), self._default.get_offset()
         increment = self._replay_at(seed, offset)
 
         def take() -> bool:
-            if is_unmoved := (default.initial_seed(), default.get_offset()) == (seed, offset):
-                default.set_offset(offset + increment)
+            now = self._shared_state()
+            if is_unmoved := (now.initial_seed(), now.get_offset()) == (seed, offset):
+                now.set_offset(offset + increment)
             return is_unmoved
 
         return take
@@ -59,6 +63,9 @@ class DrawingGraph:
         self.graph.replay()
         self._increment = increment = self._own.get_offset() - offset
         return increment
+
+    def instantiate(self) -> None:
+        self.graph.instantiate()
 
     def raw_cuda_graph(self) -> int:
         return int(self.graph.raw_cuda_graph())

@@ -90,6 +90,10 @@ def begin_capture(stream: int) -> None:
     call("cuStreamBeginCapture", stream, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
 
 
+def executable_of(graph: Any) -> Any:
+    return api().CUgraphExec(graph.raw_cuda_graph_exec())
+
+
 def nodes(graph: int, which: str = "cuGraphGetNodes") -> list[Any]:
     count = call(which, graph)[1]
     return call(which, graph, count)[0] if count else []

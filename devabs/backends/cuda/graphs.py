@@ -66,7 +66,12 @@ class TorchGraph:
     def capture_end(self) -> None:
         try:
             self.graph.capture_end()
-        except RuntimeError:
+        except RuntimeError as error:
+            if versions.FAILED_CAPTURE_KEEPS_ALLOCATING:
+                try:
+                    torch._C._cuda_endAllocateToPool(self._pool.index, self._pool.id)
+                except RuntimeError as refusal:  # torch had got past that point
+                    error.add_note(str(refusal))
             if versions.FAILED_CAPTURE_KEEPS_ITS_POOL:
                 torch._C._cuda_releasePool(self._pool.index, self._pool.id)
             raise
@@ -77,6 +82,7 @@ class DriverGraph:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        self._destroy_executable: Callable[[], object] = lambda: None
 
     def _stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._pool.index)
@@ -100,8 +106,13 @@ class DriverGraph:
         return int(self._executable)
 
     def instantiate(self) -> None:
+        """Replace the executable, as ``CUDAGraph`` does."""
+        self._destroy_executable()
         self._executable = driver.call("cuGraphInstantiate", self._graph, 0)
-        weakref.finalize(self, driver.call, "cuGraphExecDestroy", self._executable).atexit = False
+        self._destroy_executable = finalizer = weakref.finalize(
+            self, driver.call, "cuGraphExecDestroy", self._executable
+        )
+        finalizer.atexit = False
 
     def replay(self) -> None:
         driver.call("cuGraphLaunch", self._executable, self._stream() or driver.LEGACY_STREAM)

@@ -16,8 +16,8 @@ from devabs.backends.cuda import bound_replay, driver
 _VALUES, _ROW = 256, struct.Struct("QQIIIIII")  # as in resize.ptx
 _THREADS = 32
 
-# By graph, the executable that is launched in place of its own.
-executables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# By graph, the nodes that its first kernel updates.
+updated_on_device: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
 
 def bind(
@@ -35,7 +35,10 @@ def bind(
         parameters = (ctypes.c_void_p * 3)(*map(ctypes.addressof, given))
         function, grid = bound_replay.kernel("resize", index), (-(-len(rows) // _THREADS), 1)
         launches.append(driver.kernel_launch(function, grid, _THREADS, ctypes.addressof(parameters)))
-    executables[graph], launch = bound_replay.launcher(graph.raw_cuda_graph(), gather, launches, index)
+    nodes = driver.put_first(graph.raw_cuda_graph(), launches)
+    graph.instantiate()  # A graph with device-updatable nodes may have one executable only. This replaces its own.
+    updated_on_device[graph] = {int(node) for node, _, _ in kernels}
+    launch = bound_replay.launcher(driver.executable_of(graph), list(zip(nodes, launches)), gather, index)
     upload(graph, index)
     counts = [(3 * n + 2, slot, target.element_size()) for n, (target, slot) in enumerate(targets) if slot is not None]
     pack, copies, streams = struct.Struct(f"{len(slots)}q").pack_into, gather.table, set[int]()
@@ -51,14 +54,14 @@ def bind(
             table.record_stream(stream)
         return True
 
-    replay.held = rows and (given, parameters)  # type: ignore[attr-defined]
+    replay.held = graph, gather, rows and (given, parameters)  # type: ignore[attr-defined]
     return replay
 
 
 def upload(graph: Any, index: int) -> None:
     """The driver asks for that before the first launch, and after each change from the host."""
     stream = torch._C._cuda_getCurrentRawStream(index) or driver.LEGACY_STREAM
-    driver.call("cuGraphUpload", executables[graph], stream)
+    driver.call("cuGraphUpload", driver.executable_of(graph), stream)
 
 
 def _rows(kernels: Sequence[Any], slots: dict[int, int]) -> list[bytes]:

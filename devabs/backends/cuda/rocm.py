@@ -1,6 +1,7 @@
 """AMD's GPUs. Not run on AMD hardware."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from devabs.errors import DeviceError
 from devabs.overrides import hookimpl
 
 _NON_BLOCKING = 1
+_thread = threading.local()
 
 
 class Rocm(TorchCuda):
@@ -29,4 +31,22 @@ class Rocm(TorchCuda):
     def capture(self, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool) -> Any:
         if versions.CUDA_GRAPH_HOLDS_THE_GENERATOR:  # so it is given one of its own
             return self.capture_draws(fn, streams, index, pool).graph
+        _make_handles(streams)
         return graphs.capture(fn, streams, pool, through_torch=True)
+
+    @hookimpl
+    def capture_draws(self, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool) -> Any:
+        _make_handles(streams)
+        return super().capture_draws(fn, streams, index, pool)
+
+
+def _make_handles(streams: Sequence[Any]) -> None:
+    """hipBLASLt has a handle for each thread and stream, and to make one during a capture ends the process."""
+    made = vars(_thread).setdefault("streams", set())
+    for stream in (stream for stream in streams if stream.cuda_stream not in made):
+        with torch.cuda.stream(stream), torch.no_grad():
+            square = torch.zeros(16, 16, dtype=torch.float16, device=stream.device)
+            torch.addmm(square[0], square, square)  # With a bias, this goes through hipBLASLt.
+            torch.mm(square, square)
+        stream.synchronize()
+        made.add(stream.cuda_stream)

@@ -20,6 +20,7 @@ from devabs.execution.replay.inputs import MAX_CAPTURES, Placement
 from devabs.execution.replay.leases import MAX_LEASES
 from devabs.execution.replay.outputs import NotReplayable, why_not_rebuilt
 from devabs.execution.replay.pools import Pool, Pools
+from devabs.execution.replay.relocation import MoveRefused
 from devabs.execution.replay.sizes import key_of
 from devabs.execution.status import Status
 from devabs.execution.work import Direct, Signature, Work
@@ -38,6 +39,7 @@ _NEW_SHAPES = (
     "calls keep bringing new sizes or Python numbers that no graph serves, and only those that recur are captured. "
     "Pad to a few sizes, and pass a changing number as a tensor on the device"
 )
+_CANNOT_FOLLOW = "state came at new addresses, which the graph cannot follow"
 _NEW_THREADS = "calls keep coming from new threads, and each thread's first is not captured. Use a pool of threads"
 
 
@@ -76,8 +78,7 @@ class GraphCache:
     def _run(self, work: Work, direct: Direct, args: list[Any], stream: Any) -> list[Any]:
         with self._status.lock:
             captures = self._status.captures
-            sized, shape, found = self._look_up(work, args, stream)
-            outcome = found if isinstance(found, str) else self._replay(work.signature, found, args, stream, sized)
+            shape, outcome = self._try_replay(work, args, stream)
             if self._status.captures != captures and work.signature.partly_mutated:
                 self._capture_first_calls(stream)
         if isinstance(outcome, str):
@@ -86,6 +87,19 @@ class GraphCache:
             self._ops.drain(stream, self._index)
             return outcome.check()
         return outcome
+
+    def _try_replay(self, work: Work, args: list[Any], stream: Any) -> tuple[Shape, list[Any] | Tasks | str]:
+        """Return the call's shape, and its results or why it has no graph."""
+        sized, shape, found = self._look_up(work, args, stream)
+        if isinstance(found, str):
+            return shape, found
+        replays = found.replays
+        try:
+            return shape, self._replay(work.signature, found, args, stream, sized)
+        except MoveRefused as why:  # No input has been written yet.
+            found.drop()
+            self._status.note("new capture", f"{_CANNOT_FOLLOW}: {why}")
+            return self._try_replay(work, args, stream) if replays else (shape, f"{_CANNOT_FOLLOW}: {why}")
 
     def _look_up(self, work: Work, args: list[Any], stream: Any) -> tuple[Any, Shape, CapturedGraph | str]:
         """What a resizable graph needs to be told, the call's shape, and its graph or why it has none."""
@@ -210,7 +224,7 @@ class GraphCache:
     ) -> CapturedGraph | str:
         before = pool.size
         if unfit and unfit[0].relocation and (why := unfit[0].relocation.why_not_reached(args)):
-            self._status.note("new capture", f"state came at new addresses, which the graph cannot follow: {why}")
+            self._status.note("new capture", f"{_CANNOT_FOLLOW}: {why}")
         try:
             kind, call = self._ops.info.torch_device, self._status.calls
             static, copied = shape.placement.decide(args, unfit, kind, call, self._varying(work))

@@ -24,6 +24,10 @@ _SHIFT = 2 * _DEVICE_ALIGNMENT
 _SMALL = 1 << 20  # bytes
 
 
+class MoveRefused(RuntimeError):
+    """The backend cannot point a graph at this memory, and the graph is of no further use."""
+
+
 def relocation_for(
     ops: DeviceOpOverrides, signature: Signature, args: Sequence[Any], static: Sequence[int]
 ) -> "Relocation | None":
@@ -88,7 +92,10 @@ class Relocation:
         )
 
     def move(self, args: Sequence[Any], stream: Any) -> None:
-        self._move(stream, [args[position] for position in self.positions])
+        try:
+            self._move(stream, [args[position] for position in self.positions])
+        except RuntimeError as error:
+            raise MoveRefused(str(error).partition("\n")[0]) from error
 
 
 def _why_fixed(ops: DeviceOpOverrides, signature: Signature, args: Sequence[Any], positions: list[int]) -> str | None:

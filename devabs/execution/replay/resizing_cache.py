@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from devabs.compat.tensors import generator_state
 from devabs.execution.replay.budget import SHORT, budget
 from devabs.execution.replay.cache import WARM_UP, GraphCache, Shape
 from devabs.execution.replay.graph import CapturedGraph
@@ -51,6 +52,16 @@ class ResizingCache(GraphCache):
             return results
         del results
         return self._run(work, direct, kept, stream)
+
+    def _warm(self, work: Work, direct: Direct, shape: Shape, args: list[Any], stream: Any) -> list[Any]:
+        """A resizable graph is launched without torch, so nothing would give its kernels new random numbers."""
+        if not work.signature.may_draw:
+            return super()._warm(work, direct, shape, args, stream)
+        place = torch.device(self._ops.info.torch_device, self._index)
+        before, results = generator_state(place), super()._warm(work, direct, shape, args, stream)
+        if generator_state(place) != before:
+            self._sizer.refuse("a custom operator draws random numbers")
+        return results
 
     def _look_up(self, work: Work, args: list[Any], stream: Any) -> tuple[Any, Shape, CapturedGraph | str]:
         sizer = self._sizer

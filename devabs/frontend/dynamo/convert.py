@@ -18,7 +18,7 @@ from devabs.compat import native, patches
 from devabs.errors import CompileError, DevabsError, ExportError
 
 # Modules whose frames follow a graph break at backward() or step(). Tracing an optimizer's would make it capturable.
-_UNTRACED = "torch.optim.", "devabs.frontend.inductor.autograd", "devabs.jit.autograd."
+_UNTRACED = "torch.optim.", "devabs.frontend.inductor.", "devabs.jit.autograd."
 _IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
 

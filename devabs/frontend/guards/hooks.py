@@ -90,6 +90,7 @@ def _build_guards(original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any
     if not is_ours(manager.output_graph):
         return original(manager, *args, **kwargs)
     guards, known, code, output, to_be_saved = args
+    guards = [*guards, *state_guards.members_stay_visible(guards, output)]
 
     def build(some: list[Any]) -> Any:
         return original(manager, some, known, code, output, to_be_saved, **kwargs)

@@ -4,6 +4,7 @@ import enum
 import functools
 import inspect
 import os
+import re
 import types
 import weakref
 from collections.abc import Iterator
@@ -11,13 +12,14 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import AttrSource, GetItemSource, GlobalWeakRefSource
 
 from devabs.compat.native import native
 from devabs.frontend.guards.conditions import guard
 
 _GLOBAL_HOOKS = [f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre")]
+_MEMBER = re.compile(r"(.*)\._(?:modules|parameters|buffers)\['([^\W\d]\w*)'\]")
 _METHODS = "_devabs_methods"  # kept on Dynamo's output
 
 
@@ -131,3 +133,23 @@ def wrap_by_item(builder: Any, value: tuple[Any, ...]) -> Any:
         for position, item in enumerate(value)
     ]
     return variables.TupleVariable(items, source=builder.source)
+
+
+def members_stay_visible(guards: list[Any], output: Any) -> list[Any]:
+    """Return guards that no entry in a module's ``__dict__`` comes to hide a child, a parameter or a buffer of its."""
+    scope, found = {"L": output.local_scope, "G": output.global_scope}, dict[tuple[str, str], Any]()
+    for source in (each.originating_source for each in guards):
+        while (base := getattr(source, "base", None)) is not None:
+            if member := _MEMBER.fullmatch(source.name):
+                owner, name = member.groups()
+                if (owner, name) in found:
+                    break
+                while base is not None and base.name != owner:
+                    base = getattr(base, "base", None)
+                found[owner, name] = base
+            source = source.base
+    return [
+        source.make_guard(functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name))
+        for (owner, name), source in found.items()
+        if source is not None and name not in vars(eval(owner, {**_get_closure_vars(), **scope}))
+    ]

@@ -14,6 +14,7 @@ from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 
 from devabs.compat import patches, versions
 from devabs.compat.tensors import plain_modes, sharing_versions, unwrapped
+from devabs.frontend.inductor import unused_outputs
 
 _RARE = (
     "num_mutated_inp_runtime_indices",
@@ -43,6 +44,8 @@ def _post_compile(original: Any, wrapper: Any, compiled: Any, *args: Any, **kwar
             _keep_versions(compiled.__self__)
         if _is_usual(compiled.__self__):
             compiled = _lean(compiled.__self__, wrapper.disable_amp)
+        else:
+            unused_outputs.watch(compiled.__self__)
     return original(wrapper, compiled, *args, **kwargs)
 
 
@@ -122,13 +125,16 @@ def _lean(stock: Any, disable_amp: bool) -> Callable[..., Any]:
     # From torch 2.13 its own is as cheap.
     if not hasattr(stock, "boxed_grads_call"):
         CompiledFunction.backward = staticmethod(backward)
+    unused_outputs.watch(CompiledFunction)
     native = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[misc]
+    watched: Any = type(stock.__name__, (stock,), {})  # It takes the calls that need all of torch's forward.
+    unused_outputs.watch(watched)
     is_plain = None
 
     def apply(*args: Any) -> Any:
         nonlocal is_plain
         if is_plain is None:  # Dynamo guards the types
             is_plain = all(map(_is_plain, args))
-        return native(*args) if is_plain and not torch._C._are_functorch_transforms_active() else stock.apply(*args)
+        return native(*args) if is_plain and not torch._C._are_functorch_transforms_active() else watched.apply(*args)
 
     return apply

@@ -21,7 +21,7 @@ from devabs.compat import patches, settings
 from devabs.errors import UsageError
 from devabs.frontend.aten import decompositions, index_checks, recomputation
 from devabs.frontend.fx import cutting, facts
-from devabs.frontend.inductor import autograd, cache_keys, comments, faults, passes, prologue
+from devabs.frontend.inductor import autograd, cache_keys, comments, faults, passes, prologue, unused_outputs
 from devabs.frontend.inductor.lowered import Boxed, Lowered, lowered
 from devabs.frontend.reader.wrapper import input_names
 
@@ -108,15 +108,18 @@ def compile_graph(
             if graph.mutated_input_idxs and is_forward:
                 written.update(graph.mutated_input_idxs if same else (p for p, buffers in enumerate(given) if buffers))
             found = replace(lowered(graph, origins), partly_written=partly if same else frozenset())
-            graph.current_callable = runner(replace(found, is_step=is_step and is_forward and not found.saves))
+            run = runner(replace(found, is_step=is_step and is_forward and not found.saves))
+            graph.current_callable = unused_outputs.with_flags(run, found)
 
-    def inner_compile(whole: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def inner_compile(whole: torch.fx.GraphModule, examples: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         index_checks.mark_whole(whole)
         kwargs.pop("get_decomp_fn", None)  # ours has done its work, and Inductor's cache could not make a key of it
         # A backward that may overwrite what was saved for it refuses retain_graph. Ours reuses no input's memory.
         if (metadata := getattr(TracingContext.try_get(), "fw_metadata", None)) and metadata.bw_donated_idxs:
             metadata.bw_donated_idxs = []
         is_backward = bool(kwargs.get("is_backward"))
+        if is_backward and (flags := unused_outputs.add_masks(whole)) is not None:
+            examples = [*examples, flags]
         same = not is_backward and len(whole.graph.find_nodes(op="placeholder")) == len(nodes)
         writes = passes.Writes(is_backward, changing if same else frozenset(), bool(partly))
         # Inductor compiles graphs of its own while it works, to time them.
@@ -128,7 +131,7 @@ def compile_graph(
             cache_keys.tagged(tag),  # again, for a backward that is compiled later
             prologue.writing(kernel_prologue),
         ):
-            graph = stock.compile_fx_inner(whole, *args, **kwargs)
+            graph = stock.compile_fx_inner(whole, examples, *args, **kwargs)
         adopt(graph)
         # A hit would have the float's old value built in, and no guard on it.
         if not is_backward and cache_keys.float_conditions() != assumed:

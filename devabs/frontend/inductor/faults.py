@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor.pattern_matcher import FailedMatch
+from torch._inductor.scheduler import SchedulerNode
 
 from devabs.compat import patches
 
@@ -19,6 +20,8 @@ def avoided() -> contextlib.AbstractContextManager[None]:
     patches.install(
         fuse_with_store=_fusable_weak_dep,
         modular_indexing=_modular_indexing,
+        print_extremes=_print_extremes,
+        reorder_loops=_reorder_loops,
         match_call=_match_call,
         apply_patterns=_apply_patterns,
     )
@@ -38,6 +41,12 @@ def _fusable_weak_dep(original: Any, scheduler: Any, dependence: Any, reader: An
     return all(type(read) is type(write) and (read.size, read.index) == (write.size, write.index) for read in renamed)
 
 
+def _reorder_loops(original: Any, fused: Any, *dependences: Any) -> bool:
+    """Inductor asserts that each member is a single loop nest, though those of a foreach kernel may be fused ones."""
+    can_reorder = not _is_on.get() or all(isinstance(member, SchedulerNode) for member in fused.snodes)
+    return can_reorder and bool(original(fused, *dependences))
+
+
 def _modular_indexing(original: Any, base: Any, divisor: Any, modulus: Any) -> Any:
     """torch drops multiples of the modulus from a sum. What is left may then be negative, and so is its remainder in C.
 
@@ -46,6 +55,13 @@ def _modular_indexing(original: Any, base: Any, divisor: Any, modulus: Any) -> A
     terms = base.args if isinstance(base, sympy.Add) else ()
     may_be_negative = any(not term.is_nonnegative and not term.as_coeff_Mul()[0].is_negative for term in terms)
     return None if may_be_negative else original(base, divisor, modulus)
+
+
+def _print_extremes(original: Any, printer: Any, extreme: Any) -> str:
+    if not _is_on.get() or all(each.is_integer for each in extreme.args):
+        return str(original(printer, extreme))
+    operands = ", ".join(f"static_cast<double>({printer._print(each)})" for each in extreme.args)
+    return f"std::{type(extreme).__name__.lower()}({{{operands}}})"
 
 
 def _match_call(original: Any, pattern: Any, node: Any, context: Any) -> Any:
