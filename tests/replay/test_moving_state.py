@@ -98,6 +98,29 @@ def test_a_backend_that_cannot_move_a_graph_says_why(devabs_device, place, infer
     assert fallback.kind == "new capture" and fallback.endswith("it is refused") and fast.stats().replays == 4
 
 
+def test_a_move_that_the_backend_refuses_is_a_new_capture(devabs_device, place, inference):
+    fast, requests = devabs.compile(step), [request(place) for _ in range(2)]
+
+    class Refusing:
+        @devabs.hookimpl(wrapper=True)
+        def bind_addresses(self):
+            move, captures = (yield), fast.stats().captures
+
+            def refusing(stream, tensors):
+                if not captures and tensors[0] is requests[1][0][0]:
+                    raise RuntimeError("it is another kind of memory")
+                move(stream, tensors)
+
+            return refusing
+
+    with registered(Refusing, wraps=devabs_device.type):
+        for number in (0, 0, 0, 1, 1):
+            advance(fast, *requests[number])
+    (fallback,) = fast.stats().fallbacks
+    assert fallback.kind == "new capture" and fallback.endswith("another kind of memory")
+    assert (fast.stats().captures, fast.stats().replays) == (2, 4)
+
+
 WRITES = ["t[i] = x", "t[i] += x", "t.index_add_(0, i, x[None])", "t.scatter_(0, i[None], x[None, :1])"]
 
 

@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.optim import lr_scheduler
 
 import devabs
 
@@ -69,19 +70,43 @@ HOOKS = {
     "before": lambda layer: layer.register_forward_pre_hook(lambda module, args: args[0] + 1),
     "gradient": lambda layer: layer.bias.register_hook(lambda gradient: gradient * 3),
 }
-often = functools.partial(st.integers, 1)
+often, seldom = functools.partial(st.integers, 1), st.sampled_from([False, False, True])
 
 
-def take_a_step(model, optimizer, *arguments):
+class Decaying(lr_scheduler.ExponentialLR):
+    def get_lr(self):
+        self.optimizer.param_groups[0]["weight_decay"] = 0.1 * (self.last_epoch % 4 == 3)
+        return super().get_lr()
+
+
+SCHEDULERS = {
+    "none": lambda optimizer: None,
+    "stock": lambda optimizer: lr_scheduler.StepLR(optimizer, 2, 0.5),
+    "with a lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda epoch: 1 / (1 + epoch)),
+    "with an end": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=6),
+    "the user's": lambda optimizer: Decaying(optimizer, 0.9),
+}
+
+
+def take_a_step(model, optimizer, scheduler, held, *arguments):
+    """``held`` is some of the optimizer's state, under a name of its own."""
     optimizer.zero_grad()
     (loss := model(*arguments)[0].square().mean()).backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    for tensor in held:
+        tensor.mul_(0.5)
     optimizer.step()
-    return loss.detach()
+    if scheduler:
+        scheduler.step()
+    return [loss.detach(), *(tensor.sum() for tensor in held)]
 
 
 def state_of(optimizer):
     return [optimizer.state.get(weight, {}).get("momentum_buffer") for weight in optimizer.param_groups[0]["params"]]
+
+
+def settings_of(optimizer, scheduler):
+    return optimizer.state_dict()["param_groups"], scheduler and scheduler.last_epoch
 
 
 class History(RuleBasedStateMachine):
@@ -102,13 +127,14 @@ class History(RuleBasedStateMachine):
         self.kept, self.pending, self.hooks, self.loaded, self.fast = [], [], [], None, None
         self.limit = 1e-4 if self.place.type == "cpu" else 5e-3  # cuDNN uses TF32
 
-    @initialize(data=st.data(), seed=st.integers(0, 99))
-    def build(self, data, seed):
+    @initialize(data=st.data(), seed=st.integers(0, 99), steps=st.sampled_from([4, 0, 0]))
+    def build(self, data, seed, steps):
         torch.manual_seed(seed)
         self.ours = data.draw(st.sampled_from(self.models))().to(self.place)
         self.twin, self.fast = copy.deepcopy(self.ours), devabs.compile(self.ours)
         self.fast_step, self.trained = devabs.compile(take_a_step), None
         self.renew_the_optimizer(reloads=False)
+        self.take_whole_steps(steps, 0.01, in_eager=False, has_a_bad_index=False)
 
     def teardown(self):
         if self.fast is not None:
@@ -152,29 +178,42 @@ class History(RuleBasedStateMachine):
         for _ in range(steps):
             self.backward_of([self.both() for _ in range(forwards)])
 
-    @rule(steps=often(5), rate=st.sampled_from([0.01, 0.003]), in_eager=st.sampled_from([False, False, True]))
-    def take_whole_steps(self, steps, rate, in_eager):
+    @rule(steps=often(5), rate=st.sampled_from([0.01, 0.003]), in_eager=seldom, has_a_bad_index=seldom)
+    def take_whole_steps(self, steps, rate, in_eager, has_a_bad_index):
         """An optimizer keeps the weights that it was given, whatever has happened to the model since."""
         self.pending.clear()
-        for _ in range(steps):
-            arguments, losses = self.arguments(), []
-            for step, model, optimizer in zip(
-                (take_a_step if in_eager else self.fast_step, take_a_step), *self.trained
-            ):
-                optimizer.param_groups[0]["lr"] = rate
-                with FLAGS[self.flags]():
-                    losses.append([step(model, optimizer, *arguments)])
+        for _, optimizer, *_ in self.trained:
+            optimizer.param_groups[0]["lr"] = rate
+        for number in range(steps):
+            arguments, results, errors = self.arguments(), [], []
+            if has_a_bad_index and number == steps // 2 and self.place.type == "cpu":
+                arguments[1][0, 0] = WORDS
+            for step, trained in zip((take_a_step if in_eager else self.fast_step, take_a_step), self.trained):
+                try:
+                    with FLAGS[self.flags]():
+                        results.append(step(*trained, *arguments))
+                except (IndexError, ValueError) as error:
+                    results.append([]), errors.append(str(error))
+            assert len(errors) != 1 and len(set(errors)) < 2, errors
             gradients = [[weight.grad for weight in model.parameters()] for model in (self.ours, self.twin)]
-            self.agree(*losses), self.agree(*gradients), self.agree(*map(state_of, self.trained[1]))
+            self.agree(*results), self.agree(*gradients), self.agree(*(state_of(each[1]) for each in self.trained))
             self.agree(self.ours.parameters(), self.twin.parameters())
-            self.kept = [*self.kept[-5:], losses]
+            assert operator.eq(*(settings_of(*each[1:3]) for each in self.trained))
+            self.kept = [*self.kept[-5:], results] if not errors else self.kept
 
-    @rule(reloads=st.booleans())
-    def renew_the_optimizer(self, reloads):
-        models, old = (self.ours, self.twin), self.trained and self.trained[1]
-        self.trained = models, [torch.optim.SGD(model.parameters(), 0.01, momentum=0.9) for model in models]
-        for optimizer, source in zip(self.trained[1], reversed(old) if reloads else ()):
-            optimizer.load_state_dict(copy.deepcopy(source.state_dict()))
+    @rule(reloads=st.booleans(), schedule=st.sampled_from(["none", *SCHEDULERS]))
+    def renew_the_optimizer(self, reloads, schedule="none"):
+        old, self.trained = self.trained, []
+        for side, model in enumerate((self.ours, self.twin)):
+            optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+            if reloads:
+                optimizer.load_state_dict(copy.deepcopy(old[1 - side][1].state_dict()))
+            self.trained.append((model, optimizer, SCHEDULERS[schedule](optimizer), []))
+
+    @rule()
+    def hold_or_drop_some_state(self):
+        for _, optimizer, _, held in self.trained:
+            held[:] = [] if held else [tensor for tensor in state_of(optimizer)[:1] if tensor is not None]
 
     @rule()
     def forward(self):

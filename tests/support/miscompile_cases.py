@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from cases import CALLS, ROWS, WIDTH, batches, copies, exported, like_eager, noise
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 @like_eager
@@ -260,3 +261,93 @@ def export_returns_half_its_rows(A, device, compile):
     rows = torch.export.Dim("rows", min=2, max=9)
     fast = exported(compile, lambda x: (x + 1, len(x) / 2), noise(device), dynamic_shapes=({0: rows},))
     yield fast(noise(device, 7, WIDTH))
+
+
+@like_eager
+def two_buffers_are_swapped(A, device, compile):
+    """The copy that holds one buffer while it is overwritten is kept."""
+    front, back = noise(device), noise(device)
+
+    def swap(x):
+        held = front.clone()
+        front.copy_(back + x)
+        back.copy_(held)
+
+    fast = compile(swap, fullgraph=True)
+    for x in batches(device):
+        fast(x)
+        yield copies([front, back])
+
+
+@like_eager
+def accumulator_is_emptied_after_it_is_read(A, device, compile):
+    """A result that is built from a buffer does not lie where ``zero_`` then wipes it."""
+    sums = torch.zeros(ROWS, WIDTH, device=device)
+
+    def flush(slot, row):
+        total = sums.index_put((slot,), row, accumulate=True)
+        sums.zero_()
+        return total
+
+    fast = compile(flush, fullgraph=True)
+    for step in range(CALLS):
+        sums.add_(1)
+        yield fast(torch.tensor([step % ROWS], device=device), noise(device, 1, WIDTH)), sums.clone()
+
+
+@like_eager
+def idle_dropout_returns_its_input(A, device, compile):
+    """A write to the result of a dropout that is off is a write to its input."""
+    for dropout in (nn.Dropout(0.5).eval(), nn.Dropout(0.0), nn.Dropout1d(0.5).eval()):
+        fast = compile(lambda x, dropout: (dropout(x).add_(1), x * 2), fullgraph=True)
+        for x in batches(device, 3):
+            yield fast(x, dropout), x
+
+
+@like_eager
+def positions_are_counted_in_a_given_dtype(A, device, compile):
+    """A running sum of ones keeps the dtype that it is asked for."""
+    fast = compile(lambda x: torch.ones_like(x, dtype=torch.int64).cumsum(1, dtype=torch.float64) / 3, fullgraph=True)
+    yield from map(fast, batches(device))
+
+
+@like_eager
+def sum_after_a_product_keeps_its_alpha(A, device, compile):
+    weight = noise(device, WIDTH, WIDTH)
+    fast = compile(lambda x: (torch.add(x @ weight, x, alpha=3), torch.add(x, x.sin() @ weight, alpha=-2)))
+    yield from map(fast, batches(device))
+
+
+@like_eager
+def rows_are_repeated_and_flipped(A, device, compile):
+    """The index of each row stays inside the input, at any number of rows."""
+    fast = compile(lambda x: x.repeat(3, 1).flip(0)[1:] + 1, fullgraph=True, dynamic=True)
+    for rows in (3, 5, 2, 7):
+        yield fast(noise(device, rows, WIDTH))
+
+
+@like_eager
+def length_is_rounded_at_a_tie(A, device, compile):
+    """A tie goes to the even neighbour, as in Python."""
+    fast = compile(lambda x: x.sum(0) + round(len(x), -1), dynamic=True)
+    for length in (15, 25, 35, 45, 4):
+        yield fast(noise(device, length, WIDTH))
+
+
+@like_eager
+def unused_result_has_an_infinite_slope(A, device, compile):
+    """A result that the loss leaves out adds nothing to the gradient, not even zero times infinity."""
+    weight = nn.Parameter(noise(device, WIDTH))
+    fast = compile(lambda x: ((x * weight).tanh(), (x * weight).square().sqrt()), fullgraph=True)
+    for rows in (4, 4, 4, 4, 5, 7, 5):
+        (x := noise(device, rows, WIDTH))[0] = 0
+        yield torch.autograd.grad(fast(x)[0].sum(), weight)
+
+
+@like_eager
+def model_checkpoints_a_batch_norm(A, device, compile):
+    """Eager updates the statistics again when the backward recomputes the block."""
+    block = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh()).to(device)
+    fast = compile(lambda x: checkpoint(block, x.sin(), use_reentrant=False) * 2)
+    for x in batches(device):
+        yield torch.autograd.grad(fast(x).square().sum(), block[0].weight), copies(block.buffers())

@@ -15,6 +15,7 @@ from helpers import run_python, warm
 from native_code import example
 from null_cuda import launches
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from triton_kernels_for_tests import scale, scale_tuned
 
@@ -429,3 +430,23 @@ def test_bindings_that_do_not_fit_torch_are_named(installed, monkeypatch):
     monkeypatch.setattr(driver, "metadata", types.SimpleNamespace(distributions=lambda name: found))
     with pytest.raises(devabs.DeviceError, match=r"pip install 'cuda-bindings==13\.\*'"):
         driver.api.__wrapped__()
+
+
+def test_the_step_of_a_stock_distilbert_is_compiled():
+    """Inductor reorders the loops of the update's kernels, of which some are fused ones."""
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    model = DistilBertForSequenceClassification(DistilBertConfig(n_layers=1, vocab_size=3000)).cuda().train()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    @devabs.compile
+    def step(ids, labels):
+        optimizer.zero_grad()
+        (loss := model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).loss).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss.detach()
+
+    with torch.enable_grad(), sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        step(zeros(16, 40, dtype=torch.int64), zeros(16, dtype=torch.int64))
+    assert step.stats().graphs == 1 and "eager" not in {note.kind for note in step.stats().fallbacks}

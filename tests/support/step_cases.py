@@ -284,3 +284,100 @@ def batch_norm_inside_a_checkpoint(A, device, compile):
     step = compile(step_of(lambda x: checkpoint(model, x, use_reentrant=False), SGD(model.parameters(), lr=0.1)))
     for x in batches(device):
         yield step(x), copies(model.buffers())
+
+
+@like_eager
+def scheduler_switches_on_weight_decay(A, device, compile):
+    """A scheduler of the user's starts weight decay part of the way in, just before the update."""
+    optimizer = SGD((model := linear(device)).parameters(), lr=0.1)
+
+    class Decaying(ExponentialLR):
+        def get_lr(self):
+            self.optimizer.param_groups[0]["weight_decay"] = 0.5 * (self.last_epoch > 3)
+            return super().get_lr()
+
+    scheduler, update = Decaying(optimizer, 0.9), step_of(model, optimizer)
+    yield from map(compile(lambda x: (scheduler.step(), update(x))[1]), batches(device))
+    yield copies(model.parameters())
+
+
+@like_eager
+def count_of_steps_is_held_by_name(A, device, compile):
+    """A step reads Adam's count through a name of its own, before and after the update."""
+    optimizer = Adam((model := linear(device)).parameters(), lr=0.1)
+    (update := step_of(model, optimizer))(noise(device))
+    count = optimizer.state[model.weight]["step"]
+    yield from map(compile(lambda x: (count + 0, update(x), count + 0)), batches(device))
+
+
+@like_eager
+def two_optimizers_come_to_share_their_state(A, device, compile):
+    """After some steps, one optimizer loads the other's ``state_dict``, which copies none of its tensors."""
+    models = linear(device), linear(device)
+    optimizers = [Adam(model.parameters(), lr=0.1) for model in models]
+    first, second = map(step_of, models, optimizers)
+    step = compile(lambda x: (first(x), second(x)))
+    for number, x in enumerate(batches(device, 2 * CALLS)):
+        if number == CALLS:
+            optimizers[1].load_state_dict(optimizers[0].state_dict())
+        yield step(x), copies(optimizers[1].state[models[1].weight].values())
+
+
+@like_eager
+def lookup_fails_after_the_first_of_two_updates(A, device, compile):
+    """What comes before the error has happened: statistics, an update and ``zero_grad``. What follows has not."""
+    first = nn.Sequential(nn.BatchNorm1d(WIDTH), linear(device)).to(device)
+    table, optimizer = nn.Embedding(WIDTH, WIDTH).to(device), SGD(first.parameters(), lr=0.1, momentum=0.9)
+    one, other = step_of(first, optimizer), step_of(table, second := Adam(table.parameters(), lr=0.1))
+    step = compile(lambda x, tokens: (one(x), other(tokens)))
+    for number, x in enumerate(batches(device, 8)):
+        yield raises(step, x, labels(device, number in (0, 5) and survives_a_bad_index(device)))
+        yield copies([*first.state_dict().values(), table.weight, first[1].weight.grad]), table.weight.grad is None
+        yield copies(second.state.get(table.weight, {}).values())
+
+
+@like_eager
+def step_fails_after_a_graph_break(A, device, compile):
+    """What came before the break is done once."""
+    table, visits = nn.Embedding(WIDTH, WIDTH).to(device), []
+    update = step_of(table, SGD(table.parameters(), lr=0.1, momentum=0.9))
+
+    @compile
+    def step(tokens):
+        visits.append(1)
+        torch._dynamo.graph_break()
+        return update(tokens)
+
+    for number in range(CALLS):
+        yield raises(step, labels(device, number == 4 and survives_a_bad_index(device))), len(visits)
+        yield copies(table.parameters()), table.weight.grad is None
+
+
+@like_eager
+def pooling_network_trains_with_adagrad(A, device, compile):
+    """The forward and backward are a graph that writes no input, and checks its labels."""
+    optimizer = torch.optim.Adagrad((model := pooling_network(device)).parameters(), lr=0.1)
+
+    @compile
+    def step(x, y):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for number in range(CALLS):
+            yield raises(
+                step, noise(device, ROWS, 2, 6, 6), labels(device, number == 4 and survives_a_bad_index(device))
+            )
+    yield copies(model.parameters())
+
+
+@like_eager
+def gradients_are_read_after_nesterov(A, device, compile):
+    """torch's ``foreach`` update adds the momentum to ``.grad``, unless weight decay has made a copy of it."""
+    for foreach, decay in ((True, 0), (True, 0.1), (None, 0)):
+        model = linear(device)
+        optimizer = SGD(model.parameters(), 0.1, momentum=0.9, nesterov=True, foreach=foreach, weight_decay=decay)
+        step = compile(step_of(model, optimizer))
+        for x in batches(device, 4):
+            yield step(x), model.weight.grad.clone()

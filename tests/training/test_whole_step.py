@@ -109,14 +109,27 @@ def test_200_steps_under_a_scheduler_are_one_replay_each(name, devabs_device, pl
     is_whole(fast, devabs_device)
 
 
-def test_a_scheduler_that_steps_inside(devabs_device, place):
+def warm_up_and_decay(optimizer):
+    from transformers import get_cosine_schedule_with_warmup
+
+    return get_cosine_schedule_with_warmup(optimizer, 3, 20)
+
+
+SCHEDULES = {
+    "a lambda": functools.partial(optim.lr_scheduler.LambdaLR, lr_lambda=lambda epoch: 1 / (1 + epoch)),
+    "one cycle": functools.partial(optim.lr_scheduler.OneCycleLR, max_lr=0.01, total_steps=20),
+    "Transformers'": warm_up_and_decay,
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_scheduler_that_steps_inside(name, devabs_device, place):
     def step(self, x, y):
         loss = self.step(x, y)
         self.scheduler.step()
         return loss
 
-    schedule = functools.partial(optim.lr_scheduler.LambdaLR, lr_lambda=lambda epoch: 1 / (1 + epoch))
-    ours, twin, fast = pair(place, OPTIMIZERS["AdamW"], schedule, step=step)
+    ours, twin, fast = pair(place, OPTIMIZERS["AdamW"], SCHEDULES[name], step=step)
     train(fast, twin, step, 12)
     agree(ours, twin), is_whole(fast, devabs_device)
     assert ours.scheduler.state_dict() == twin.scheduler.state_dict()

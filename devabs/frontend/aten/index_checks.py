@@ -78,8 +78,22 @@ def defer_checks(graph: Graph, writes: Container[Any] = ()) -> dict[Node, Node]:
     if faults:
         with graph.inserting_before(last.next if writes else graph.output_node()):
             failed = _either(graph, [add_call(graph, aten.any.default, fault) for fault in faults.values()])
-            add_call(graph, torch.ops.devabs.check_indices.default, add_call(graph, aten.logical_not.default, failed))
+            in_range = add_call(graph, aten.logical_not.default, failed)
+            check = add_call(graph, torch.ops.devabs.check_indices.default, in_range)
+        if writes and in_range.meta["val"].is_cpu:
+            _move_to_the_front(check)
     return replaced
+
+
+def _move_to_the_front(check: Node) -> None:
+    """On the CPU, Inductor would join its kernels to those of an earlier update, which would then write before it."""
+    calls, needed = [node for node in check.graph.nodes if node.op != "placeholder"], {check}
+    for node in reversed(calls):
+        needed.update(node.all_input_nodes if node in needed else ())
+    if not any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in needed):
+        first_other = next(node for node in calls if node not in needed)
+        for node in filter(needed.__contains__, calls[calls.index(first_other) :]):
+            first_other.prepend(node)
 
 
 def _has_floats(node: Node) -> bool:

@@ -40,6 +40,8 @@ def idle_dropout(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return None
     known = {name: each.as_python_constant() if each.is_python_constant() else None for name, each in given.items()}
     rate, training = (defaults | known).get("p"), (defaults | known).get("training", known.get("train"))
+    if training is not False and "p" in given and isinstance(varying := given["p"].realize(), SymNodeVariable):
+        rate = varying.evaluate_expr()  # The operator would be specialized for it in any case.
     is_valid = rate is None or (isinstance(rate, int | float) and 0 <= rate <= 1)
     return (
         tensor

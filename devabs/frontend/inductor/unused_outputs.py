@@ -7,15 +7,14 @@ and a zero times an infinite activation would put NaN into weights that it share
 import functools
 import operator
 import re
+import threading
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import Graph, GraphModule, Node
 
-from devabs.compat.patches import holding
 from devabs.frontend.aten.fresh_results import is_view
 from devabs.frontend.fx import facts
 from devabs.frontend.inductor.lowered import Boxed, Lowered
@@ -32,7 +31,7 @@ _KEEP_ZEROS = {aten.add, aten.sub, aten.neg, aten.sum, aten.clone, aten.cat, ate
 _KEEP_ZEROS |= {aten.slice_scatter, aten.select_scatter, aten._to_copy, prims.convert_element_type}
 _DIFFERENTIABLE = OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view
 
-_unused: ContextVar[frozenset[int]] = ContextVar("devabs_unused_gradients", default=frozenset())
+_next_backward = threading.local()  # A context variable would be lost, since torch 2.16 swaps in the caller's context.
 
 
 def _tangents(graph: Graph) -> list[Node]:
@@ -109,7 +108,7 @@ def with_flags(run: Boxed, lowered: Lowered) -> Boxed:
             return torch.tensor([number not in unused for number in range(count)], device=device)
 
     def masked(args: list[Any]) -> Any:
-        args.append(flags(_unused.get()))
+        args.append(flags(vars(_next_backward).pop("unused", frozenset())))
         return run(args)
 
     vars(masked)["lowered"] = lowered
@@ -146,8 +145,11 @@ def watch(function: Any) -> None:
     def sparing_backward(ctx: Any, *gradients: Any) -> Any:
         if not (unused := frozenset(ctx.devabs_unused)):
             return backward(ctx, *gradients)
-        with holding(_unused, unused):
+        _next_backward.unused = unused
+        try:
             results = list(backward(ctx, *gradients))
+        finally:
+            vars(_next_backward).clear()
         for position in left_out(unused):
             results[position] = None
         return tuple(results)

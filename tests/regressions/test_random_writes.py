@@ -1,0 +1,20 @@
+"""Random programs of views, clones and writes. DEVABS_PROGRAMS sets how many, and DEVABS_PROGRAM_SEED the first seed."""
+
+import os
+
+import pytest
+import write_programs
+from helpers import can_replay
+
+COUNT, FIRST_SEED = (int(os.environ.get(f"DEVABS_{name}", n)) for name, n in (("PROGRAMS", 24), ("PROGRAM_SEED", 0)))
+BATCH = 8
+
+
+@pytest.mark.long("cpu")
+@pytest.mark.parametrize("first", range(FIRST_SEED, FIRST_SEED + COUNT, BATCH))
+def test_values_aliases_and_gradients_are_eagers(first, devabs_device, place):
+    replays = 0
+    for seed in range(first, first + BATCH):
+        fast = write_programs.check(seed, place, with_gradients=seed % 2 == 1, dynamic=seed % 8 >= 6)
+        replays += fast.stats().replays if fast else 0
+    assert replays or not can_replay(devabs_device)
