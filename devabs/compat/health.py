@@ -22,6 +22,7 @@ PROBES = {
 PARSERS = {
     "wrapper": "Inductor's own wrapper runs, with no replay",
     "kernel arguments": "it counts as writing all of its arguments, and its graph is not speculated",
+    "kernel binary": "the sizes that it takes need graphs of their own",
     "epilogue": "it is not fused with the kernel before it",
     "producer": "it is not fused with the kernel after it",
 }

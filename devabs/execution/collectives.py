@@ -29,6 +29,6 @@ def _why_not_recorded(program: Program, ops: DeviceOpOverrides) -> str | None:
     for launch in (each for each in program.launches if each.collective == "start"):
         texts = [part.value for part in walk(launch.code) if isinstance(part, Constant) and isinstance(part.value, str)]
         group = next((groups[text] for text in texts if text in groups), None)
-        if not group or group._get_backend(torch.device(ops.info.torch_device)).name() != "nccl":
+        if not (group and group._get_backend(torch.device(ops.info.torch_device)).name().startswith("nccl")):
             return f"{launch.name} does not run over NCCL"
     return None

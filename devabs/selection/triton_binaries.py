@@ -127,8 +127,7 @@ def _tuned(name: str, kernel: Any, arguments: Sequence[Operand], form: Format) -
     else:  # Inductor's own form, for a kernel that needs nothing but a plain launch
         folder = runtime_utils.triton_cache_dir(kernel.device_props.index or 0)
         suffix, warp = form.suffix_and_warp()
-        path = Path(folder, launcher.cache_hash, f"{compiled.name}.{suffix}")
-        if not path.exists():
+        if not (path := next(Path(folder, launcher.cache_hash).glob(f"*.{suffix}"), None)):  # Triton cuts a long name.
             raise NoBinary(f"the binary of {name} is no longer in Triton's cache")
         parameters = _letters(name, kept.values()) + "P" * (compiled.has_global_scratch + compiled.has_profile_scratch)
         binary = Binary(compiled.name, path.read_bytes(), compiled.num_warps * warp, compiled.shared, parameters)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+from devabs.compat import health
 from devabs.ir.operands import Operand, base_of
 from devabs.ir.program import Launch, Program
 from devabs.ir.sizes import Shape, at_most, largest, symbols_in
@@ -51,8 +52,12 @@ def with_binaries(
     binaries, extracted = dict[str, Binary](), dict[int, Launch]()
     for launch in variants.each[-1].program.launches:
         if isinstance(launch.code[0], TritonCall):
-            with contextlib.suppress(triton_binaries.NoBinary):
+            try:
                 found = triton_binaries.extract_binaries(Selection(Program((), (launch,))), namespace, form)
+            except triton_binaries.NoBinary as why:
+                health.parsed("kernel binary", launch.name, why)
+            else:
+                health.parsed("kernel binary", launch.name)
                 extracted[id(launch)], binaries = found.program.launches[0], binaries | dict(found.kernels)
 
     def changed(program: Program) -> Program:

@@ -63,7 +63,8 @@ def test_capturing_leaves_the_workspace_of_a_users_graph_alone():
 
     before = held()
     agrees(devabs.compile(model, replay="require"), model)
-    assert held() == before >= 1 << 20
+    assert held() == before
+    assert before >= 1 << 20 or torch.__version__ >= "2.15"  # From then on, each call takes a workspace of its own.
     graph.replay()
     same(y, model(x))
 

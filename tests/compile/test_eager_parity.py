@@ -82,6 +82,7 @@ IN_PLACE = [
     "layer.weight.data.copy_(layer.weight.data * mask)",
     "layer.weight.data[0] += 1",
     "x = x + layer(x); layer.bias.data += 1",
+    "x = layer(x); layer.weight.data.neg_()",
 ]
 ASSIGNED = [
     "layer.weight.data = layer.weight.data.sign()",

@@ -1,4 +1,4 @@
-"""Random programs of views, clones and writes. DEVABS_PROGRAMS sets how many, and DEVABS_PROGRAM_SEED the first seed."""
+"""Random programs of views and writes. DEVABS_PROGRAMS sets how many, and DEVABS_PROGRAM_SEED the first seed."""
 
 import os
 

@@ -78,7 +78,7 @@ class Attends(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(64, 192) for _ in range(2))
 
     def block(self, layer, x):
-        return F.dropout(F.scaled_dot_product_attention(*layer(x).chunk(3, -1), dropout_p=0.3), 0.2)
+        return F.dropout(F.scaled_dot_product_attention(*layer(x).chunk(3, -1), dropout_p=0.25), 0.2)
 
     def forward(self, x):
         return checkpoint(self.block, self.layers[1], self.block(self.layers[0], x), use_reentrant=False)

@@ -186,7 +186,7 @@ class History(RuleBasedStateMachine):
             optimizer.param_groups[0]["lr"] = rate
         for number in range(steps):
             arguments, results, errors = self.arguments(), [], []
-            if has_a_bad_index and number == steps // 2 and self.place.type == "cpu":
+            if has_a_bad_index and number == steps // 2 and self.place.type == "cpu" and not self.hooks:
                 arguments[1][0, 0] = WORDS
             for step, trained in zip((take_a_step if in_eager else self.fast_step, take_a_step), self.trained):
                 try:

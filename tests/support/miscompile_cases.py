@@ -351,3 +351,28 @@ def model_checkpoints_a_batch_norm(A, device, compile):
     fast = compile(lambda x: checkpoint(block, x.sin(), use_reentrant=False) * 2)
     for x in batches(device):
         yield torch.autograd.grad(fast(x).square().sum(), block[0].weight), copies(block.buffers())
+
+
+@like_eager
+def rows_are_added_to_a_copy_of_themselves(A, device, compile):
+    """Each row that is added has the value from before the first addition."""
+
+    def spread(x, owners):
+        y = x.sin()
+        return y.index_add_(0, owners, y.clone()), x.index_add_(0, owners, x.clone()) + 1
+
+    fast = compile(spread, fullgraph=True)
+    for x in batches(device):
+        yield fast(x, torch.randint(ROWS, (ROWS,)).to(device))
+
+
+@like_eager
+def filters_are_wider_than_their_image(A, device, compile):
+    """An image of one pixel or one channel does not show its layout, from which cuDNN takes the gradient's."""
+    layers = nn.Conv2d(64, 128, 3), nn.AdaptiveAvgPool2d(1), nn.Conv2d(128, 128, 3, padding=1), nn.Conv2d(128, 1, 1)
+    model = nn.Sequential(*layers, nn.ConvTranspose2d(1, 4, 3), nn.ConvTranspose2d(4, 2, 3)).to(device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for layout in (torch.contiguous_format, torch.channels_last):
+            fast = compile(model.to(memory_format=layout))
+            for _ in range(3):
+                yield torch.autograd.grad(fast(noise(device, 2, 64, 4, 4)).square().sum(), list(model.parameters()))

@@ -450,3 +450,21 @@ def test_the_step_of_a_stock_distilbert_is_compiled():
     with torch.enable_grad(), sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         step(zeros(16, 40, dtype=torch.int64), zeros(16, dtype=torch.int64))
     assert step.stats().graphs == 1 and "eager" not in {note.kind for note in step.stats().fallbacks}
+
+
+def test_a_workspace_is_zeroed_inside_the_graph():
+    flow(fast := devabs.compile(lambda x: x.cumsum(0)), (zeros(1 << 19),))
+    assert not fast.stats().fallbacks
+
+
+def test_a_kernel_with_a_long_name_follows_its_sizes():
+    def fn(x):
+        for name in ["abs", "acos", "asin", "atan", "cos", "cosh", "erf", "exp", "expm1", "floor", "log", "log1p", "neg", "relu", "round", "rsqrt"]:
+            x = getattr(x, name)()
+        return x.sigmoid().sign().sin().sinh().sqrt().tan().tanh().trunc().reciprocal().asinh().acosh().atanh().erfc()
+
+    fast = devabs.compile(fn, dynamic=True)
+    for rows in (40, 30, 31, 32):
+        fast(zeros(rows))
+    assert (fast.stats().replays, fast.stats().fallbacks) == (3, ())
+    assert re.search(r"triton_\w{150}", devabs.explain(fn, zeros(40)).source)

@@ -86,6 +86,7 @@ def observed(fn, seed, place, with_gradients, calls):
         with torch.no_grad():
             buffer.copy_(matrix())
         results = fn(x, y, buffer, weight, index)
+        seen.append([result.stride() for result in results])
         seen.append([sharing([x, y, buffer, *results]), [each.detach().clone() for each in (x, y, buffer, *results)]])
         if roots := [result for result in results if result.requires_grad]:
             roots = roots[: 1 + call % len(roots)]

@@ -11,6 +11,8 @@ import torch
 from torch._inductor.fx_passes.post_grad import noop_registry
 from torch.fx import Graph, Node
 
+from devabs.frontend.aten.editing import add_call
+
 _COPY = torch.ops.aten.lift_fresh_copy.default  # a clone that no pass takes out
 _OURS = "devabs_fresh"
 
@@ -21,9 +23,9 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
-def _bases(node: Any) -> list[Node]:
+def bases_of(node: Any) -> list[Node]:
     """The node, what it is a view of, and so on to the owner of the memory."""
-    return [node, *_bases(node.args[0])] if is_view(node) else [node]
+    return [node, *bases_of(node.args[0])] if is_view(node) else [node]
 
 
 def _may_vanish(node: Node) -> bool:
@@ -33,7 +35,7 @@ def _may_vanish(node: Node) -> bool:
 
 def add_copies(graph: Graph) -> None:
     output = graph.output_node()
-    chains = [_bases(result) for result in output.all_input_nodes]
+    chains = [bases_of(result) for result in output.all_input_nodes]
     leaving = {output, *(view for chain in chains for view in chain[:-1])}
     for owner in filter(_may_vanish, dict.fromkeys(chain[-1] for chain in chains)):
         with graph.inserting_after(owner):
@@ -46,10 +48,21 @@ def add_copies(graph: Graph) -> None:
 
 
 def drop_needless_copies(graph: Graph) -> None:
-    taken = {_bases(result)[-1] for result in graph.output_node().all_input_nodes}
+    taken = {bases_of(result)[-1] for result in graph.output_node().all_input_nodes}
     for copy in [node for node in graph.find_nodes(op="call_function", target=_COPY) if _OURS in node.meta]:
         (source,) = copy.all_input_nodes
-        if (owner := _bases(source)[-1]).op == "call_function" and owner not in taken:
+        if (owner := bases_of(source)[-1]).op == "call_function" and owner not in taken:
             taken.add(owner)
             copy.replace_all_uses_with(source)
             graph.erase_node(copy)
+        elif (order := list(copy.meta["val"].dim_order())) != sorted(order):
+            _keep_strides(copy, source, order)
+
+
+def _keep_strides(copy: Node, source: Node, order: list[int]) -> None:
+    """On older releases the copy is contiguous, whatever its source is. So it is made in the order of memory."""
+    graph, permute = copy.graph, torch.ops.aten.permute.default
+    with graph.inserting_before(copy):
+        dense = add_call(graph, _COPY, add_call(graph, permute, source, order))
+        copy.replace_all_uses_with(add_call(graph, permute, dense, list(map(order.index, range(len(order))))))
+    graph.erase_node(copy)

@@ -15,11 +15,25 @@ from torch._guards import TracingContext
 from torch._inductor.fx_passes import reinplace
 from torch.fx import Graph, Node
 
-from devabs.frontend.aten.fresh_results import is_view
+from devabs.frontend.aten.editing import add_call
+from devabs.frontend.aten.fresh_results import bases_of, is_view
 
 aten = torch.ops.aten
 _VIEW_SCATTERS = aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter
+_EAGER_SAVES = "devabs_eager_saves"
 _ALIASES = OutputType.alias_of_input, OutputType.is_input
+
+
+def mark_inputs_that_eager_saves(joint: Graph) -> None:
+    """Eager's backward reads these where they are, so it sees a later write to them through ``.data``."""
+    for node in joint.nodes:
+        if node.meta.get("partitioner_tag") == "is_backward" and not is_view(node):
+            for source in set().union(*(_inputs_behind(each, False) for each in node.all_input_nodes)):
+                source.meta[_EAGER_SAVES] = True
+
+
+def inputs_that_eager_saves(forward: Graph) -> frozenset[int]:
+    return frozenset(n for n, node in enumerate(forward.find_nodes(op="placeholder")) if _EAGER_SAVES in node.meta)
 
 
 def copy_what_outlives_a_write(graph: Graph, written: Container[int], is_backward: bool) -> None:
@@ -46,17 +60,29 @@ def copy_what_outlives_a_write(graph: Graph, written: Container[int], is_backwar
         store.update_arg(1, apart(store.args[1], _inputs_behind(store.args[0], False)))
     output: Any = graph.output_node()
     if changing and isinstance(results := output.args[0], list | tuple):
-        rebuilt = set() if is_backward else _rebuilt_results()
-        output.args = (type(results)(each if n in rebuilt else apart(each) for n, each in enumerate(results)),)
+        rebuilt, count = (set(), len(results)) if is_backward else _forward_results(len(results))
+        in_place = {node for node in changing - stored if _EAGER_SAVES in node.meta}
+        kept = (each if n in rebuilt else apart(each, in_place if n >= count else ()) for n, each in enumerate(results))
+        output.args = (type(results)(kept),)
 
 
-def _rebuilt_results() -> set[int]:
-    """Return the results that are views of an input in the program too. AOTAutograd makes those again."""
+def copy_what_is_scattered_into_itself(graph: Graph) -> None:
+    """Inductor would work in place in a tensor from which the same operator also takes its values."""
+    for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
+        target, _, values = node.args[:3]
+        if bases_of(values)[-1] is bases_of(target)[-1]:
+            with graph.inserting_before(node):
+                node.update_arg(2, add_call(graph, aten.clone.default, values))
+
+
+def _forward_results(total: int) -> tuple[set[int], int]:
+    """Return the results that AOTAutograd makes again as views of an input, and how many precede the saved ones."""
     metadata: Any = getattr(TracingContext.try_get(), "fw_metadata", None)
     if metadata is None:
-        return set()
+        return set(), total
     first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
-    return {first + number for number, info in enumerate(metadata.output_info) if info.output_type in _ALIASES}
+    rebuilt = {first + number for number, info in enumerate(metadata.output_info) if info.output_type in _ALIASES}
+    return rebuilt, first + len(metadata.output_info) + metadata.num_intermediate_bases
 
 
 def _inputs_behind(value: Any, in_place: bool) -> set[Node]:

@@ -19,7 +19,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from devabs.compat import patches, settings
 from devabs.errors import UsageError
-from devabs.frontend.aten import decompositions, index_checks, recomputation
+from devabs.frontend.aten import decompositions, index_checks, recomputation, written_inputs
 from devabs.frontend.fx import cutting, facts
 from devabs.frontend.inductor import autograd, cache_keys, comments, faults, passes, prologue, unused_outputs
 from devabs.frontend.inductor.lowered import Boxed, Lowered, lowered
@@ -122,13 +122,14 @@ def compile_graph(
             examples = [*examples, flags]
         same = not is_backward and len(whole.graph.find_nodes(op="placeholder")) == len(nodes)
         writes = passes.Writes(is_backward, changing if same else frozenset(), bool(partly))
+        in_place = sorted(writes.inputs & written_inputs.inputs_that_eager_saves(whole.graph))
         # Inductor compiles graphs of its own while it works, to time them.
         with (
             patches.holding(_adopting, None),
             comments.writing(),
             faults.avoided(),
             passes.running_last(writes),
-            cache_keys.tagged(tag),  # again, for a backward that is compiled later
+            cache_keys.tagged(f"{tag}{in_place or ''}"),  # again, for a backward that is compiled later
             prologue.writing(kernel_prologue),
         ):
             graph = stock.compile_fx_inner(whole, examples, *args, **kwargs)

@@ -12,6 +12,7 @@ from torch._inductor.scheduler import SchedulerNode
 
 from devabs.compat import patches
 
+aten = torch.ops.aten
 _is_on = ContextVar("devabs_faults", default=False)
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format"}  # These keywords change no value.
 
@@ -66,6 +67,8 @@ def _print_extremes(original: Any, printer: Any, extreme: Any) -> str:
 
 def _match_call(original: Any, pattern: Any, node: Any, context: Any) -> Any:
     """A pattern would match a call whatever further keywords it has, such as ``dtype`` or ``alpha``, and drop them."""
+    if _is_on.get() and _adds_a_host_number_to_a_matmul(node):
+        return FailedMatch("addmm takes no bias from the host, as in {}", node)
     unnamed = _is_on.get() and getattr(node, "kwargs", {}).keys() - pattern.kwargs.keys() - _PLACEMENT
     if (
         unnamed
@@ -77,6 +80,13 @@ def _match_call(original: Any, pattern: Any, node: Any, context: Any) -> Any:
         if any(node.kwargs[name] != defaults.get(name) for name in unnamed):
             return FailedMatch("the pattern ignores a keyword of {}", node)
     return original(pattern, node, context)
+
+
+def _adds_a_host_number_to_a_matmul(node: Any) -> bool:
+    if getattr(node, "target", None) is not aten.add.Tensor:
+        return False
+    devices = {getattr(each.meta.get("val"), "device", None) for each in node.all_input_nodes} - {None}
+    return len(devices) > 1 and any(each.target is aten.mm.default for each in node.all_input_nodes)
 
 
 def _apply_patterns(original: Any, patterns: Any, *args: Any, **kwargs: Any) -> Any:

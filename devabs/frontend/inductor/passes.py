@@ -16,7 +16,6 @@ from devabs.frontend.aten import (
     channels_last,
     decompositions,
     fresh_results,
-    host_bias,
     index_checks,
     masks,
     norms,
@@ -49,6 +48,7 @@ _BY_SETTING = {
     "joint_custom_pre_pass": [
         _pass(decompositions.refuse_negative_rows),
         _pass(decompositions.scale_by_floats),
+        _pass(written_inputs.mark_inputs_that_eager_saves),
         _pass(fresh_results.add_copies),
     ],
     "joint_custom_post_pass": [
@@ -65,7 +65,11 @@ def _copy_what_outlives_a_write(graph: Graph) -> None:
 
 
 # For ``post_grad_custom_post_pass``: first for any graph, and then by its kind.
-_FOR_ANY_GRAPH = [_pass(_copy_what_outlives_a_write)]
+_FOR_ANY_GRAPH = [
+    _pass(_copy_what_outlives_a_write),
+    _pass(written_inputs.copy_what_is_scattered_into_itself),
+    _pass(channels_last.settle_weight_gradients),
+]
 _FOR_A_PURE_GRAPH = [_pass(index_checks.defer_checks)]
 _FOR_A_DECODER = [_pass(cache_rows.store_rows_apart)]
 _FOR_A_STEP = [
@@ -78,7 +82,7 @@ _FOR_A_STEP = [
 ]
 _BY_KIND = {"pure": _FOR_A_PURE_GRAPH, "decoder": _FOR_A_DECODER, "step": _FOR_A_STEP}
 # After all of Inductor's, where no setting offers a place. The context says whether an input is written in part.
-_LAST = [_pass(host_bias.unfuse_host_bias), _pass(partial_writes.narrow_stores, bool)]
+_LAST = [_pass(partial_writes.narrow_stores, bool)]
 
 _writes: ContextVar[Writes | None] = ContextVar("devabs_last_passes", default=None)
 

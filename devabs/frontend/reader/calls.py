@@ -41,7 +41,10 @@ def describe_call(
         ), arguments
     if name.startswith("extern_kernels."):
         return Behaviour(method, written=frozenset({"out"}), cannot_fault=cannot_fault(method)), arguments
-    if isinstance(op := look_up(name, namespace), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(
+        op := look_up(name, {"aten": torch.ops.aten} if name.startswith("aten.") else namespace),
+        torch._ops.OpOverload | torch._ops.OpOverloadPacket,
+    ):
         constants = {key: constant(value) for key, value in keywords.items()}
         described = behaviour(op, [constant(argument) for argument in positional], constants, device_type)
         if constants.get("generator") is not None:

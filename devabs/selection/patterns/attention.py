@@ -12,7 +12,7 @@ from devabs.ir.statements import Assign
 from devabs.selection.patterns.layouts import Call, Layouts, dtype_among, meta_tensor, rows_of
 
 _ATTENTION = re.compile(r"aten::(_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?)")
-# The memory-efficient kernel multiplies its scores by log2(e), so a mask of ``finfo.min`` overflows there.
+# The GPU's libraries multiply their scores by log2(e), so a mask of ``finfo.min`` overflows there.
 _FLOOR = torch.finfo(torch.float32).min * math.log(2)
 
 
@@ -47,7 +47,7 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
     if causal and query.shape[2] != key.shape[2]:  # the libraries then differ in where the diagonal lies
         return None
     settings = {"scale": query.shape[3] ** -0.5 if scale is None else float(scale), "causal": causal}
-    if "efficient" in launch.name and len(tensors) > 4 and query.dtype != torch.float16:
+    if "for_cpu" not in launch.name and len(tensors) > 4 and query.dtype != torch.float16:
         settings["floor"] = _FLOOR
     return Call(
         "attention", tuple(operands), tensors, tuple(rows_of(operand, layouts) for operand in operands), settings
