@@ -459,12 +459,12 @@ def test_a_workspace_is_zeroed_inside_the_graph():
 
 def test_a_kernel_with_a_long_name_follows_its_sizes():
     def fn(x):
-        for name in ["abs", "acos", "asin", "atan", "cos", "cosh", "erf", "exp", "expm1", "floor", "log", "log1p", "neg", "relu", "round", "rsqrt"]:
-            x = getattr(x, name)()
-        return x.sigmoid().sign().sin().sinh().sqrt().tan().tanh().trunc().reciprocal().asinh().acosh().atanh().erfc()
+        x = x.abs().acos().asin().atan().cos().cosh().erf().exp().expm1().floor().log().log1p().neg().relu().round()
+        x = x.rsqrt().sigmoid().sign().sin().sinh().sqrt().tan().tanh().trunc().reciprocal()
+        return x.asinh().acosh().atanh().erfc()
 
     fast = devabs.compile(fn, dynamic=True)
     for rows in (40, 30, 31, 32):
         fast(zeros(rows))
-    assert (fast.stats().replays, fast.stats().fallbacks) == (3, ())
+    assert (fast.stats().replays, fast.stats().fallbacks) == (4, ())
     assert re.search(r"triton_\w{150}", devabs.explain(fn, zeros(40)).source)
