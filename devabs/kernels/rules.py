@@ -20,7 +20,9 @@ FLOATS = *HALF, torch.float32
 MB = 1e6
 # By the bytes of an element, the operations past which a library's speed is worth a capture for each size.
 LONG = {2: 8e9, 4: 1e9}
-SPLIT, THIN, SQUARE = Tiling(16, 16, 64, 4, 4, 4), Tiling(16, 32, 128, 1, 4, 5), Tiling(64, 64, 64, 1, 4, 3)
+# At half this depth, Triton 3.8 and later put all rows of a split tile in the same banks of shared memory.
+SPLIT = Tiling(16, 16, 128, 4, 4, 3)
+THIN, SQUARE = Tiling(16, 32, 128, 1, 4, 5), Tiling(64, 64, 64, 1, 4, 3)
 ONE_ROW = Tiling(1, 8, 1024, 1, 8, 1)
 _SAVED_BY_AN_EPILOGUE = 24 * MB  # on top of each limit, for the launch that it saves
 

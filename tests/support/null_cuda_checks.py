@@ -1,6 +1,7 @@
 """Run by test_null_cuda.py, over null devices. Two ways of running a function must ask the same of the driver."""
 
 import ctypes
+import functools
 import gc
 import itertools
 import re
@@ -21,6 +22,9 @@ from triton_kernels_for_tests import scale, scale_tuned
 
 import devabs
 from devabs.backends.cuda import driver
+from devabs.kernels import matmul, rules
+from devabs.selection import own_builds
+from devabs.selection.own_kernels import OwnKernel
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("inference")]
 torch.backends.cudnn.enabled = False  # the null devices have none
@@ -468,3 +472,10 @@ def test_a_kernel_with_a_long_name_follows_its_sizes():
         fast(zeros(rows))
     assert (fast.stats().replays, fast.stats().fallbacks) == (4, ())
     assert re.search(r"triton_\w{150}", devabs.explain(fn, zeros(40)).source)
+
+
+def test_a_split_tile_is_swizzled_by_its_rows():
+    """With the split as the second axis of shared memory, each load of a tile would wait for eight bank conflicts."""
+    call = tuple(zeros(*shape, dtype=torch.bfloat16) for shape in ((32, 768), (768, 768), (32, 768)))
+    (built,) = own_builds.build(OwnKernel(functools.partial(matmul.launch, rules.SPLIT), [call]))
+    assert set(re.findall(r"swizzled_shared<.*order = \[\d, \d, (\d)\]", built.compiled.asm["ttgir"])) == {"0"}
