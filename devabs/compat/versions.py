@@ -71,3 +71,7 @@ FAILED_CAPTURE_KEEPS_ALLOCATING = holds("torch<2.13")
 SYNCHRONIZE_NEEDS_LAZY_INIT = holds("torch<2.13")
 # Dynamo's variable for a bound method holds the variable of its function, and not the function.
 METHODS_HOLD_A_VARIABLE = holds("torch>=2.15")
+# No guard notices an attribute that is added to a module's class, and that hides one of its children.
+CLASSES_CAN_HIDE_MEMBERS_UNSEEN = holds("torch<2.16")
+# A write to a frame's ``f_locals`` does not reach its variables.
+LOCALS_ARE_A_SNAPSHOT = holds("python<3.13")

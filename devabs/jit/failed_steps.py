@@ -4,11 +4,14 @@ One graph stands for many statements, and Dynamo applies their effects only afte
 nothing, its frame runs again in eager, which does all that comes before the error and then raises it.
 """
 
+import ctypes
 import inspect
 import types
 
 import torch
 from torch._dynamo.utils import orig_code_map
+
+from devabs.compat import versions
 
 _MARK = "_devabs_changed_nothing"
 _STARRED = inspect.CO_VARARGS, inspect.CO_VARKEYWORDS
@@ -23,7 +26,7 @@ def raise_as_in_eager(error: BaseException, frame: types.FrameType) -> None:
     """``frame`` runs Dynamo's code, which has called its graph before all else. This returns if it cannot help."""
     if not vars(error).pop(_MARK, False) or frame.f_code not in orig_code_map:
         return
-    code, values = orig_code_map[frame.f_code], frame.f_locals
+    code, values = orig_code_map[frame.f_code], dict(frame.f_locals)
     count = code.co_argcount + code.co_kwonlyargcount + sum(bool(code.co_flags & flag) for flag in _STARRED)
     if not all(name in values for name in code.co_varnames[:count]):
         return
@@ -35,3 +38,8 @@ def raise_as_in_eager(error: BaseException, frame: types.FrameType) -> None:
         torch.compiler.disable(function)(*(values[name] for name in code.co_varnames[:count]))
     except Exception as eagers:
         raise eagers from None
+    finally:
+        now = {name: cell.cell_contents for name, cell in zip(code.co_freevars, cells) if cell != types.CellType()}
+        frame.f_locals.update({name: value for name, value in now.items() if value is not values.get(name)})
+        if versions.LOCALS_ARE_A_SNAPSHOT:
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)

@@ -108,6 +108,7 @@ CHANGES = [
     "Helper.__call__ = doubled",
     "block.shift = doubled",
     "vars(block)['layer'] = doubled",
+    "type(block).layer = staticmethod(doubled)",
     "vars(block.layer)['bias'] = block.layer.bias * 3",
     "block.helper.apply = doubled",
     "patch.setattr(nn.Linear, 'forward', doubled)",

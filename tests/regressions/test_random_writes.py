@@ -1,4 +1,4 @@
-"""Random programs of views and writes. DEVABS_PROGRAMS sets how many, and DEVABS_PROGRAM_SEED the first seed."""
+"""Random programs of views and writes. DEVABS_WRITE_PROGRAMS sets how many, and DEVABS_WRITE_SEED the first seed."""
 
 import os
 
@@ -6,7 +6,7 @@ import pytest
 import write_programs
 from helpers import can_replay
 
-COUNT, FIRST_SEED = (int(os.environ.get(f"DEVABS_{name}", n)) for name, n in (("PROGRAMS", 24), ("PROGRAM_SEED", 0)))
+COUNT, FIRST_SEED = (int(os.environ.get(f"DEVABS_WRITE_{name}", n)) for name, n in (("PROGRAMS", 24), ("SEED", 0)))
 BATCH = 8
 
 

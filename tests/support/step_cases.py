@@ -338,18 +338,20 @@ def lookup_fails_after_the_first_of_two_updates(A, device, compile):
 
 @like_eager
 def step_fails_after_a_graph_break(A, device, compile):
-    """What came before the break is done once."""
-    table, visits = nn.Embedding(WIDTH, WIDTH).to(device), []
+    """What came before the break is done once, and so is what lies between it and the error."""
+    table, visits, tries = nn.Embedding(WIDTH, WIDTH).to(device), [], 0
     update = step_of(table, SGD(table.parameters(), lr=0.1, momentum=0.9))
 
     @compile
     def step(tokens):
+        nonlocal tries
         visits.append(1)
         torch._dynamo.graph_break()
+        tries += 1
         return update(tokens)
 
     for number in range(CALLS):
-        yield raises(step, labels(device, number == 4 and survives_a_bad_index(device))), len(visits)
+        yield raises(step, labels(device, number == 4 and survives_a_bad_index(device))), len(visits), tries
         yield copies(table.parameters()), table.weight.grad is None
 
 

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.source import AttrSource, GetItemSource, GlobalWeakRefSource
+from torch._dynamo.source import AttrSource, GetItemSource, GlobalWeakRefSource, TypeSource
 
+from devabs.compat import versions
 from devabs.compat.native import native
 from devabs.frontend.guards.conditions import guard
 
@@ -136,7 +137,7 @@ def wrap_by_item(builder: Any, value: tuple[Any, ...]) -> Any:
 
 
 def members_stay_visible(guards: list[Any], output: Any) -> list[Any]:
-    """Return guards that no entry in a module's ``__dict__`` comes to hide a child, a parameter or a buffer of its."""
+    """Return guards that no attribute of a module or its class comes to hide a child, a parameter or a buffer."""
     scope, found = {"L": output.local_scope, "G": output.global_scope}, dict[tuple[str, str], Any]()
     for source in (each.originating_source for each in guards):
         while (base := getattr(source, "base", None)) is not None:
@@ -148,8 +149,16 @@ def members_stay_visible(guards: list[Any], output: Any) -> list[Any]:
                     base = getattr(base, "base", None)
                 found[owner, name] = base
             source = source.base
-    return [
-        source.make_guard(functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name))
-        for (owner, name), source in found.items()
-        if source is not None and name not in vars(eval(owner, {**_get_closure_vars(), **scope}))
-    ]
+    added, of_classes = [], {}
+    for (owner, name), source in found.items():
+        if source is not None and name not in vars(module := eval(owner, {**_get_closure_vars(), **scope})):
+            added.append(source.make_guard(functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)))
+            if versions.CLASSES_CAN_HIDE_MEMBERS_UNSEEN:
+                of_classes[type(module), name] = TypeSource(source)
+    return [*added, *(_stays_absent(source, name) for (_, name), source in of_classes.items())]
+
+
+def _stays_absent(source: Any, name: str) -> Any:
+    if "attr" in inspect.signature(GuardBuilder.HASATTR).parameters:
+        return source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name))
+    return AttrSource(source, name).make_guard(GuardBuilder.HASATTR)
