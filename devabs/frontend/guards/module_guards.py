@@ -18,7 +18,7 @@ import torch
 from torch._C import _dispatch_tls_local_exclude_set, _dispatch_tls_local_include_set
 from torch._dynamo import config
 from torch._dynamo.guards import guards_log
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, TypeSource
 from torch.nn import Module
 
 from devabs.compat import snapshots
@@ -106,6 +106,8 @@ class _Finder:
         attribute = getattr(guard.create_fn, "keywords", {}).get("attr", "")
         if kind == "HASATTR" and not attribute and isinstance(source, AttrSource):  # as older versions put it
             source, attribute = source.base, source.member
+        if kind == "HASATTR" and isinstance(source, TypeSource):  # A snapshot has a module's classes too.
+            source = source.base
         if kind not in _KINDS or not (found := self._find(source)):
             return False
         group, place, value = found

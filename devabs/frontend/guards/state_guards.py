@@ -65,10 +65,13 @@ def _guard_member(tx: Any, owner: type, path: list[str]) -> None:
 
 def guard_hasattr(source: Any, name: str) -> None:
     """With Dynamo's own kind of guard, since it refuses any other on what a nested region reads."""
+    install_guard(_hasattr_guard(source, name))
+
+
+def _hasattr_guard(source: Any, name: str) -> Any:
     if "attr" in inspect.signature(GuardBuilder.HASATTR).parameters:
-        install_guard(source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
-    else:
-        install_guard(AttrSource(source, name).make_guard(GuardBuilder.HASATTR))
+        return source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name))
+    return AttrSource(source, name).make_guard(GuardBuilder.HASATTR)
 
 
 def guard_environment(fn: Any, args: list[Any]) -> None:
@@ -155,10 +158,4 @@ def members_stay_visible(guards: list[Any], output: Any) -> list[Any]:
             added.append(source.make_guard(functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)))
             if versions.CLASSES_CAN_HIDE_MEMBERS_UNSEEN:
                 of_classes[type(module), name] = TypeSource(source)
-    return [*added, *(_stays_absent(source, name) for (_, name), source in of_classes.items())]
-
-
-def _stays_absent(source: Any, name: str) -> Any:
-    if "attr" in inspect.signature(GuardBuilder.HASATTR).parameters:
-        return source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name))
-    return AttrSource(source, name).make_guard(GuardBuilder.HASATTR)
+    return [*added, *(_hasattr_guard(source, name) for (_, name), source in of_classes.items())]
