@@ -5,6 +5,8 @@ import threading
 import traceback
 from pathlib import Path
 
+from devabs.backends.cpu.threads import idle_workers
+
 # Packages whose threads run none of the program's code.
 _IDLE = (
     *("torch._inductor", "torch.utils.data", "devabs.building", "multiprocessing.queues", "concurrent.futures.process"),
@@ -21,10 +23,10 @@ def refuse_beside_threads(risk: str) -> None:
 
 def _other_thread() -> str | None:
     compiler = getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None)
-    compilers = compiler.pool()._threads if compiler and compiler.pool.cache_info().currsize else ()
+    workers = [*idle_workers(), *(compiler.pool()._threads if compiler and compiler.pool.cache_info().currsize else ())]
     for thread in threading.enumerate():
         module = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
-        is_idle = thread in compilers or any(f"{module}.".startswith(f"{package}.") for package in _IDLE)
+        is_idle = thread in workers or any(f"{module}.".startswith(f"{package}.") for package in _IDLE)
         if not (is_idle or thread is threading.current_thread() or _is_autograds(thread) or _joins_us(thread)):
             return thread.name
     return None

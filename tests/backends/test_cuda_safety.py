@@ -49,7 +49,7 @@ def test_precision_follows_the_settings(door, through_a_file, inference):
     ):
         with change():
             got, want = ([*map(error_of, run(*given), exact)] for run in (warm(fast, *given, calls=5), fn))
-        assert got == pytest.approx(want, rel=0.5)
+        assert got == pytest.approx(want, rel=0.5, abs=1e-6)  # Below that, it is cuDNN's choice of algorithm.
         seen.append(got)
     assert seen[1][0] < seen[0][0] / 10 and seen[2][1] > 2 * seen[0][1] and fast.stats().captures == 3
 

@@ -479,3 +479,10 @@ def test_a_split_tile_is_swizzled_by_its_rows():
     call = tuple(zeros(*shape, dtype=torch.bfloat16) for shape in ((32, 768), (768, 768), (32, 768)))
     (built,) = own_builds.build(OwnKernel(functools.partial(matmul.launch, rules.SPLIT), [call]))
     assert set(re.findall(r"swizzled_shared<.*order = \[\d, \d, (\d)\]", built.compiled.asm["ttgir"])) == {"0"}
+
+
+def test_an_idle_stream_of_the_cpu_does_not_keep_draws_out_of_a_graph():
+    (stream := devabs.Stream("cpu")).launch(int)
+    stream.synchronize()
+    fast = warm(devabs.compile(lambda x: nn.functional.dropout(x.sin())), zeros(64))
+    assert (fast.stats().replays, fast.stats().fallbacks) == (2, ())

@@ -40,6 +40,11 @@ def streams() -> list[ThreadStream]:
         return list(_streams)
 
 
+def idle_workers() -> list[threading.Thread]:
+    """Return the threads of the streams that have no work."""
+    return [thread for stream in streams() if stream._ready() for thread in stream._worker._threads]
+
+
 class ThreadStream:
     """A queue with one worker, which starts on first use and ends with the stream."""
 
