@@ -6,7 +6,7 @@ import pytest
 import safetensors
 import torch
 from helpers import same
-from samples import make_cuda_export, make_export
+from samples import make_cuda_export, make_export, make_format_2
 
 import devabs
 from devabs.aot import format1, format2
@@ -57,3 +57,28 @@ def test_a_cuda_file_of_format_1_still_runs(inference):
         args = make_cuda_export.arguments()
         same(loaded(*args), model(*args))
     assert loaded.stats().replays
+
+
+@pytest.mark.parametrize("path", make_format_2.PATHS.values(), ids=make_format_2.PATHS)
+def test_nothing_in_a_description_of_format_2_is_lost(path):
+    with safetensors.safe_open(path, "pt") as opened:
+        assert opened.metadata()["devabs_format"] == "2"
+        stored, count = json.loads(opened.metadata()["manifest"])["contents"], str(opened.keys()).count("code.")
+        code = [opened.get_tensor(f"code.{number}").numpy().tobytes() for number in range(count)]
+    written, images = format2.encode(format2.decode(stored, code))
+    assert code and json.loads(json.dumps(written)) == stored and list(images) == code
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def test_a_file_of_format_2_runs_at_each_size(kind, inference):
+    if not (make_export if kind == "cpu" else make_cuda_export).is_tied_to_this_process():
+        pytest.skip("the sample's kernels were built for another torch, Python or device")
+    loaded = devabs.load(make_format_2.PATHS[kind], "sim" if kind == "cpu" else kind)
+    model, sizes = make_format_2.model(kind), (16, make_format_2.MOST_ROWS, 2, 33, 33, 100, 16)
+    same(dict(loaded.state_dict()), dict(model.state_dict()))
+    for rows in sizes:
+        args = make_format_2.arguments(kind, rows)
+        same(loaded(*args), model(*args))
+    assert loaded.stats().replays == len(sizes) - 1

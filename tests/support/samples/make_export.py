@@ -1,6 +1,7 @@
 """How format_1.devabs was made. Every release must load that file as it is, so a new format gets a new sample."""
 
 import collections
+import contextlib
 import os
 import sys
 import sysconfig
@@ -45,8 +46,9 @@ def arguments():
     return (torch.randint(-4, 5, (4, 8)).float(), {"ids": [torch.randint(0, 8, (4,))]}), {"scale": 2}
 
 
-if __name__ == "__main__":
-    # Kernels for any x86-64 processor, which hold no path of the machine that built them.
+@contextlib.contextmanager
+def portable_kernels():
+    """Yield export's options for kernels that run on any x86-64 processor, and hold no path of this machine."""
     with tempfile.TemporaryDirectory() as scratch:
         (compiler := Path(scratch, "g++")).write_text(
             '#!/bin/bash\nfor a; do [[ $a == -march=* || $a == -Wl,-rpath* ]] || kept+=("$a"); done\n'
@@ -55,6 +57,10 @@ if __name__ == "__main__":
         compiler.chmod(0o755)
         os.environ.update(CXX=str(compiler), TORCHINDUCTOR_CACHE_DIR=scratch)
         with mock.patch("devabs.aot.ties._instructions", lambda: ["sse2"]):
-            args, kwargs = arguments()
-            options = {"cpp.simdlen": 1, "cpp.threads": 1}
-            devabs.export(Sample(), args, sys.argv[1], kwargs=kwargs, device="sim", options=options)
+            yield {"device": "sim", "options": {"cpp.simdlen": 1, "cpp.threads": 1}}
+
+
+if __name__ == "__main__":
+    with portable_kernels() as settings:
+        args, kwargs = arguments()
+        devabs.export(Sample(), args, sys.argv[1], kwargs=kwargs, **settings)
