@@ -1,4 +1,4 @@
-"""More workloads for ``devabs bench``: a pool to fit kernels on, and a set to judge them by, which is never profiled.
+"""More workloads for ``suite.py``: a pool to fit kernels on, and a set to judge them by, which is never profiled.
 
 ``python benchmarks/architectures.py pool`` or ``judged`` prints their names for that command. None is among its own.
 """
@@ -9,8 +9,9 @@ import sys
 from collections.abc import Callable
 
 import torch
+from models import Pick, keep_signal
 
-from devabs.bench.workloads import Pick, Workload, image, keep_signal
+from devabs.bench.workloads import Workload, image
 
 _TIMM = [
     "convnext_atto",

@@ -4,9 +4,10 @@ import sys
 from pathlib import Path
 
 import torch
+from suite import Inference
 
 import devabs
-from devabs.bench import contenders, measure
+from devabs.bench import contenders
 
 CASES = ["resnet50 float32", "bert float32", "resnet50 autocast", "bert autocast", "bert 512"]
 
@@ -21,11 +22,11 @@ class Autocast(torch.nn.Module):
             return self.model(*inputs)
 
 
-class AsWritten(measure.Measurement):
+class AsWritten(Inference):
     def __init__(self, case):
         name, how = case.split()
         dtype = torch.bfloat16 if how == "512" else torch.float32
-        super().__init__(name, contenders.Config(devabs.current_device(), dtype, 12, 8, False, 1, False, False), Path())
+        super().__init__(name, contenders.Config(devabs.current_device(), dtype, 12, 8, 1, False), Path())
         self._model.to(memory_format=torch.contiguous_format)
         self._inputs = tuple(x.repeat(1, 512 // x.shape[1]) if how == "512" else x.contiguous() for x in self._inputs)
         self._model = Autocast(self._model) if how == "autocast" else self._model

@@ -14,11 +14,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import models
 import torch
 from torch import nn
 
 import devabs
-from devabs.bench import workloads
 
 
 class Switching(nn.Module):
@@ -52,7 +52,7 @@ def first_calls(name: str, ours: bool) -> float:
     if name == "switches":
         model, inputs = Switching(devabs.Stream() if ours else None).to(place), (torch.randn(8, 256, device=place),)
     else:
-        model, inputs = workloads.build(name, place, torch.float32 if place.type == "cpu" else torch.bfloat16)
+        model, inputs = models.build(name, place, torch.float32 if place.type == "cpu" else torch.bfloat16)
     start = time.perf_counter()
     fast = devabs.compile(model) if ours or name == "switches" else torch.compile(model)
     for _ in range(3):
@@ -71,7 +71,7 @@ def in_new_process(name: str, ours: bool, folder: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*workloads.WORKLOADS, "switches"])
+    parser.add_argument("names", nargs="*", default=[*models.WORKLOADS, "switches"])
     parser.add_argument("--jobs", type=int, default=1, help="pairs to run at once")
     parser.add_argument("--keep", type=Path, help="leave the caches in this new folder")
     parser.add_argument("--only", help=argparse.SUPPRESS)
@@ -93,8 +93,8 @@ def main() -> None:
             for name, (theirs, ours) in zip(options.names, pool.map(pair, options.names)):
                 ratios[name] = ours / theirs
                 print(f"{name:14}{theirs:7.1f}{ours:7.1f}{ratios[name]:7.2f}", flush=True)
-            if models := [ratio for name, ratio in ratios.items() if name != "switches"]:
-                print(f"{'geomean':28}{statistics.geometric_mean(models):7.2f}")
+            if of_models := [ratio for name, ratio in ratios.items() if name != "switches"]:
+                print(f"{'geomean':28}{statistics.geometric_mean(of_models):7.2f}")
 
 
 if __name__ == "__main__":

@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
+import models
 import torch
 from timing import interleaved
 
 import devabs
-from devabs.bench import workloads
 
 CORES = len(os.sched_getaffinity(0))
 PLANS = {"OpenMP alone": (1, CORES), "2 streams that share the cores": (2, max(1, CORES // 2))}
@@ -27,7 +27,7 @@ PLANS = {"OpenMP alone": (1, CORES), "2 streams that share the cores": (2, max(1
 def compiled(name: str, streams: int, threads: int) -> Callable[[], object]:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
-    model, inputs = workloads.build(name, torch.device("cpu"), torch.float32)
+    model, inputs = models.build(name, torch.device("cpu"), torch.float32)
     fast = devabs.compile(model, device="cpu", streams=streams, wrapper="cpp")
     torch.testing.assert_close(fast(*inputs), want := model(*inputs), rtol=0, atol=1e-3 * want.abs().max().item())
     assert "python wrapper" not in str(fast.stats().fallbacks), fast.stats()
@@ -46,7 +46,7 @@ def turn(name: str, streams: int, threads: int) -> float:
 
 if __name__ == "__main__":
     spawn, ratios = multiprocessing.get_context("spawn"), []
-    for name in sys.argv[1:] or workloads.WORKLOADS:
+    for name in sys.argv[1:] or models.WORKLOADS:
         with contextlib.ExitStack() as stack:  # a process for each, since a thread keeps its first OpenMP setting
             pools = {plan: stack.enter_context(ProcessPoolExecutor(1, spawn)) for plan in PLANS}
             turns = {plan: functools.partial(pools[plan].submit, turn, name, *PLANS[plan]) for plan in PLANS}

@@ -7,9 +7,10 @@ import time
 
 import torch
 import torch.distributed as dist
+import trainees
 
 import devabs
-from devabs.bench import trainees
+from devabs.bench import workloads
 
 
 def step_of(model):
@@ -29,7 +30,9 @@ def step_of(model):
 
 def contenders(name):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    model, inputs = trainees.build(name, torch.device("cuda"), 1)
+    model, inputs = workloads.for_training(
+        workloads.made(name, trainees.TRAINEES | trainees.UNSEEN), torch.device("cuda")
+    )
 
     def spread():
         return torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model).cuda())

@@ -6,7 +6,7 @@ import torch
 from timing import end_to_end, interleaved, on_device
 
 import devabs
-from devabs.bench.workloads import SharedExpertBlock
+from devabs.bench.samples import SharedExpertBlock
 
 
 class StreamedBlock(SharedExpertBlock):

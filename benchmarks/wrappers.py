@@ -11,10 +11,11 @@ from collections.abc import Callable
 
 import torch
 import transformers
+from models import Pick
 from timing import Call, interleaved
 
 import devabs
-from devabs.bench.workloads import Pick, Ranker, SharedExpertBlock
+from devabs.bench.samples import Ranker, SharedExpertBlock
 
 SIZES = range(2, 10)
 Inputs = Callable[[int], tuple[torch.Tensor, ...]]

@@ -1,6 +1,6 @@
 """Draws the README's pictures: ``python scripts/pictures.py [result.json]``.
 
-``result.json`` is from ``devabs bench --json``. Without it, the plan alone is drawn. Needs Chromium and the simulator.
+``result.json`` is from the suite. Without it, the plan alone is drawn. Needs Chromium and the simulator.
 """
 
 import html
@@ -16,7 +16,6 @@ import torch
 from torch import nn
 
 import devabs
-from devabs.bench import workloads
 from devabs.bench.contenders import BY_HAND, DEVABS, REDUCE_OVERHEAD
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -34,7 +33,7 @@ def chart(result: dict) -> str:
         parts.append(f'<text x="{x + 15}" y="41">{name}</text>')
     top = 56
     for unseen in (False, True):
-        group = [row for row in rows if (row["workload"] not in workloads.WORKLOADS) == unseen]
+        group = [row for row in rows if (row["unseen"] or ":" in row["workload"]) == unseen]
         if unseen and group:
             parts.append(f'<text x="12" y="{top + 14}">Models that devabs was not fitted to</text>')
             top += 26

@@ -1,7 +1,6 @@
 """The ways of running a model that the benchmark compares."""
 
-import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,8 @@ from devabs.bench.workloads import Inputs
 from devabs.runtime.device import Device
 
 Step = Callable[..., Any]
+Contender = tuple[str, Callable[[], Step], Any]  # Its name, what builds it, and its devabs function if it is one.
+Further = Callable[[Callable[..., Contender]], Iterable[Contender]]
 
 EAGER, COMPILE, REDUCE_OVERHEAD = "eager", "torch.compile", "reduce-overhead"
 BY_HAND, ONE_STREAM, DEVABS = "by hand", "devabs streams=1", "devabs"
@@ -25,28 +26,24 @@ class Config:
     dtype: torch.dtype
     rounds: int
     identical: int
-    train: bool
     batch: int
     autotune: bool
-    levers: bool
     export: bool = False
-    serve: bool = False
-    decode: bool = False
 
     def inductor_options(self) -> dict[str, Any]:
         return {"max_autotune": True} if self.autotune else {}
 
 
 def contenders(
-    model: torch.nn.Module, inputs: Inputs, config: Config, export: Path
-) -> Iterator[tuple[str, Callable[[], Step], Any]]:
-    """Yield each contender's name, what builds it, and its devabs function if it is one, in the order to build."""
+    model: torch.nn.Module, inputs: Inputs, config: Config, export: Path, further: Further
+) -> Iterator[Contender]:
+    """Yield them in the order to build. ``further`` is given what makes one from a name and devabs's options."""
     has_graphs, options = inputs[0].is_cuda, config.inductor_options()
 
     def stock(**more: bool) -> Step:
         return torch.compile(model, options={**options, **more})
 
-    def ours(name: str, **more: Any) -> tuple[str, Callable[[], Step], Any]:
+    def ours(name: str, **more: Any) -> Contender:
         fast = devabs.compile(model, device=config.device, options=options, **more)
         return name, lambda: fast, fast
 
@@ -62,41 +59,10 @@ def contenders(
         loaded = devabs.load(export, config.device)
         yield LOADED, lambda: loaded, loaded
         yield AOT_INDUCTOR, lambda: _aot_inductor(model, inputs, options, export), None
-    if config.levers:
-        yield ours("no speculation", speculate=False)
-        yield ours("no own kernels", own_kernels=False)
-        for name, wrapper in {
-            "no PDL": _NoProgrammaticLaunch,
-            "no epilogues": _NoEpilogues,
-            "unbound": _Unbound,
-        }.items():
-            plugin = devabs.register(wrapper, wraps=config.device.type)
-            yield ours(name)  # it is warmed and captured before the next is asked for
-            devabs.unregister(plugin)
+    yield from further(ours)
     # Last, because building reduce-overhead frees the workspaces of earlier hand-made graphs.
     if has_graphs:
         yield BY_HAND, lambda: by_hand(stock(), inputs), None
-
-
-class _NoProgrammaticLaunch:
-    @devabs.hookimpl(wrapper=True)
-    def start_early(self) -> Generator[None, object, object]:
-        yield
-        return contextlib.nullcontext()
-
-
-class _NoEpilogues:
-    @devabs.hookimpl(wrapper=True)
-    def own_kernel(self, operator: str) -> Generator[None, object, object]:
-        kernel = yield
-        return None if operator.endswith("with tail") else kernel
-
-
-class _Unbound:
-    @devabs.hookimpl(wrapper=True)
-    def bind_replay(self) -> Generator[None, object, object]:
-        yield
-        return None
 
 
 def _aot_inductor(model: torch.nn.Module, inputs: Inputs, options: dict[str, bool], beside: Path) -> Any:

@@ -6,16 +6,18 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 import devabs
 from devabs.bench import workloads
-from devabs.bench.contenders import DEVABS, EAGER, LOADED, ONE_STREAM, Config, Step, contenders
+from devabs.bench.contenders import DEVABS, EAGER, LOADED, ONE_STREAM, Config, Contender, Step, contenders
+from devabs.bench.samples import SAMPLES
+from devabs.bench.workloads import Catalogue
 
 WARM_CALLS = 4
 TURN = 8  # calls; the first finds the host's caches emptied by another contender, and is also reported apart
@@ -38,18 +40,29 @@ def _flat(tensors: Any) -> torch.Tensor:
 class Measurement:
     """``prepare`` may run beside other workloads' processes. ``time`` must have the machine to itself."""
 
+    seen: ClassVar[Catalogue] = SAMPLES
+    unseen: ClassVar[Catalogue] = {}  # devabs was not fitted to these, so they are reported apart.
+    takes_paths = is_explained = True
+
     def __init__(self, name: str, config: Config, scratch: Path) -> None:
         self._config, self._export = config, scratch / "model.devabs"
-        self._model, self._inputs = workloads.build(name, config.device.torch_device, config.dtype, config.batch)
+        self._model, self._inputs = self._workload(name, config)
         self._steps: dict[str, Step] = {}
         self._compiled: dict[str, Any] = {}
-        self.result: dict[str, Any] = {"workload": name, "unseen": name in workloads.UNSEEN, "contenders": {}}
+        self.result: dict[str, Any] = {"workload": name, "unseen": name in self.unseen, "contenders": {}}
+
+    def _workload(self, name: str, config: Config) -> workloads.Workload:
+        made = workloads.made(name, {**self.seen, **self.unseen})
+        return workloads.for_inference(made, config.device.torch_device, config.dtype, config.batch)
+
+    def _further(self, ours: Callable[..., Contender]) -> Iterable[Contender]:
+        return ()
 
     def prepare(self, report: Callable[[str], None]) -> None:
         config, on_gpu = self._config, self._inputs[0].is_cuda
         torch.set_grad_enabled(False)
         weights = settled_memory() if on_gpu else 0
-        for name, build, compiled in contenders(self._model, self._inputs, config, self._export):
+        for name, build, compiled in contenders(self._model, self._inputs, config, self._export, self._further):
             report(f"compiling: {name}")
             before, start = settled_memory() if on_gpu else 0, time.perf_counter()
             self._steps[name] = step = build()
@@ -133,7 +146,7 @@ class Measurement:
             line = [sys.executable, "-c", _TIME_A_LOAD, str(self._export), str(device)]
             seconds = statistics.median(float(subprocess.check_output(line)) for _ in range(3))
             self.result.update(load_s=seconds, export_mib=self._export.stat().st_size / 2**20)
-        if not (self._config.train or self._config.decode):
+        if self.is_explained:
             options = self._config.inductor_options()
             report = devabs.explain(self._model, *self._inputs, device=device, options=options)
             self.result.update(launches=report.launches, streams=report.streams, critical_path_us=report.critical_path)

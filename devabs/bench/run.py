@@ -17,15 +17,10 @@ from torch._inductor.async_compile import shutdown_compile_workers
 
 import devabs
 from devabs.bench.contenders import Config
-from devabs.bench.decoding import Decoding
-from devabs.bench.measure import Measurement
-from devabs.bench.serving import Serving
-from devabs.bench.training import Training
 
 
-def _worker(name: str, config: Config, scratch: Path, pipe: multiprocessing.connection.Connection) -> None:
+def _worker(kind: Any, name: str, config: Config, scratch: Path, pipe: multiprocessing.connection.Connection) -> None:
     try:
-        kind = Serving if config.serve else Training if config.train else Decoding if config.decode else Measurement
         measurement = kind(name, config, scratch)
         measurement.prepare(lambda stage: pipe.send(("stage", stage)))
         shutdown_compile_workers()
@@ -34,7 +29,7 @@ def _worker(name: str, config: Config, scratch: Path, pipe: multiprocessing.conn
         measurement.time()
         pipe.send(("done", measurement.result))
     except ModuleNotFoundError as error:
-        reason = f"it needs {error.name}; install the extra with pip install '.[bench]'"
+        reason = f"it needs {error.name}, which is not installed"
         pipe.send(("done", {"workload": name, "skipped": reason}))
     except devabs.UsageError as error:
         pipe.send(("done", {"workload": name, "failed": str(error)}))
@@ -42,15 +37,15 @@ def _worker(name: str, config: Config, scratch: Path, pipe: multiprocessing.conn
         pipe.send(("done", {"workload": name, "failed": traceback.format_exc()}))
 
 
-def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
-    """Measure the workloads. After an interrupt, the result still holds those that were finished."""
+def run(kind: Any, names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
+    """Measure the workloads with a class like ``Measurement``. After an interrupt, the finished ones are returned."""
     results: dict[str, Any] = {name: {"workload": name, "failed": "the run was interrupted"} for name in names}
     columns = TextColumn("{task.description:14}"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.fields[stage]}")
     with Progress(*columns, console=Console(stderr=True, log_path=False), refresh_per_second=1) as progress:
         tasks = {name: progress.add_task(name, total=9, stage="waiting", start=False) for name in names}
         with contextlib.suppress(KeyboardInterrupt):
             for start in range(0, len(names), jobs):
-                _wave(names[start : start + jobs], config, progress, tasks, results)
+                _wave(kind, names[start : start + jobs], config, progress, tasks, results)
     place = config.device.torch_device
     return {
         "devabs": devabs.__version__,
@@ -58,9 +53,7 @@ def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
         "device": str(config.device),
         "hardware": getattr(torch.get_device_module(place), "get_device_name", lambda _: platform.machine())(place),
         "dtype": str(config.dtype),
-        "train": config.train,
-        "serve": config.serve,
-        "decode": config.decode,
+        "measurement": kind.__name__,
         "batch": config.batch,
         "max_autotune": config.autotune,
         "rounds": config.rounds,
@@ -70,14 +63,19 @@ def run(names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
 
 
 def _wave(
-    names: Sequence[str], config: Config, progress: Progress, tasks: dict[str, Any], results: dict[str, Any]
+    measurement: Any,
+    names: Sequence[str],
+    config: Config,
+    progress: Progress,
+    tasks: dict[str, Any],
+    results: dict[str, Any],
 ) -> None:
     context, done = multiprocessing.get_context("spawn"), set()
     pipes, processes, scratch = {}, [], tempfile.TemporaryDirectory(prefix="devabs-bench-")
     for name in names:
         pipes[name], theirs = context.Pipe()
         folder = Path(tempfile.mkdtemp(dir=scratch.name))
-        processes.append(process := context.Process(target=_worker, args=(name, config, folder, theirs)))
+        processes.append(process := context.Process(target=_worker, args=(measurement, name, config, folder, theirs)))
         process.start()
         theirs.close()
         progress.start_task(tasks[name])

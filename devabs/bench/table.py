@@ -29,6 +29,10 @@ def speedups(result: dict[str, Any], figure: str = "median_us", unseen: bool = F
     return {name: statistics.geometric_mean(each) for name, each in ratios.items() if name != DEVABS}
 
 
+def summary(result: dict[str, Any]) -> dict[str, Any]:
+    return {"speedups": speedups(result), "cold_speedups": speedups(result, "cold_us")}
+
+
 def problems(result: dict[str, Any]) -> list[str]:
     found = [f"{w['workload']} failed: {w['failed']}" for w in result["workloads"] if "failed" in w]
     for workload in measured(result):

@@ -3,14 +3,13 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 import devabs
-from devabs.bench import trainees, workloads
+from devabs.bench import workloads
 from devabs.bench.contenders import BY_HAND, COMPILE, DEVABS, EAGER, REDUCE_OVERHEAD, Config, by_hand
 from devabs.bench.measure import ERROR_LIMIT, WARM_CALLS, Measurement, settled_memory
 
@@ -20,11 +19,12 @@ WHOLE_STEP, ON_THE_MODEL = "reduce-overhead on the step", "devabs on the model"
 class Training(Measurement):
     """Each contender trains a copy of the model, whose weights are float32."""
 
-    def __init__(self, name: str, config: Config, scratch: Path) -> None:
-        self._config, self._steps, self._compiled = config, {}, {}
-        self._model, self._inputs = trainees.build(name, config.device.torch_device, config.batch)
+    is_explained = False
+
+    def _workload(self, name: str, config: Config) -> workloads.Workload:
         self._models: dict[str, nn.Module] = {}
-        self.result = {"workload": name, "unseen": name in trainees.UNSEEN, "contenders": {}}
+        made = workloads.made(name, {**self.seen, **self.unseen})
+        return workloads.for_training(made, config.device.torch_device, config.batch)
 
     def _step(self, run: Any, **options: Any) -> Any:
         optimizer = torch.optim.AdamW(run.parameters(), 1e-4, fused=True, **options)

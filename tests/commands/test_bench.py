@@ -1,14 +1,22 @@
-"""``devabs bench`` as a command. Its figures are not tested."""
+"""``devabs bench`` and the suite as commands. Their figures are not tested."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from helpers import command
 
 
+def suite(*arguments):
+    line = [sys.executable, Path(__file__).parents[2] / "benchmarks/suite.py", *arguments]
+    return subprocess.run(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
 def benched(tmp_path, *arguments):
     """Return what a short run printed, and the figures that it saved for devabs."""
-    done = command("bench", *arguments, "--device", "sim", "--rounds", "2", "--json", tmp_path / "r")
+    done = suite(*arguments, "--device", "sim", "--rounds", "2", "--json", tmp_path / "r")
     assert done.returncode == 0, done.stdout
     return done.stdout, json.loads((tmp_path / "r").read_text())["workloads"][0]["contenders"]["devabs"]
 
@@ -55,15 +63,18 @@ def test_a_decoder_is_checked_timed_and_saved(tmp_path):
     [
         ("resnet", "no workload 'resnet'"),
         ("moe --json no/such/folder.json", "Cannot write"),
-        ("--rounds 1", "at least 2"),
-        ("--serve moe", "--serve has no workload 'moe'"),
-        ("--decode moe", "--decode has no workload 'moe'"),
-        ("--train --export", "not allowed with"),
+        ("moe --rounds 1", "at least 2"),
+        ("moe --train --export", "not allowed with"),
     ],
 )
 def test_bad_arguments_are_named_before_any_work(arguments, message):
     done = command("bench", *arguments.split())
     assert done.returncode == 2 and message in done.stdout
+
+
+def test_the_suite_names_the_workloads_of_a_kind():
+    done = suite("--decode", "moe")
+    assert done.returncode == 2 and "Choose from llama_1b" in done.stdout, done.stdout
 
 
 @pytest.mark.sim
@@ -75,7 +86,7 @@ def test_a_users_own_model_in_batches_exported_and_with_each_lever_off(tmp_path)
         "def wrong(): return torch.nn.ReLU()\n"
     )
     options = "--device", "sim", "--rounds", "2", "--batch", "4", "--levers", "--export", "--json", tmp_path / "r"
-    done = command("bench", f"{path}:build", f"{path}:wrong", *options)
+    done = suite(f"{path}:build", f"{path}:wrong", *options)
     assert "devabs over no speculation" in done.stdout and "10 of 10 calls gave the bits" in done.stdout, done.stdout
     assert "devabs over AOTInductor" in done.stdout and "gave devabs's bits in 10 of 10 calls" in done.stdout
     assert json.loads((tmp_path / "r").read_text())["workloads"][0]["contenders"]["devabs"]["replays"]

@@ -1,12 +1,13 @@
-"""The models that ``bench --train`` trains, with random weights, at sizes where the host's time counts."""
+"""The models that ``suite.py --train`` trains, with random weights, at sizes where the host's time counts."""
 
 from collections.abc import Callable
 
 import torch
+from models import Pick
 from torch import nn
 
-from devabs.bench import workloads
-from devabs.bench.workloads import Pick, Workload
+from devabs.bench.samples import SAMPLES
+from devabs.bench.workloads import Workload
 
 _WORDS = 1024
 
@@ -52,8 +53,7 @@ def _encoder() -> Workload:
 
 TRAINEES: dict[str, Callable[[], Workload]] = {
     "policy": _policy,
-    "moe": workloads.WORKLOADS["moe"],
-    "ranker": workloads.WORKLOADS["ranker"],
+    **SAMPLES,
     "gpt2": _gpt2,
     "resnet18": lambda: _torchvision("resnet18", 32),
 }
@@ -64,10 +64,3 @@ UNSEEN: dict[str, Callable[[], Workload]] = {
     "encoder": _encoder,
     "squeezenet": lambda: _torchvision("squeezenet1_1", 64),
 }
-
-
-def build(name: str, device: torch.device, batch: int) -> Workload:
-    """One of these, or any other workload: its model on the host, in training mode, and its inputs on the device."""
-    torch.manual_seed(0)
-    model, inputs = (TRAINEES | UNSEEN)[name]() if name in TRAINEES | UNSEEN else workloads.made(name)
-    return model.train(), tuple((torch.cat([x] * batch) if x.dim() else x).to(device) for x in inputs)

@@ -1,4 +1,4 @@
-"""The decoders that ``bench --decode`` times: published shapes with random weights, on a static cache."""
+"""The decoders that ``suite.py --decode`` times: published shapes with random weights, on a static cache."""
 
 from typing import Any
 

@@ -1,14 +1,16 @@
-"""The models of ``devabs bench --serve``, and the requests that they get."""
+"""The models of ``suite.py --serve``, and the requests that they get."""
 
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from models import UNSEEN as UNSEEN_MODELS
+from models import WORKLOADS, Pick
 from torch import nn
 
 from devabs.bench import workloads
-from devabs.bench.workloads import Inputs, Pick
+from devabs.bench.workloads import Inputs
 
 Sizes = tuple[int, int]  # a batch and a length, or a height and a width
 _TEXT = ["input_ids", "attention_mask"]
@@ -45,14 +47,16 @@ def _minilm() -> nn.Module:
 
 def _with_mask(name: str) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
-        model: Any = workloads.find(name)()[0].model
+        model: Any = (WORKLOADS | UNSEEN_MODELS)[name]()[0].model
         return Pick(model.encoder if name == "t5" else model.base_model, _TEXT, "last_hidden_state")
 
     return build
 
 
 def _images(name: str) -> Service:
-    return Service(lambda: workloads.find(name)()[0], (range(160, 321, 16), range(160, 321, 16)), is_text=False)
+    return Service(
+        lambda: (WORKLOADS | UNSEEN_MODELS)[name]()[0], (range(160, 321, 16), range(160, 321, 16)), is_text=False
+    )
 
 
 _ONE, _TOKENS = range(1, 2), range(8, 129)

@@ -1,4 +1,4 @@
-"""The result of ``devabs bench --serve``, summed up and printed."""
+"""The result of ``suite.py --serve``, summed up and printed."""
 
 import statistics
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from services import UNSEEN
+from serving import LARGEST
 
 from devabs.bench.contenders import DEVABS
-from devabs.bench.requests import UNSEEN
-from devabs.bench.serving import LARGEST
 from devabs.bench.table import measured
 
 _TIMES = [("steady", "median"), ("steady", "mean"), ("steady", "p99"), ("new", "mean"), ("new", "p99")]
@@ -22,6 +22,10 @@ def speedups(result: dict[str, Any], unseen: bool = False) -> dict[str, float]:
         for name in [name for name in row if name not in (DEVABS, LARGEST)]:
             found.setdefault(name, []).append(row[name]["steady"]["median_us"] / row[DEVABS]["steady"]["median_us"])
     return {name: statistics.geometric_mean(factors) for name, factors in found.items()}
+
+
+def summary(result: dict[str, Any]) -> dict[str, Any]:
+    return {"speedups": speedups(result)}
 
 
 def problems(result: dict[str, Any]) -> list[str]:

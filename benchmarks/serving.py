@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from services import SERVICES, UNSEEN, Sizes
 from torch import nn
 
 import devabs
 from devabs.bench.contenders import DEVABS, EAGER, REDUCE_OVERHEAD, Config
 from devabs.bench.measure import ERROR_LIMIT, TURN, WARM_CALLS, settled_memory
-from devabs.bench.requests import SERVICES, UNSEEN, Sizes
 
 BUCKETS, FIXED, LARGEST = "reduce-overhead, padded", "devabs at one size", "devabs at the largest"
 LEAD = 12  # requests that come before any is timed
@@ -47,7 +47,9 @@ def _padded(run: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
 
 
 class Serving:
-    """Like a ``Measurement``."""
+    """It is used as a ``Measurement`` is."""
+
+    seen, unseen, takes_paths = SERVICES, UNSEEN, False
 
     def __init__(self, name: str, config: Config, scratch: Path) -> None:
         torch.manual_seed(0)

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
+import decoders
 import torch
 
 import devabs
-from devabs.bench import decoders, workloads
+from devabs.bench import workloads
 from devabs.bench.contenders import COMPILE, DEVABS, EAGER, REDUCE_OVERHEAD, Config
 from devabs.bench.measure import WARM_CALLS, Measurement
 
@@ -38,11 +38,12 @@ class Decoder:
 
 
 class Decoding(Measurement):
-    def __init__(self, name: str, config: Config, scratch: Path) -> None:
-        self._config, self._steps, self._compiled = config, {}, {}
-        self._model = decoders.build(name, place := config.device.torch_device, config.dtype)
-        self._inputs = (torch.randint(1000, (64, config.batch, 1), device=place),)
-        self.result = {"workload": name, "unseen": name in decoders.UNSEEN, "contenders": {}}
+    seen, unseen = decoders.DECODERS, decoders.UNSEEN
+    takes_paths = is_explained = False
+
+    def _workload(self, name: str, config: Config) -> workloads.Workload:
+        place = config.device.torch_device
+        return decoders.build(name, place, config.dtype), (torch.randint(1000, (64, config.batch, 1), device=place),)
 
     def _contenders(self) -> Iterator[tuple[str, Any]]:
         model, options = self._model, self._config.inductor_options()
