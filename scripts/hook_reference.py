@@ -1,10 +1,12 @@
 """Prints docs/hooks.md, from the hook specifications and the rules of the conformance suite."""
 
 import inspect
+import re
 from collections.abc import Iterable
 from itertools import chain
 
-from devabs.overrides.contract import CAPABILITIES, CONTRACT_VERSION, REQUIRED, BackendInfo
+from devabs.overrides import Bindings, BoundGraph, KernelUpdate
+from devabs.overrides.contract import BINDS, CAPABILITIES, CONTRACT_VERSION, REQUIRED, BackendInfo
 from devabs.overrides.validate import SPECS, arguments
 from devabs.testing.rules import RULES
 
@@ -41,11 +43,18 @@ TOPICS = {
         "observe": ("tools that check for races",),
     },
     "Graphs": {
-        "capture": ("replay", "new_pool", "pool_bytes", "trim_memory", "library_streams"),
-        "draws": ("random kernels inside graphs",),
+        "capture": (
+            "replay",
+            "new_pool",
+            "pool_bytes",
+            "trim_memory",
+            "library_streams",
+            "bind_graph",
+            "last_kernel",
+            "settings_key",
+            "captures_collectives",
+        ),
         "bound_replay": ("a replay that copies its own inputs",),
-        "relocation": ("graphs that follow a cache",),
-        "resizing": ("one graph for many sizes", "last_kernel", "resizes_library_calls"),
         "memory_info": ("graphs that give way when memory is short", "watch_memory"),
     },
     "Kernels": {
@@ -58,6 +67,8 @@ TOPICS = {
         "cpp": ('`wrapper="cpp"`',),
     },
 }
+
+BOUND = "random kernels inside graphs, graphs that follow a cache, and one graph for many sizes"
 
 TWINS = """\
 ## Codegen hooks
@@ -85,8 +96,14 @@ def prose(owner: object) -> str:
     return (inspect.getdoc(owner) or "").replace("``", "`")
 
 
+def described(kind: type) -> str:
+    text = prose(kind).replace("\n        ", " ").replace("\n    ", "\n- ")
+    return f"#### {kind.__name__}\n\n{text}\n"
+
+
 def entry(name: str) -> str:
-    signature = str(inspect.signature(SPECS[name])).replace("'", "")
+    signature = str(inspect.signature(SPECS[name])).replace("'", "").replace("self", "ops", 1)
+    signature = re.sub(r"(\w+\.)+", "", signature)
     rules = [f"- `{rule.name}`: {rule.text}" for rule in RULES.values() if name in rule.hooks]
     return "\n".join([f"#### {name}\n", f"`{name}{signature}`\n", f"{prose(SPECS[name])}\n", *rules, ""])
 
@@ -103,13 +120,20 @@ def main() -> None:
     print(HEAD, f"Ten are required: {links(REQUIRED)}.\n", INDEX, sep="\n")
     for name, (gives, *optional) in rows.items():
         print(f"| `{name}` | {gives} | {links(CAPABILITIES[name])} | {links(optional)} |")
+    print(
+        f"| {', '.join(f'`{name}`' for name in BINDS)} | {BOUND} | {links(['bind_graph'])}, and `BackendInfo.binds` | |"
+    )
     print(f"\nAny backend may also tune {links(others)}.\n")
     print("## Required\n", *map(entry, REQUIRED), sep="\n")
-    print("#### BackendInfo\n", prose(BackendInfo).replace("\n    ", "\n- ") + "\n", sep="\n")
+    print(described(BackendInfo))
     for topic, capabilities in TOPICS.items():
         print(f"## {topic}\n")
         for name, (_, *optional) in capabilities.items():
             print(f"### Capability `{name}`\n", *map(entry, [*CAPABILITIES[name], *optional]), sep="\n")
+    print("## Binding a graph\n\nThese classes are in `devabs.overrides`.\n")
+    print(*map(described, (Bindings, KernelUpdate, BoundGraph)), sep="\n")
+    for method in (BoundGraph.launch, BoundGraph.replay, BoundGraph.commit_rng, BoundGraph.move):
+        print(f"`{method.__name__}({', '.join(arguments(method)[1:])})`: {prose(method)}\n")
     print("## Tuning\n", *map(entry, others), TWINS, sep="\n")
     for name, spec in SPECS.items():
         if name.startswith("codegen_") and (given := arguments(spec)[1:]):

@@ -93,3 +93,10 @@ def distilgpt2():
         return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+@pytest.fixture
+def no_resizing(devabs_device, monkeypatch):
+    """The backend needs a graph for each set of sizes."""
+    ops = devabs.overrides.get_backend(devabs_device.type)
+    monkeypatch.setattr(ops, "capabilities", ops.capabilities - {"resizing"})

@@ -10,7 +10,8 @@ import torch
 from devabs.backends.c10_cpp import C10Cpp
 from devabs.backends.other_threads import SHARED_STREAMS, refuse_beside_threads
 from devabs.backends.torch_device import TorchDeviceBackend, capture_with
-from devabs.overrides import BackendInfo, hookimpl, runtime_hooks
+from devabs.overrides import BackendInfo, hookimpl
+from devabs.overrides.hooks.streams import StreamHooks
 
 
 class Streams(TorchDeviceBackend, C10Cpp):
@@ -72,7 +73,7 @@ class OneStream(TorchDeviceBackend):
 
     @hookimpl
     def query_stream(self, ops: Any, stream: Any, index: int) -> bool:  # type: ignore[override]
-        return runtime_hooks.query_stream(ops, stream, index)
+        return StreamHooks.query_stream(ops, stream, index)
 
     @hookimpl
     def synchronize_stream(self, index: int) -> None:  # type: ignore[override]

@@ -6,9 +6,9 @@ import multiprocessing.connection
 import platform
 import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -17,6 +17,12 @@ from torch._inductor.async_compile import shutdown_compile_workers
 
 import devabs
 from devabs.bench.contenders import Config
+
+
+class Job(NamedTuple):
+    kind: Any  # This is a class like ``Measurement``.
+    workload: str
+    config: Config
 
 
 def _worker(kind: Any, name: str, config: Config, scratch: Path, pipe: multiprocessing.connection.Connection) -> None:
@@ -37,15 +43,26 @@ def _worker(kind: Any, name: str, config: Config, scratch: Path, pipe: multiproc
         pipe.send(("done", {"workload": name, "failed": traceback.format_exc()}))
 
 
-def run(kind: Any, names: Sequence[str], config: Config, jobs: int) -> dict[str, Any]:
+def run(kind: Any, names: Sequence[str], config: Config, width: int) -> dict[str, Any]:
     """Measure the workloads with a class like ``Measurement``. After an interrupt, the finished ones are returned."""
-    results: dict[str, Any] = {name: {"workload": name, "failed": "the run was interrupted"} for name in names}
+    results = run_jobs({name: Job(kind, name, config) for name in names}, width)
+    return described(config) | {"measurement": kind.__name__, "jobs": width, "workloads": list(results.values())}
+
+
+def run_jobs(jobs: Mapping[str, Job], width: int) -> dict[str, Any]:
+    """Return each job's result by its label. ``width`` of them compile at once."""
+    names = list(jobs)
+    results = {name: {"workload": job.workload, "failed": "the run was interrupted"} for name, job in jobs.items()}
     columns = TextColumn("{task.description:14}"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.fields[stage]}")
     with Progress(*columns, console=Console(stderr=True, log_path=False), refresh_per_second=1) as progress:
         tasks = {name: progress.add_task(name, total=9, stage="waiting", start=False) for name in names}
         with contextlib.suppress(KeyboardInterrupt):
-            for start in range(0, len(names), jobs):
-                _wave(kind, names[start : start + jobs], config, progress, tasks, results)
+            for start in range(0, len(names), width):
+                _wave({name: jobs[name] for name in names[start : start + width]}, progress, tasks, results)
+    return results
+
+
+def described(config: Config) -> dict[str, Any]:
     place = config.device.torch_device
     return {
         "devabs": devabs.__version__,
@@ -53,29 +70,20 @@ def run(kind: Any, names: Sequence[str], config: Config, jobs: int) -> dict[str,
         "device": str(config.device),
         "hardware": getattr(torch.get_device_module(place), "get_device_name", lambda _: platform.machine())(place),
         "dtype": str(config.dtype),
-        "measurement": kind.__name__,
         "batch": config.batch,
         "max_autotune": config.autotune,
         "rounds": config.rounds,
-        "jobs": jobs,
-        "workloads": [results[name] for name in names],
     }
 
 
-def _wave(
-    measurement: Any,
-    names: Sequence[str],
-    config: Config,
-    progress: Progress,
-    tasks: dict[str, Any],
-    results: dict[str, Any],
-) -> None:
+def _wave(jobs: Mapping[str, Job], progress: Progress, tasks: dict[str, Any], results: dict[str, Any]) -> None:
+    names = list(jobs)
     context, done = multiprocessing.get_context("spawn"), set()
     pipes, processes, scratch = {}, [], tempfile.TemporaryDirectory(prefix="devabs-bench-")
     for name in names:
         pipes[name], theirs = context.Pipe()
         folder = Path(tempfile.mkdtemp(dir=scratch.name))
-        processes.append(process := context.Process(target=_worker, args=(measurement, name, config, folder, theirs)))
+        processes.append(process := context.Process(target=_worker, args=(*jobs[name], folder, theirs)))
         process.start()
         theirs.close()
         progress.start_task(tasks[name])

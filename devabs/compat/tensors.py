@@ -66,14 +66,6 @@ def check_indices(in_range: torch.Tensor) -> None:
     torch._assert_async(in_range, INDEX_ERROR)
 
 
-def generator_state(device: torch.device) -> bytes:
-    """Return the state of a device's default generator, or nothing if torch does not show one."""
-    module = getattr(torch, device.type, None)
-    if device.type != "cpu" and hasattr(module, "get_rng_state"):
-        return bytes(module.get_rng_state(device.index).numpy())  # type: ignore[union-attr]
-    return bytes(torch.get_rng_state().numpy()) if device.type == "cpu" else b""
-
-
 def plain_modes() -> contextlib.AbstractContextManager[Any]:
     """A context without autocast, which a compiled graph has already applied."""
     return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else _NOTHING

@@ -1,4 +1,4 @@
-"""A partition, as one function launches it on one device."""
+"""A partition, or a stage of one, as one function launches it on one device."""
 
 import array
 import functools
@@ -11,7 +11,7 @@ from devabs.compat import addresses
 from devabs.compat.tensors import ALIGNMENT, strided_clone
 from devabs.execution import profile
 from devabs.execution.call import current_call
-from devabs.execution.replay.graph import recorded
+from devabs.execution.replay.capturing import captured
 from devabs.execution.side_streams import side_streams
 from devabs.execution.status import Status
 from devabs.execution.work import Signature
@@ -28,7 +28,7 @@ ToCpp = Callable[[Planner, Wrapper, list[Any], int], Wrapper | str]
 
 
 class BoundPartition:
-    """Both its ``Work`` and its ``Direct``. ``limits`` are of streams, without replay and with it."""
+    """Launches one stage, either under capture or directly. ``limits`` are of streams, without replay and with it."""
 
     def __init__(
         self,
@@ -40,7 +40,8 @@ class BoundPartition:
         status: Status,
         to_cpp: ToCpp | None,
     ) -> None:
-        self.signature = signature
+        self.signature, self.used = signature, planner.program.used_inputs()
+        self.uses_rng = signature.uses_rng and any(launch.random for launch in planner.program.launches)
         self._planner, self._ops, self._index, self._status, self._to_cpp = planner, planner.ops, index, status, to_cpp
         self._direct_limit, self._replay_limit = limits
         self._is_auto = status.options.streams == "auto"
@@ -95,7 +96,7 @@ class BoundPartition:
     def fit_streams(self, args: list[Any], pool: Any) -> None:
         """Under ``streams="auto"``, once. It captures the launches several times, which host code would notice."""
         program, limit = self._planner.program, self._replay_limit
-        if self._has_fitted or not self._is_auto or limit == 1 or self._ops.queues_on_host:
+        if self._has_fitted or not self._is_auto or limit == 1 or pool is None:
             return
         if has_branches(program) and not any(launch.on_host for launch in program.launches):
             measure = functools.partial(self._affordable, args, pool)
@@ -112,7 +113,7 @@ class BoundPartition:
         def held(width: int) -> int:
             wrapper = self._captured(width)
             record = functools.partial(self._call, wrapper.call, list(inputs), streams[1 : wrapper.sides + 1])
-            recorded(ops, record, streams, self._index, pool, self.signature.draws)
+            captured(ops, record, streams, self._index, pool, self.uses_rng)
             return ops.pool_bytes(pool)
 
         if not (alone := held(1)):

@@ -5,25 +5,23 @@ from typing import Any
 
 from devabs.compat.tensors import check_indices
 from devabs.execution.call import current_call
-from devabs.execution.partition import BoundPartition
 from devabs.execution.replay.cache import GraphCache
-from devabs.execution.stages import Staged
+from devabs.execution.variant import BoundVariant
 from devabs.execution.work import Run
 from devabs.ir.program import Partition, Program
 from devabs.overrides import DeviceOpOverrides
 
 
-def replayed(work: BoundPartition | Staged, cache: GraphCache, ops: DeviceOpOverrides, index: int) -> Run:
+def replayed(work: BoundVariant, cache: GraphCache, ops: DeviceOpOverrides, index: int) -> Run:
     def run(args: list[Any]) -> Sequence[Any]:
         call = current_call.get()
         if not call.is_enclosed:
             return cache.run(work, work, args)
         if call.sides is None:
             return work.warm(args)
-        if ops.queues_on_host:  # the enclosing graph holds this whole call as one launch, which is running now
+        if not ops.is_capturing(stream := ops.current_stream(index)):  # The enclosing graph is replaying this call.
             return work.run(args)
-        stream = ops.current_stream(index)
-        return (work.record_whole if isinstance(work, Staged) else work.record)(args, [stream, *call.sides[stream]])
+        return work.record(args, [stream, *call.sides[stream]])
 
     return run
 

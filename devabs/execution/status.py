@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import logging
 import threading
-import weakref
-from typing import Any
 
 from devabs.compat import health
 from devabs.errors import ReplayError
@@ -25,7 +23,6 @@ class Status:
         self.calls = self.runs = self.captures = self.replays = 0
         self.fallbacks: dict[Fallback, None] = {}
         self.races: dict[str, None] = {}
-        self.warmed_once: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by cache, the call
         self.lock = lock  # over its captured graphs
 
     def note(self, kind: Kind, reason: str) -> None:

@@ -10,8 +10,8 @@ from devabs.compat.tensors import count_function_modes, versions_of, without_fun
 from devabs.execution.call import current_call
 from devabs.execution.speculation.speculator import Speculator
 from devabs.frontend.dynamo.weights import Paths
+from devabs.jit.call_stack import direct_call_stack
 from devabs.jit.failed_steps import raise_as_in_eager
-from devabs.jit.routes import straight_route
 from devabs.runtime.opaque import never_a_frame
 
 
@@ -46,7 +46,7 @@ def confirming(compiled: Callable[..., Any]) -> Callable[[list[Any]], Any]:
         grad, before = torch.is_grad_enabled(), versions_of(args)
         results = compiled(*args)
         if grad == torch.is_grad_enabled():
-            Speculator.observe_entry(call, compiled, args, before, results, straight_route)
+            Speculator.observe_entry(call, compiled, args, before, results, direct_call_stack)
         return results
 
     return run

@@ -10,6 +10,7 @@ import torch
 from devabs.compat import health, settings
 from devabs.compat.tensors import ALIGNMENT, in_memory, is_set_late, plain_modes
 from devabs.cpp import build
+from devabs.execution.binding import bind
 from devabs.execution.call import current_call
 from devabs.execution.executable import Executable, Saved
 from devabs.execution.replay.leases import is_leased
@@ -24,11 +25,12 @@ from devabs.ir.program import Launch, Program
 from devabs.jit.autograd.backward import as_forward
 from devabs.jit.autograd.sharing import with_separate_gradients, with_shared_versions
 from devabs.jit.by_value import ByValue
+from devabs.jit.call_stack import direct_call_stack
 from devabs.jit.home import Home, surviving
-from devabs.jit.routes import straight_route
 from devabs.overrides import DeviceOpOverrides
-from devabs.pipeline.lower import KernelSelector, lower
+from devabs.pipeline.lower import lower
 from devabs.pipeline.plan import Stored
+from devabs.pipeline.select import KernelSelector
 from devabs.report.report import Shown
 from devabs.runtime import declarations
 from devabs.runtime.device import backend_running
@@ -56,7 +58,7 @@ class GraphRunner:
         state, chosen = self._home.for_forward()
         results = self._run(args, state, chosen)
         if not self.saved.count:
-            state.speculator.observe(call, self, straight_route)
+            state.speculator.observe(call, self, direct_call_stack)
         return results
 
     def _run(self, args: list[Any], state: FunctionState, chosen: DeviceOpOverrides | None) -> Sequence[Any]:
@@ -153,11 +155,14 @@ class GraphRunner:
             return self._stock(state, f"Inductor's own wrapper runs, because {reason}")
         if state.options.wrapper == "cpp" and executable.program.launches:
             build.check_backend(ops)
+        first = current_call.get().is_at_first_graph
         if not (self._by_value and state.options.replay and "capture" in ops.capabilities):
-            return executable.bind(state, ops)
+            return bind(executable, state, ops, first)
         (positions, whole), owner = self._by_value, weakref.ref(state)
-        run = whole.bind(state, ops)
-        return ByValue(positions, whole.program, run, state.status, lambda: executable.bind(surviving(owner), ops))
+        run = bind(whole, state, ops, first)
+        return ByValue(
+            positions, whole.program, run, state.status, lambda: bind(executable, surviving(owner), ops, first)
+        )
 
     def _stock(self, state: FunctionState, reason: str) -> Run:
         state.status.fall_back("one stream", reason)

@@ -1,6 +1,7 @@
 """The contract between devabs and a backend. This package is all that a plugin needs to import."""
 
 from devabs.errors import BackendUnavailable
+from devabs.overrides.bound_graph import Bindings, BoundGraph, KernelUpdate
 from devabs.overrides.contract import CONTRACT_VERSION, BackendInfo, hookimpl
 from devabs.overrides.ops import DeviceOpOverrides
 from devabs.overrides.registry import BackendStatus, get_backend, list_backends, register, unregister
@@ -10,7 +11,10 @@ __all__ = [
     "BackendInfo",
     "BackendStatus",
     "BackendUnavailable",
+    "Bindings",
+    "BoundGraph",
     "DeviceOpOverrides",
+    "KernelUpdate",
     "get_backend",
     "hookimpl",
     "list_backends",

@@ -40,10 +40,7 @@ CAPABILITIES = {
     "record_stream": ("record_stream",),
     "native": ("native_types",),
     "capture": ("capture", "replay", "is_capturing"),
-    "draws": ("capture_draws", "replay_ahead"),
     "bound_replay": ("bind_replay",),
-    "relocation": ("bind_addresses",),
-    "resizing": ("bind_sizes",),
     "memory_info": ("memory_info",),
     "own_kernels": ("own_kernel",),
     "early_start": ("kernel_prologue", "start_early"),
@@ -51,7 +48,9 @@ CAPABILITIES = {
     "cpp": ("cpp_preamble",),
     "binary_kernels": ("load_kernel",),
 }
-ALL_CAPABILITIES = frozenset({*CAPABILITIES, "multi_stream_capture"})
+# A backend declares these in ``BackendInfo.binds``.
+BINDS = ("draws", "relocation", "resizing")
+ALL_CAPABILITIES = frozenset({*CAPABILITIES, *BINDS, "multi_stream_capture"})
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,11 @@ class BackendInfo:
         contract: The contract version that the plugin was written against. Write the number itself.
         multi_stream_capture: Whether one captured graph may fork to other streams and join them again.
         one_stream: Whether the device runs all work in the order in which it is issued. devabs then adds no streams.
+        binds: What its ``BoundGraph`` can set at a launch: the generator's state (``"draws"``), addresses
+            (``"relocation"``) and sizes (``"resizing"``). Each is a capability.
+        resizes_library_calls: With ``launch``, whether a captured call of a torch operator may get other sizes at each
+            replay. If not, matmuls run on padded rows and other such calls need a graph for each size, as on a GPU.
+        max_grid: The most blocks along each axis of a ``load_kernel`` binary's launch.
     """
 
     name: str
@@ -72,3 +76,6 @@ class BackendInfo:
     contract: int = 1
     multi_stream_capture: bool = False
     one_stream: bool = False
+    binds: tuple[str, ...] = ()
+    resizes_library_calls: bool = True
+    max_grid: tuple[int, int, int] = (65535, 65535, 65535)

@@ -3,14 +3,19 @@
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from devabs.errors import BackendUnavailable
 from devabs.overrides.contract import CAPABILITIES, STREAM_HOOKS, hookimpl
+from devabs.overrides.hooks.codegen import CodegenHooks
+from devabs.overrides.hooks.cpp import CppHooks
+from devabs.overrides.hooks.graphs import GraphHooks
+from devabs.overrides.hooks.kernels import KernelHooks
+from devabs.overrides.hooks.memory import MemoryHooks
 from devabs.overrides.validate import SPECS, arguments, check_backend, marked_hooks, new_manager
 
 
-class DeviceOpOverrides:
+class DeviceOpOverrides(GraphHooks, MemoryHooks, KernelHooks, CodegenHooks, CppHooks):
     """A backend as the core sees it. Every hook is an attribute, called positionally and without ``ops``."""
 
     def __init__(self, plugin: object, origin: str) -> None:
@@ -20,6 +25,7 @@ class DeviceOpOverrides:
         self.capabilities = frozenset(
             [name for name, hooks in CAPABILITIES.items() if hooks[0] in self._hooks]
             + ["multi_stream_capture"] * self.info.multi_stream_capture
+            + list(self.info.binds)
         )
         self.queues_on_host = "launch" in self.capabilities
         self.devices = 0  # counted once, when the backend is first found usable
@@ -40,7 +46,7 @@ class DeviceOpOverrides:
             bound = self._positional(name, fn)
             if name in wrapped:
                 bound = self._inside(name, bound, [hooks[name] for hooks in wrapping if name in hooks])
-            setattr(self, name, bound)
+            setattr(self, name, _with_defaults(bound, spec) if spec.__defaults__ else bound)
 
     def _positional(self, name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
         given = [argument for argument in arguments(SPECS[name]) if argument != "ops"]
@@ -81,6 +87,8 @@ class DeviceOpOverrides:
     def __repr__(self) -> str:
         return f"<DeviceOpOverrides {self.name}>"
 
-    if TYPE_CHECKING:
 
-        def __getattr__(self, hook: str) -> Callable[..., Any]: ...
+def _with_defaults(bound: Callable[..., Any], spec: Any) -> Callable[..., Any]:
+    """Let callers leave out the last arguments, where the specification does."""
+    count = len(arguments(spec)) - 1
+    return lambda *values: bound(*values, *spec.__defaults__[len(spec.__defaults__) - count + len(values) :])

@@ -1,33 +1,59 @@
 """Checks a plugin against the contract before any state changes, so a rejected one leaves nothing behind."""
 
 import difflib
+import functools
 import inspect
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
 import pluggy
 
 from devabs.errors import PluginError
-from devabs.overrides import codegen_hooks, cpp_hooks, runtime_hooks
-from devabs.overrides.contract import CAPABILITIES, CONTRACT_VERSION, PROJECT, REQUIRED, BackendInfo
+from devabs.overrides.contract import BINDS, CAPABILITIES, CONTRACT_VERSION, PROJECT, REQUIRED, BackendInfo, hookspec
+from devabs.overrides.hooks.codegen import CodegenHooks
+from devabs.overrides.hooks.cpp import CppHooks
+from devabs.overrides.hooks.graphs import GraphHooks
+from devabs.overrides.hooks.kernels import KernelHooks
+from devabs.overrides.hooks.memory import MemoryHooks
+from devabs.overrides.hooks.streams import StreamHooks
 
 Hooks = dict[str, Callable[..., Any]]
 
 NAME = r"[a-z][a-z0-9_]*"
 
-_MODULES = (runtime_hooks, codegen_hooks, cpp_hooks)
-SPECS: Hooks = {name: fn for module in _MODULES for name, fn in vars(module).items() if hasattr(fn, f"{PROJECT}_spec")}
+SPECS: Hooks = {
+    name: getattr(group, name)
+    for group in (StreamHooks, GraphHooks, MemoryHooks, KernelHooks, CodegenHooks, CppHooks)
+    for name in vars(group)
+    if hasattr(getattr(group, name), f"{PROJECT}_spec")
+}
+_REPLACED = {
+    "bind_addresses": "BoundGraph.move",
+    "bind_sizes": "BoundGraph.replay",
+    "replay_ahead": "BoundGraph.commit_rng",
+    "capture_draws": "the uses_rng argument of capture",
+    "resizes_library_calls": "BackendInfo.resizes_library_calls",
+}
 
 
 def arguments(fn: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(fn).parameters)
+    """Return the names of a function's arguments. A specification's ``self`` is what plugins call ``ops``."""
+    return ["ops" if name == "self" else name for name in inspect.signature(fn).parameters]
+
+
+@functools.cache
+def _specifications() -> types.ModuleType:
+    """Return them as plain functions, since pluggy passes neither ``self`` nor an argument that has a default."""
+    module = types.ModuleType("hooks")
+    vars(module).update({name: hookspec(eval(f"lambda {', '.join(arguments(fn))}: 0")) for name, fn in SPECS.items()})
+    return module
 
 
 def new_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager(PROJECT)
-    for module in _MODULES:
-        manager.add_hookspecs(module)
+    manager.add_hookspecs(_specifications())
     return manager
 
 
@@ -75,6 +101,11 @@ def _check_arguments(plugin: object, name: str, fn: Callable[..., Any]) -> None:
 
 def _check_names(plugin: object, names: set[str]) -> None:
     for name in sorted(names - set(SPECS)):
+        if name in _REPLACED:
+            raise _rejected(
+                plugin,
+                f"implements {name}, whose place bind_graph has taken. Use {_REPLACED[name]}, as CHANGELOG.md shows.",
+            )
         close = difflib.get_close_matches(name, SPECS, 1)
         remedy = f"Did you mean {close[0]}?" if close else "Remove its @hookimpl, or see docs/hooks.md."
         raise _rejected(plugin, f"implements {name}, which is not a hook. {remedy}")
@@ -97,6 +128,8 @@ def check_backend(plugin: object) -> tuple[BackendInfo, Hooks]:
         raise _rejected(plugin, "has launch and part of the 'cpp' capability. Also implement cpp_launch and cpp_drain.")
     if info.multi_stream_capture and "capture" not in hooks:
         raise _rejected(plugin, "declares multi_stream_capture but has no capture hook. Add it or drop the flag.")
+    if info.binds and not {"capture", "bind_graph"} <= hooks.keys():
+        raise _rejected(plugin, f"declares that it binds {info.binds[0]!r}. Also implement capture and bind_graph.")
     return info, hooks
 
 
@@ -111,6 +144,8 @@ def _check_info(plugin: object, info: object) -> BackendInfo:
         )
     if not (isinstance(info.name, str) and re.fullmatch(NAME, info.name)):
         raise _rejected(plugin, f"is named {info.name!r}. Use lower-case letters, digits and underscores.")
+    if not set(info.binds) <= set(BINDS):
+        raise _rejected(plugin, f"declares binds={info.binds!r}. Give a tuple of any of {', '.join(BINDS)}.")
     return info
 
 

@@ -44,9 +44,15 @@ class Padding(NamedTuple):
         return replace(self.call, args=tuple(map(padded, self.call.args)), kwargs=kwargs)
 
 
-def paddings(program: Program, shapes: Mapping[str, Shape], holds: Callable[[Operand], bool]) -> dict[int, Padding]:
+def paddings(
+    program: Program, shapes: Mapping[str, Shape], holds: Callable[[Operand], bool], in_place: Container[str] = ()
+) -> dict[int, Padding]:
     """By the index of each such launch. ``holds`` tries a condition on one call's sizes."""
-    own = {name for name in (*program.inputs, *program.allocations) if symbols_in(shapes.get(name, ()))}
+    own = {
+        name
+        for name in (*program.inputs, *program.allocations)
+        if symbols_in(shapes.get(name, ())) and name not in in_place
+    }
     found = {}
     for index, launch in enumerate(program.launches):
         match launch.code:

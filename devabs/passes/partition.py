@@ -9,7 +9,7 @@ from devabs.passes.dependences import dependences
 Fits = Callable[[Launch], bool]  # whether a graph can hold it
 
 
-def without_draws(launch: Launch) -> bool:
+def without_rng(launch: Launch) -> bool:
     return launch.is_capturable
 
 

@@ -2,15 +2,14 @@
 
 The new program takes two more inputs. ``bounds`` is fixed for a capture: it has each buffer's capacity and memory, and
 the rows that matmuls are padded to. ``sizes`` is set before each replay. A launch that can do with neither makes its
-symbols *exact*: each of their values needs a capture.
+symbols *specialized*: each of their values needs a capture.
 """
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from devabs.ir.listing import listing
 from devabs.ir.operands import (
     Bitcast,
     Buffer,
@@ -25,14 +24,13 @@ from devabs.ir.operands import (
     Symbol,
     View,
 )
-from devabs.ir.printer import python
 from devabs.ir.program import Allocation, Launch, Program
+from devabs.ir.replay import Resizable
 from devabs.ir.sizes import Shape, at_most, plus, symbols_in, times
 from devabs.ir.statements import Assign, BinaryCall, Statement, rewritten, variables, walk
 from devabs.passes.padding import Padding, paddings
 
 SIZES, BOUNDS, ROWS = Symbol("sizes"), Symbol("bounds"), Symbol("rows")
-_GRID = (2**31 - 1, 65535, 65535)
 _BITS = {"f": "float_bits", "d": "double_bits"}
 
 
@@ -42,38 +40,18 @@ class Request(NamedTuple):
     parameters: Mapping[str, str]  # of each binary, as in ``Binary``
     runs_again: Callable[[Launch], bool]  # whether each replay runs a launch's code, which then finds the new sizes
     holds: Callable[[Operand], bool]
-
-
-@dataclass(frozen=True)
-class Resizable:
-    program: Program  # its results are the variables that ``results`` are made of
-    results: tuple[Operand, ...]
-    exact: Mapping[str, str]  # by symbol, why it is
-    varies: bool  # whether it uses any other
-    sizes: tuple[Operand, ...]  # the symbols come first
-    requirements: tuple[Operand, ...]
-    extents: tuple[int, ...]  # for each capacity, where in ``sizes`` a call's need is
-    padded: int  # launches
-    rows: tuple[Operand, ...]  # their bounds follow the capacities
-    # These two also take ``ROWS``, the list of those bounds.
-    flops: Operand  # of the padded matmuls
-    reaches: tuple[tuple[int, Operand], ...]  # the number of a capacity, and what a padded matrix needs of it
-    capacities: Mapping[str, int]  # the number of each buffer's, inputs too
-    dtypes: Mapping[str, Operand]  # of those that it allocates
-
-    def __str__(self) -> str:
-        sizes = (f"# sizes[{number}] = {python(size)}" for number, size in enumerate(self.sizes))
-        return "\n".join([*sizes, *(f"# {why}" for why in self.exact.values()), listing(self.program)])
+    in_place: frozenset[str]  # These inputs are never copied, so they have no room for padded rows.
+    max_grid: tuple[int, int, int]
 
 
 def resize(program: Program, request: Request) -> Resizable:
-    found = paddings(program, request.shapes, request.holds).items()
+    found = paddings(program, request.shapes, request.holds, request.in_place).items()
     padded = {index: padding for index, padding in found if not request.runs_again(program.launches[index])}
-    exact = _exact(program, request, padded)
-    return _Rewriter(program, request, exact).resizable(padded)
+    specialized = _specialized(program, request, padded)
+    return _Rewriter(program, request, specialized).resizable(padded)
 
 
-def _exact(program: Program, request: Request, padded: Mapping[int, Padding]) -> dict[str, str]:
+def _specialized(program: Program, request: Request, padded: Mapping[int, Padding]) -> dict[str, str]:
     shapes, found = request.shapes, dict[str, str]()
 
     def fix(node: object, why: str) -> None:
@@ -82,8 +60,6 @@ def _exact(program: Program, request: Request, padded: Mapping[int, Padding]) ->
             if name in request.symbols:
                 found.setdefault(name, why)
 
-    for position in program.written_inputs():
-        fix(Buffer(program.inputs[position]), "an input whose size varies is written in place")
     values = [each.value for each in program.allocations.values()]
     opaque = [value for value in values if not isinstance(value, Empty) or _holds_source(value)]
     opaque += filter(_holds_source, program.results)
@@ -93,7 +69,9 @@ def _exact(program: Program, request: Request, padded: Mapping[int, Padding]) ->
         if _holds_source(launch.code) or not can_follow:
             fixed = tuple(map(Symbol, padded[index].fixed)) if index in padded else launch.code
             fix(fixed, f"{launch.name} chooses its kernels by size")
-    for padding in [*padded.values()] * len(request.symbols):  # a buffer whose size is exact has no room for more rows
+    for padding in [*padded.values()] * len(
+        request.symbols
+    ):  # a buffer whose size is specialized has no room for more rows
         bases = [symbols_in(shapes[each.buffer]) for each in padding.matrices.values() if each.strides[0]]
         if any(symbols <= found.keys() for symbols in bases):
             fix(padding.rows, next(iter(found.values())))
@@ -129,15 +107,20 @@ def _offset(operand: Operand) -> Operand | None:
 
 
 class _Rewriter:
-    def __init__(self, program: Program, request: Request, exact: Mapping[str, str]) -> None:
-        self._program, self._request, self._exact = program, request, exact
-        self._varying = set(request.symbols) - exact.keys()
+    def __init__(self, program: Program, request: Request, specialized: Mapping[str, str]) -> None:
+        self._program, self._request, self._specialized = program, request, specialized
+        self._varying = set(request.symbols) - specialized.keys()
         self._sizes: dict[Operand, int] = {Symbol(name): number for number, name in enumerate(request.symbols)}
         self._requirements: dict[Operand, None] = {}
         shapes = ((name, request.shapes.get(name)) for name in (*program.inputs, *program.allocations))
         self._shapes = {name: shape for name, shape in shapes if shape and self._varies(shape)}
         self._extents: dict[int, int] = {}
-        self._capacities = {name: self._capacity(shape) for name, shape in self._shapes.items()}
+        capacities = {
+            name: self._capacity(shape) for name, shape in self._shapes.items() if name not in request.in_place
+        }
+        self._capacities = capacities
+        for size in (size for shape in self._shapes.values() for size in shape.sizes):
+            self._require(1, size)
 
     def _varies(self, node: object) -> bool:
         return not self._varying.isdisjoint(symbols_in(node))
@@ -151,8 +134,6 @@ class _Rewriter:
             self._requirements |= {} if high is None else {at_most(size, high): None}
 
     def _capacity(self, shape: Shape) -> int:
-        for size in shape.sizes:
-            self._require(1, size)
         return self._extents.setdefault(self._slot(0 if 0 in shape.sizes else shape.extent), len(self._extents))
 
     def _live(self, node: Any) -> Any:
@@ -185,7 +166,7 @@ class _Rewriter:
                 fields.append(Items((position, self._slot(size), *[self._live(value)] * (letter == "P"))))
         if not (fields or self._varies(call.grid)):
             return []
-        for size, most in zip(call.grid, _GRID):
+        for size, most in zip(call.grid, self._request.max_grid):
             self._require(1, size, most)
         return [MethodCall(SIZES, "follow", (Items(tuple(map(self._slot, call.grid))), *fields))]
 
@@ -231,7 +212,7 @@ class _Rewriter:
         return Resizable(
             rewritten_program,
             self._live(program.results),
-            self._exact,
+            self._specialized,
             bool(self._shapes) or self._varies((program.results, *(launch.code for launch in program.launches))),
             tuple(self._sizes),
             tuple(self._requirements),

@@ -10,14 +10,11 @@ def result_buffers(program: Program, whole: Program) -> list[set[str]]:
     return [set().union(*map(whole.buffers_of, variables(result) & tensors)) for result in program.results]
 
 
-def only_saved(whole: Program, count: int, part: Program, allocations_only: bool) -> frozenset[int]:
+def only_saved(whole: Program, count: int, part: Program) -> frozenset[int]:
     """The results of a partition that the user never sees, where a forward's last ``count`` go to its backward."""
     if not count:
         return frozenset()
     visible = set().union(*result_buffers(whole, whole)[:-count])
-    fixed = {*whole.allocations, *whole.inputs}
     return frozenset(
-        position
-        for position, found in enumerate(result_buffers(part, whole))
-        if found and not found & visible and (not allocations_only or found <= fixed)
+        position for position, found in enumerate(result_buffers(part, whole)) if found and not found & visible
     )

@@ -15,9 +15,8 @@ from devabs.ir.printer import python
 from devabs.ir.program import Launch, Partition, Program
 from devabs.overrides import DeviceOpOverrides
 from devabs.passes.memory import plan_memory
-from devabs.passes.partition import Fits, partition, without_draws
+from devabs.passes.partition import Fits, partition, without_rng
 from devabs.passes.schedule import schedule
-from devabs.passes.stages import Stages, cut
 from devabs.passes.table import Pass, run_passes
 from devabs.passes.verify import verify
 from devabs.pipeline import cache
@@ -57,7 +56,6 @@ def _plan_memory(plan: Plan, request: _Request) -> Plan:
 
 # Once for a program that will be replayed.
 PARTITION = [Pass("partition", partition)]
-STAGE = [Pass("cut_before_writes", cut)]  # for a program that writes inputs, and that one graph could hold
 
 # For each partition and count of streams, captured or not.
 PLAN = [
@@ -68,12 +66,8 @@ PLAN = [
 ]
 
 
-def partitions(program: Program, fits: Fits = without_draws) -> list[Partition]:
+def partitions(program: Program, fits: Fits = without_rng) -> list[Partition]:
     return run_passes(PARTITION, program, fits)
-
-
-def stages(program: Program, late: frozenset[str] | None) -> Stages | None:
-    return run_passes(STAGE, program, late)
 
 
 class Wrapper(NamedTuple):

@@ -69,7 +69,7 @@ def _geometry(tensor: torch.Tensor) -> object:
 def _extended(call: Call, keys: Call, values: Call) -> Call:
     operands = *call.operands[:-1], *keys.operands[:2], values.operands[1], call.operands[-1]
     tensors = *call.tensors[:-1], *keys.tensors[:2], values.tensors[1], call.tensors[-1]
-    return Call(EXTENDED, operands, tensors, (None,) * len(operands), call.options)
+    return Call(EXTENDED, operands, tensors, call.options)
 
 
 def _reading(attention: Launch, call: Call, stores: list[Launch], program: Program) -> Launch:

@@ -62,23 +62,19 @@ def note_constant_weights(selection: Selection) -> Selection:
 
 
 def fuse_horizontally(selection: Selection, offer: Offer) -> Selection:
-    """Choose a kernel for each call of fixed sizes that the backend takes. Independent ones share a launch."""
-    calls, choices = {index: call for index, call in selection.calls.items() if not any(call.rows)}, {}
+    """Choose a kernel for each call that the backend takes. Independent ones share a launch."""
+    calls, choices = selection.calls, {}
     wanted = [index for index, call in calls.items() if offer(call.operator, [call.tensors], call.options)]
     for independent in merge.by_depth(selection.program, wanted):
         for group, function in groups_among(independent, calls, offer):
             members = [calls[member] for member in group]
             kernel, name = OwnKernel(function, [m.tensors for m in members]), title(members[0].operator, len(group))
             choices[group[0]] = Choice(tuple(group), name, kernel, tuple(m.operands for m in members))
-    return replace(selection, calls=calls, choices=choices)
+    return replace(selection, choices=choices)
 
 
-def fuse_epilogues(selection: Selection, namespace: Mapping[str, Any], offer: Offer) -> Selection:
+def fuse_epilogues(selection: Selection, epilogues: Mapping[int, candidates.Epilogue], offer: Offer) -> Selection:
     """Offer each call that has a launch to itself with its epilogue, even if it was refused alone."""
-    return with_epilogues(selection, candidates.find(selection.program, selection.calls, namespace), offer)
-
-
-def with_epilogues(selection: Selection, epilogues: Mapping[int, candidates.Epilogue], offer: Offer) -> Selection:
     program, calls, choices = selection.program, selection.calls, dict(selection.choices)
     fused = {member for each in choices.values() if len(each.members) > 1 for member in each.members}
     for index, epilogue in epilogues.items():
@@ -134,7 +130,7 @@ def groups_among(independent: list[int], calls: Mapping[int, Call], offer: Offer
         call = calls[index]
         for position, (group, _) in reversed(list(enumerate(groups))[-8:]):
             first, members = calls[group[0]], [*group, index]
-            alike = (first.operator, first.options, first.rows) == (call.operator, call.options, call.rows)
+            alike = (first.operator, first.options) == (call.operator, call.options)
             if alike and (function := offer(call.operator, [calls[m].tensors for m in members], call.options)):
                 groups[position] = members, function
                 break

@@ -49,7 +49,7 @@ def halves_of(call: Call, offer: Offer, buffer: str = "") -> tuple[Call, Call] |
     parts = torch.empty(batch, heads, count, width + 16, dtype=torch.float32, device="meta")
     *operands, result = call.operands
     halves = (
-        Call(f"{call.operator} parts", (*operands, Buffer(buffer)), (*given, parts), call.rows, call.options),
-        Call("attention sum", (Buffer(buffer), result), (parts, out), (None, None), call.options),
+        Call(f"{call.operator} parts", (*operands, Buffer(buffer)), (*given, parts), call.options),
+        Call("attention sum", (Buffer(buffer), result), (parts, out), call.options),
     )
     return halves if all(offer(half.operator, [half.tensors], half.options) for half in halves) else None

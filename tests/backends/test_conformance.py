@@ -98,8 +98,8 @@ def test_a_broken_backend_is_caught_and_its_hook_named(plugin):
 def test_a_sound_bound_replay_passes():
     with registered(Bound) as backend:
         suite = type("Suite", (Conformance,), {"backend": "broken"})()
-        suite.test_a_bound_replay_copies_and_then_runs()
-        suite.test_a_bound_replay_refuses_another_stream_and_a_capture()
+        suite.test_a_launch_copies_and_then_runs()
+        suite.test_a_launch_refuses_another_stream_and_a_capture()
     assert backend.launches == 3
 
 

@@ -78,6 +78,17 @@ def answers(value):
 
 
 calls = itertools.count()
+
+
+def bound_with(**changes):
+    def bind(ops, real, *args):
+        bound = real(*args)
+        vars(bound).update({name: value and types.MethodType(value, bound) for name, value in changes.items()})
+        return bound
+
+    return bind
+
+
 MUTANTS = {
     "describe": {"varies": lambda ops, real: dataclasses.replace(real(), contract=-next(calls))},
     "device_count": {"varies": lambda ops, real: real() + next(calls) % 2},
@@ -108,11 +119,15 @@ MUTANTS = {
     "elapsed_time": {f"times {by}": lambda ops, real, *args, by=by: real(*args) * by for by in (0.01, 100)},
     "capture": {"runs": and_run},
     "replay": {"empty": empty, "once": once},
-    "capture_draws": {"runs": and_run},
-    "replay_ahead": {"draws": lambda ops, real, *args: ops.replay(*args) or (lambda: True)},
     "is_capturing": {"no": answers(False), "yes": answers(True)},
-    "bind_addresses": {"stays": answers(lambda stream, others: None)},
-    "bind_sizes": {"keeps": lambda ops, real, graph, sizes, *rest: real(graph, list(sizes), *rest)},
+    "bind_graph": {
+        "stays": bound_with(move=lambda bound, stream, tensors: None),
+        "draws ahead": bound_with(
+            replay=lambda bound, stream, values, _: type(bound).replay(bound, stream, values, False)
+        ),
+        "keeps its sizes": bound_with(_sizes=None),
+        "copies nothing": bound_with(_copy_in=lambda bound, inputs, values: None),
+    },
     "memory_info": {"swapped": lambda ops, real, index: (real(index)[1] + 1, real(index)[0])},
     "watch_memory": {"false alarm": lambda ops, real, index, failed: failed(1)},
 }

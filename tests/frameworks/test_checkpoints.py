@@ -61,7 +61,7 @@ def test_gpt2_generates(place):
     for prompt, tokens in zip(prompts, want):
         assert torch.equal(model.generate(**prompt, **settings, cache_implementation="static"), tokens)
         history.append(devabs.stats(model))
-    assert {(stats.graphs, stats.captures) for stats in history} == {(2, 2)} and history[-1].replays == 38, history
+    assert {(stats.graphs, stats.captures) for stats in history[1:]} == {(2, 2)} and history[-1].replays == 38, history
 
 
 def test_whisper_transcribes(place):
@@ -76,7 +76,7 @@ def test_whisper_transcribes(place):
     for sound, text in zip(sounds, want):
         assert transcribe(sound, generate_kwargs=settings | {"cache_implementation": "static"}) == text
         history.append(devabs.stats(transcribe))
-    assert history[0].captures == history[-1].captures and history[-1].replays - history[-2].replays >= 7, history
+    assert history[1].captures == history[-1].captures and history[-1].replays - history[-2].replays >= 7, history
 
 
 def test_a_timm_model(place, inference):

@@ -22,7 +22,9 @@ def with_kernels(devabs_device, request):
     class Decoding(SimBackend):
         @devabs.hookimpl
         def describe(self):
-            return devabs.BackendInfo("decoding", torch_device="cpu", multi_stream_capture=True)
+            return devabs.BackendInfo(
+                "decoding", torch_device="cpu", multi_stream_capture=True, binds=super().describe().binds
+            )
 
         @devabs.hookimpl
         def own_kernel(self, operator, options):

@@ -34,7 +34,9 @@ def taken():
     class Splitting(SimBackend):
         @devabs.hookimpl
         def describe(self):
-            return devabs.BackendInfo("splitting", torch_device="cpu", multi_stream_capture=True)
+            return devabs.BackendInfo(
+                "splitting", torch_device="cpu", multi_stream_capture=True, binds=super().describe().binds
+            )
 
         @devabs.hookimpl
         def own_kernel(self, operator, calls, options):

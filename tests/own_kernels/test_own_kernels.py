@@ -44,7 +44,9 @@ def groups():
     class Greedy(SimBackend):
         @devabs.hookimpl
         def describe(self):
-            return devabs.BackendInfo("greedy", torch_device="cpu", multi_stream_capture=True)
+            return devabs.BackendInfo(
+                "greedy", torch_device="cpu", multi_stream_capture=True, binds=super().describe().binds
+            )
 
         @devabs.hookimpl
         def own_kernel(self, operator, options):

@@ -41,9 +41,10 @@ def test_a_seed_gives_the_same_draws_replayed_speculated_or_neither(place):
 def test_a_backend_that_refuses_them_has_them_between_graphs(devabs_device, place):
     class Refusing:
         @devabs.hookimpl(wrapper=True)
-        def capture_draws(self):
-            raise NotImplementedError("not today")
-            yield
+        def capture(self, uses_rng):
+            if uses_rng:
+                raise NotImplementedError("not today")
+            return (yield)
 
     plugin, fast = devabs.register(Refusing, wraps=devabs_device.type), devabs.compile(noisy)
     try:

@@ -86,9 +86,10 @@ def test_state_at_another_alignment_or_in_one_storage(place, inference):
 def test_a_backend_that_cannot_move_a_graph_says_why(devabs_device, place, inference):
     class Refusing:
         @devabs.hookimpl(wrapper=True)
-        def bind_addresses(self):
-            yield
-            raise NotImplementedError("it is refused")
+        def bind_graph(self):
+            bound = yield
+            bound.why_not_moved = "it is refused"
+            return bound
 
     fast, requests = devabs.compile(step), [request(place) for _ in range(2)]
     with registered(Refusing, wraps=devabs_device.type):
@@ -103,15 +104,17 @@ def test_a_move_that_the_backend_refuses_is_a_new_capture(devabs_device, place, 
 
     class Refusing:
         @devabs.hookimpl(wrapper=True)
-        def bind_addresses(self):
-            move, captures = (yield), fast.stats().captures
+        def bind_graph(self):
+            bound, captures = (yield), fast.stats().captures
+            move = bound.move
 
             def refusing(stream, tensors):
                 if not captures and tensors[0] is requests[1][0][0]:
                     raise RuntimeError("it is another kind of memory")
                 move(stream, tensors)
 
-            return refusing
+            bound.move = refusing
+            return bound
 
     with registered(Refusing, wraps=devabs_device.type):
         for number in (0, 0, 0, 1, 1):

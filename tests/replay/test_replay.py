@@ -316,7 +316,7 @@ def test_layers_that_share_a_graph_each_get_a_capture(place):
     assert fast.stats().captures == captures == 6
 
 
-def test_sizes_that_no_graph_serves_are_captured_when_they_recur(place):
+def test_sizes_that_no_graph_serves_are_captured_when_they_recur(place, no_resizing):
     fast = devabs.compile(lambda x: x.add_(1) * 2, dynamic=True)
     for rows in (3, 5, 3, 9, 5, 3):
         same(fast(x := ints(rows, 16, device=place)), x * 2)

@@ -348,10 +348,10 @@ def test_a_wrapped_replay_hook_sees_each_prediction(fast, model, devabs_device):
 def test_predictions_go_through_a_backends_bound_replay(device):
     with registered(Bound) as backend:
         agrees(fast := devabs.compile(model := Pair(), device=device), model, 6)
-        assert backend.launches == fast.stats().right_guesses == 3
+        assert (backend.launches, fast.stats().right_guesses) == (5, 3)
         model.scale = 5
         agrees(fast, model)
-        assert (backend.launches, fast.stats().wrong_guesses) == (4, 1)
+        assert (backend.launches, fast.stats().wrong_guesses) == (6, 1)
         assert backend.current_device() == 0
 
 

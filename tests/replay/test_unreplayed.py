@@ -26,15 +26,15 @@ def forked(x, side):
     return aside + here
 
 
-def test_new_sizes_between_ones_that_recur(place):
-    fast, side = devabs.compile(forked, dynamic=True), devabs.Stream()
+def test_new_sizes_between_ones_that_recur(place, no_resizing):
+    fast = devabs.compile(lambda x: x * 3 + 1, dynamic=True)
     for size in range(10, 50):
         for x in (ints(size, device=place), ints(4, device=place)):
-            same(fast(x, side), x * 3 + 1)
+            same(fast(x), x * 3 + 1)
     assert fast.stats().replays > 30 and reported(fast, "new sizes")
 
 
-def test_many_sizes_that_each_recur_are_no_fallback(place):
+def test_many_sizes_that_each_recur_are_no_fallback(place, no_resizing):
     fast = devabs.compile(lambda x: x.mul_(2), dynamic=True, replay="require")
     for size in range(2, 40):
         warm(fast, ints(size, device=place), calls=2)

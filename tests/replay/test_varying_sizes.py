@@ -1,6 +1,6 @@
 """One graph for many sizes. On the simulator, each test also runs with library calls that are fixed as a GPU's are."""
 
-import contextlib
+import dataclasses
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -16,27 +16,20 @@ import devabs
 pytestmark = [pytest.mark.usefixtures("inference", "unpadded"), pytest.mark.devabs(capability="resizing")]
 
 
-class FixedLibraries:
-    @devabs.hookimpl(wrapper=True)
-    def resizes_library_calls(self):
-        yield
-        return False
-
-
 @pytest.fixture(params=["fixed libraries", "resized libraries"])
 def libraries(request, devabs_device):
     """Whether a library's call can take other sizes at a replay."""
     if devabs_device.type != "sim" and request.param == "resized libraries":
         pytest.skip("the backend's libraries choose their kernels by size")
-    is_fixed = request.param == "fixed libraries"
-    with registered(FixedLibraries, wraps=devabs_device.type) if is_fixed else contextlib.nullcontext():
-        yield request.param
+    if request.param == "fixed libraries":
+        request.getfixturevalue("fixed_libraries")
+    return request.param
 
 
 @pytest.fixture
-def fixed_libraries(devabs_device):
-    with registered(FixedLibraries, wraps=devabs_device.type):
-        yield
+def fixed_libraries(devabs_device, monkeypatch):
+    ops = devabs.overrides.get_backend(devabs_device.type)
+    monkeypatch.setattr(ops, "info", dataclasses.replace(ops.info, resizes_library_calls=False))
 
 
 class Tokens(nn.Module):
@@ -103,16 +96,19 @@ def test_what_larger_calls_left_in_the_padding_changes_no_result(libraries, plac
 
 
 def test_memory_is_set_by_the_largest_size(libraries, place):
-    weight = ints(64, 4096 if place.type == "cuda" else 64, device=place)
+    weight = ints(64, 4096 if place.type == "cuda" else 1024, device=place)
+
+    def fn(x):  # The simulator has no pool, so it counts no scratch memory for a graph of fixed sizes.
+        return (x @ weight).relu() if place.type == "cuda" else x @ weight
 
     def held(sizes):
         torch._dynamo.reset()
-        fast = devabs.compile(lambda x: (x @ weight).relu(), dynamic=len(set(sizes)) > 1)
+        fast = devabs.compile(fn, dynamic=len(set(sizes)) > 1)
         for rows in sizes:
             fast(torch.zeros(rows, 64, device=place))
         return fast.stats().bytes_held
 
-    largest = 4100 if place.type == "cuda" else 260
+    largest = 4100 if place.type == "cuda" else 1030
     assert 0 < held([*range(2, largest, largest // 200), largest]) <= 1.5 * held([largest] * 3)
 
 
@@ -208,7 +204,7 @@ def test_an_input_that_is_written_or_strided(libraries, place):
         x, y = ints(rows, device=place), ints(3, 20, device=place)[:, 1:columns]
         twin = x.clone()
         same((fast(x, y), x), (fn(twin, y), twin))
-    assert fast.stats().replays >= 3 and "written in place" in new_captures(fast)[0]
+    assert fast.stats().replays == 5 and not new_captures(fast)
 
 
 def test_a_size_that_the_guards_refuse_is_never_launched(place):
@@ -276,9 +272,10 @@ def test_a_frozen_function_serves_sizes_within_its_buffers(place):
 def test_a_backend_that_refuses_gets_a_graph_for_each_size(devabs_device, place):
     class Refuses:
         @devabs.hookimpl(wrapper=True)
-        def bind_sizes(self):
-            yield
-            raise RuntimeError("the driver is too old")
+        def bind_graph(self, bindings):
+            if bindings.sizes:
+                raise RuntimeError("the driver is too old")
+            return (yield)
 
     with registered(Refuses, wraps=devabs_device.type):
         fast = devabs.compile(lambda x: x * 2, dynamic=True)
@@ -361,3 +358,56 @@ def test_transformers_with_a_mask(name, place):
         inputs = {"input_ids": torch.randint(50, (batch, length), device=place), "attention_mask": mask.long()}
         torch.testing.assert_close(fast(**inputs)[0], model(**inputs)[0], atol=1e-4, rtol=1e-4)
     assert before.replays >= len(requests) - 2 and fast.stats().right_guesses >= 10 and not new_captures(fast)
+
+
+def test_a_cache_whose_batch_varies_is_written_where_it_is(libraries, place):
+    weight = ints(16, 16, device=place)
+
+    def step(cache, position, x):
+        cache.index_copy_(1, position, (x @ weight)[:, None])
+        return cache.sum(1) @ weight
+
+    fast, captures = devabs.compile(step, dynamic=True), []
+    for batch in (12, 5, 9, 5, 2, 12):
+        twin = (cache := ints(batch, 7, 16, device=place)).clone()
+        for at in range(4):
+            position, x = torch.tensor([at], device=place), ints(batch, 16, device=place)
+            same((fast(cache, position, x), cache), (step(twin, position, x), twin))
+        captures.append(fast.stats().captures)
+    assert len(set(captures)) == 1 and fast.stats().replays == 23 and not new_captures(fast)
+
+
+def test_the_users_streams_replay_at_any_size_and_as_one_graph_at_a_frequent_one(place):
+    def forked(x, side):
+        side.wait_stream(main := devabs.current_stream())
+        with side:
+            aside = x * 2
+        here = x + 1
+        main.wait_stream(side)
+        return aside + here
+
+    fast, side = devabs.compile(forked, dynamic=True), devabs.Stream()
+
+    def call(size):
+        return replays_during(fast, lambda: same(fast(x := ints(size, device=place), side), x * 3 + 1))
+
+    found = [call(size) for size in (60, *range(50, 20, -1), *[4] * 12)]
+    assert set(found[3:35]) == {3} and found[-3:] == [1] * 3 and not new_captures(fast)
+
+
+def test_a_backends_own_setting_takes_graphs_of_its_own(devabs_device, place):
+    class Flagged:
+        flag = 0
+
+        @devabs.hookimpl(wrapper=True)
+        def settings_key(self):
+            yield
+            return Flagged.flag
+
+    fast, captures = devabs.compile(lambda x: x * 2), []
+    with registered(Flagged, wraps=devabs_device.type):
+        for Flagged.flag in (0, 1, 0):
+            for _ in range(5):
+                same(fast(x := ints(4, device=place)), x * 2)
+            captures.append(fast.stats().captures)
+    assert captures == [1, 2, 2] and fast.stats().wrong_guesses

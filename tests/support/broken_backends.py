@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from devabs_sim.backend import SimBackend
+from devabs_sim.bound_graph import SimBoundGraph
 
 from devabs import BackendInfo, hookimpl
 from devabs.abi.root import table_of
@@ -25,7 +27,7 @@ class Threads(CpuBackend):
 class Simulated(SimBackend):
     @hookimpl
     def describe(self):
-        return BackendInfo("broken", torch_device="cpu", multi_stream_capture=True)
+        return dataclasses.replace(super().describe(), name="broken")
 
 
 class Bound(Simulated):
@@ -203,19 +205,24 @@ class BoundReplayCopiesWholeWordsOnly(Bound):
 
 
 class MovesGraphsThatAreInFlight(Simulated):
-    blamed = "bind_addresses"
+    blamed = "bind_graph"
+
+    class Graph(SimBoundGraph):
+        def move(self, stream, tensors):
+            for tensor, other in zip(self._moving, tensors):
+                tensor.data = other
 
     @hookimpl
-    def bind_addresses(self, tensors):
-        return lambda stream, others: [setattr(tensor, "data", other) for tensor, other in zip(tensors, others)]
+    def bind_graph(self, ops, graph, bindings, index):
+        return self.Graph(ops, graph, bindings, index)
 
 
 class KeepsTheCapturedSizes(Simulated):
-    blamed = "bind_sizes"
+    blamed = "bind_graph"
 
     @hookimpl
-    def bind_sizes(self, graph, sizes, targets, index):
-        return super().bind_sizes(graph, list(sizes), targets, index)
+    def bind_graph(self, ops, graph, bindings, index):
+        return SimBoundGraph(ops, graph, dataclasses.replace(bindings, sizes=None), index)
 
 
 BROKEN += [BoundReplayRunsAnywhere, BoundReplayCopiesWholeWordsOnly, MovesGraphsThatAreInFlight]

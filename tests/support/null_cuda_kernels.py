@@ -98,7 +98,9 @@ def for_amd():
     from triton.runtime import driver
 
     driver.active.get_current_target = lambda: GPUTarget("hip", "gfx942", 64)
-    plugin = type("Amd", (TorchCuda,), {"load_kernel": CudaBackend.load_kernel, "capture": CudaBackend.capture})
+    plugin = type(
+        "Amd", (TorchCuda,), {"load_kernel": CudaBackend.load_kernel, "capture": CudaBackend.capture, "binds": ()}
+    )
     form = Format(DeviceOpOverrides(plugin(), "test"), 0)
     for operator, call, options in {operator: (operator, *rest) for operator, *rest in CALLS}.values():
         kernel = OwnKernel(choose(operator, [call], options, 304), [call])

@@ -21,6 +21,7 @@ from devabs.compat.tensors import (
 )
 from devabs.errors import DeviceError, ExportError, UsageError
 from devabs.execution.aliasing import Overlap, overlaps_a_mutated
+from devabs.execution.binding import bind
 from devabs.execution.call import Call, current_call
 from devabs.execution.executable import Executable
 from devabs.execution.state import FunctionState
@@ -96,8 +97,8 @@ class Entry:
         self.written = frozenset(taken[position] for position in self._writes)
         self._overlap = Overlap(frozenset(self._writes), symbolic=bool(contents.sizing))
         self._places = [torch.device("cpu") if layout.on_host else place for layout in contents.inputs]
-        self._runs: dict[object, Run] = {settings.current(): self.executable.bind(state, ops)}
-        self._speculates = state.options.speculate and program.is_speculable()
+        self._speculates = state.options.speculate
+        self._runs: dict[object, Run] = {settings.current(): bind(self.executable, state, ops, self._speculates)}
 
     def __call__(self, given: list[tuple[Any, str]], layouts: Sequence[Layout], numbers: Mapping[int, int]) -> Any:
         """``given`` has each tensor with its place among the arguments, and ``numbers`` the sizes by position."""
@@ -138,7 +139,7 @@ class Entry:
             if (results := speculator.confirm(call, self, arguments)) is not None:
                 return results
             if (key := settings.current()) not in self._runs:
-                self._runs[key] = self.executable.bind(self._state, self._ops)
+                self._runs[key] = bind(self.executable, self._state, self._ops, self._speculates)
             results = self._runs[key](arguments)
             speculator.observe(call, self, None)
             return results

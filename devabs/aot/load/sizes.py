@@ -10,9 +10,9 @@ import torch
 from devabs.aot.contents import Contents, Dimension, Layout
 from devabs.compat.tensors import is_plain
 from devabs.errors import UsageError
-from devabs.execution.replay.sizes import REMEMBERED
+from devabs.execution.replay.buckets import REMEMBERED
 from devabs.ir.printer import python
-from devabs.pipeline.resize import function
+from devabs.pipeline.formulas import function
 
 
 class Found(NamedTuple):

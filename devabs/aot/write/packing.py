@@ -24,9 +24,10 @@ from devabs.ir.program import Launch, Program
 from devabs.ir.statements import rewritten
 from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
-from devabs.pipeline.lower import KernelSelector, extract_binaries
+from devabs.pipeline.formulas import function, reader_of_symbols, symbols_of
+from devabs.pipeline.lower import extract_binaries
 from devabs.pipeline.plan import partitions
-from devabs.pipeline.resize import function, reader_of_symbols, symbols_of
+from devabs.pipeline.select import KernelSelector
 from devabs.runtime.binaries import Binary
 from devabs.selection.own_kernels import Selection
 from devabs.selection.triton_binaries import NoBinary

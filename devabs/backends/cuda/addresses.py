@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from devabs.backends.cuda import driver, resizing
-from devabs.compat.tensors import span
+from devabs.backends.cuda import driver
+from devabs.compat.tensors import at_address, span
+from devabs.overrides import Bindings
 
-_MEMCPY_WORDS, _MEMSET_WORDS = 25, 5  # the sizes of their structures
+_MEMCPY_WORDS, _MEMSET_WORDS = 25, 5  # These are the sizes of their structures.
+_SHIFT = 512  # These bytes are twice the alignment that a library may choose its kernel by.
+_SMALL = 1 << 20
 
 
 class _Node(NamedTuple):
@@ -29,54 +32,65 @@ class _Node(NamedTuple):
     held: object = None
 
 
-def bind(
-    graph: Any, tensors: Sequence[torch.Tensor], trials: Sequence[tuple[Any, Sequence[int]]], pool: Sequence[range]
-) -> Callable[[Any, list[torch.Tensor]], None]:
-    """Return what ``bind_addresses`` does. ``pool`` is the memory that the recordings have allocated from."""
-    now = [tensor.data_ptr() for tensor in tensors]
-    places = _Places(now, [span(tensor) * tensor.element_size() for tensor in tensors], trials[1][1], pool)
-    recordings = [_nodes(each) for each in (graph, *(trial for trial, _ in trials))]
-    if len({tuple(node.kind for node in nodes) for nodes in recordings}) > 1:
-        raise NotImplementedError("its kernels differ from one recording to the next")
-    changes = []
-    for node, *others in zip(*recordings):
-        if (found := places.addresses_in(node.words, *(other.words for other in others))) is None:
-            name = (
-                driver.call("cuFuncGetName", node.setter[1].func).decode()
-                if isinstance(node.kind, tuple)
-                else node.kind
-            )
-            raise NotImplementedError(f"{name!s:.80} takes an address in a form that devabs does not know")
-        if found:
-            changes.append((node, found))
+class Addresses:
+    """The words among a graph's parameters that point into its moving tensors. Raises if one is in doubt."""
 
-    def move(stream: Any, moved: list[torch.Tensor]) -> None:
-        new = [tensor.data_ptr() for tensor in moved]
-        before, now[:] = list(now), [0] * len(now)  # after an error, the next move sets them all
-        executable, on_device = driver.executable_of(graph), resizing.updated_on_device.get(graph)
-        stale = [(node, found) for node, found in changes if any(new[t] != before[t] for _, t, _ in found)]
-        if on_device and any(int(node.handle) in on_device for node, _ in stale):
-            stream.synchronize()  # The host may not set a node while a replay is updating it.
+    def __init__(self, graph: Any, bindings: Bindings) -> None:
+        moving = bindings.moving
+        scratch = torch.UntypedStorage(_SMALL + 5 * _SHIFT, device=moving[0].device)
+        other, third = (_elsewhere(moving, scratch, shift) for shift in (_SHIFT, 3 * _SHIFT))
+        if bindings.libraries_take_moving:  # In this order, nothing that drifts between recordings looks like a move.
+            trials = list(map(bindings.record_again, (other, other, third, moving)))
+        else:
+            trials = [bindings.record_again(other)] * 3 + [graph]
+        recordings = list(map(_nodes, (graph, *trials)))
+        if len({tuple(node.kind for node in nodes) for nodes in recordings}) > 1:
+            raise NotImplementedError("its kernels differ from one recording to the next")
+        places, self._changes = _Places(moving, other, bindings.pool.ranges()), []
+        for node, *others in zip(*recordings):
+            if (found := places.addresses_in(node.words, *(each.words for each in others))) is None:
+                is_kernel = isinstance(node.kind, tuple)
+                name = driver.call("cuFuncGetName", node.setter[1].func).decode() if is_kernel else node.kind
+                raise NotImplementedError(f"{name!s:.80} takes an address in a form that devabs does not know")
+            if found:
+                self._changes.append((node, found))
+        self._now = [0] * len(moving)
+
+    def set(self, executable: Any, tensors: Sequence[torch.Tensor], before: Callable[[list[int]], None]) -> None:
+        """Point the executable at these tensors. ``before`` is first given the nodes that will change."""
+        old, new = self._now, [tensor.data_ptr() for tensor in tensors]
+        self._now = [0] * len(new)  # After an error, the next call sets them all.
+        stale = [(node, found) for node, found in self._changes if any(new[t] != old[t] for _, t, _ in found)]
+        before([int(node.handle) for node, _ in stale])
         for node, found in stale:
             for word, tensor, offset in found:
                 node.words[word] = new[tensor] + offset
             driver.call(node.setter[0], executable, node.handle, *node.setter[1:])
-        if on_device is not None:
-            resizing.upload(graph, stream.device_index)
-        now[:] = new
+        self._now = new
 
-    now[:] = [0] * len(now)
-    move(None, list(tensors))  # so that a node which the driver cannot update refuses now
-    return move
+
+def _elsewhere(tensors: Sequence[torch.Tensor], scratch: torch.UntypedStorage, shift: int) -> list[torch.Tensor]:
+    """Return stand-ins at other addresses, for a recording that never runs.
+
+    A launcher asks only that a pointer is the device's, so a large tensor's stand-in starts inside it. Neighbours in
+    memory move by different amounts, or one's end could not be told from the next one's start.
+    """
+    moved = list(tensors)
+    for rank, (address, number) in enumerate(sorted((each.data_ptr(), n) for n, each in enumerate(tensors))):
+        is_small = span(tensors[number]) * tensors[number].itemsize <= _SMALL
+        start = scratch.data_ptr() + address % _SHIFT if is_small else address + rank % 2 * _SHIFT
+        moved[number] = at_address(tensors[number], start + shift)
+    return moved
 
 
 class _Places:
-    def __init__(self, starts: Sequence[int], spans: Sequence[int], others: Sequence[int], pool: Sequence[range]):
-        self._sorted = sorted((start, number) for number, start in enumerate(starts))
-        self._sizes, self._others, self._pool = spans, others, pool
+    def __init__(self, tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor], pool: Sequence[range]) -> None:
+        self._sorted = sorted((tensor.data_ptr(), number) for number, tensor in enumerate(tensors))
+        self._sizes = [span(tensor) * tensor.itemsize for tensor in tensors]
+        self._others, self._pool = [tensor.data_ptr() for tensor in others], pool
 
     def addresses_in(
-        self, real: Any, same: Any, other: Any, again: Any, third: Any
+        self, real: Any, other: Any, again: Any, third: Any, same: Any
     ) -> list[tuple[int, int, int]] | None:
         """The words that are addresses, each with the number of its tensor and its offset in that. None if in doubt."""
         found = []

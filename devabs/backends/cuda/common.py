@@ -2,18 +2,19 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from devabs.backends.cuda import draws, graphs
+from devabs.backends.cuda import graphs
 from devabs.backends.torch_device import TorchDeviceBackend
 from devabs.overrides import BackendInfo, hookimpl
 
 
 class TorchCuda(TorchDeviceBackend):
     name = device_type = "cuda"
+    binds: tuple[str, ...]
     new_raw_stream: Callable[[int], int]  # on a device; it does not wait for the default stream
 
     def __init__(self) -> None:
@@ -22,7 +23,14 @@ class TorchCuda(TorchDeviceBackend):
 
     @hookimpl
     def describe(self) -> BackendInfo:
-        return BackendInfo(self.name, torch_device="cuda", contract=1, multi_stream_capture=True)
+        return BackendInfo(
+            self.name,
+            torch_device="cuda",
+            contract=1,
+            multi_stream_capture=True,
+            binds=self.binds,
+            max_grid=(2**31 - 1, 65535, 65535),
+        )
 
     @hookimpl
     def current_device(self) -> int:
@@ -117,14 +125,8 @@ class TorchCuda(TorchDeviceBackend):
         graph.replay()
 
     @hookimpl
-    def capture_draws(self, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool) -> Any:
-        with (drawing := draws.DrawingGraph(index)).capturing():
-            drawing.graph = graphs.capture(fn, streams, pool, through_torch=True)
-        return drawing
-
-    @hookimpl
-    def replay_ahead(self, graph: draws.DrawingGraph) -> Callable[[], bool]:
-        return graph.replay_ahead()
+    def captures_collectives(self, group: Any) -> bool:
+        return bool(group._get_backend(torch.device("cuda")).name().startswith("nccl"))
 
     @hookimpl
     def is_capturing(self) -> bool:

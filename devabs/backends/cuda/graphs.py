@@ -82,6 +82,7 @@ class DriverGraph:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        self._executable = None
         self._destroy_executable: Callable[[], object] = lambda: None
 
     def _stream(self) -> int:
@@ -103,7 +104,7 @@ class DriverGraph:
         return int(self._graph)
 
     def raw_cuda_graph_exec(self) -> int:
-        return int(self._executable)
+        return int(self._executable or 0)
 
     def instantiate(self) -> None:
         """Replace the executable, as ``CUDAGraph`` does."""
@@ -115,6 +116,8 @@ class DriverGraph:
         finalizer.atexit = False
 
     def replay(self) -> None:
+        if self._executable is None:
+            self.instantiate()
         driver.call("cuGraphLaunch", self._executable, self._stream() or driver.LEGACY_STREAM)
 
 
@@ -144,7 +147,6 @@ def capture(
                 graph = capture_with(TorchGraph(pool), torch.cuda, fn, streams).graph
             else:
                 graph = capture_with(DriverGraph(pool), torch.cuda, fn, streams)
-        graph.instantiate()
         return graph
     finally:
         workspaces.forget(streams)

@@ -2,40 +2,31 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from devabs.backends.cuda import addresses, bound_replay, driver, graphs, resizing, synchronizes, workspaces
+from devabs.backends.cuda import driver, graphs, rng, synchronizes, workspaces
+from devabs.backends.cuda.bound_graph import NvidiaBoundGraph
 from devabs.backends.cuda.common import TorchCuda
 from devabs.compat import ptxas
-from devabs.overrides import hookimpl
+from devabs.overrides import Bindings, DeviceOpOverrides, hookimpl
 
 
 class Nvidia(TorchCuda):
+    binds = "draws", "relocation", "resizing"
     new_raw_stream = staticmethod(driver.new_stream)
 
     @hookimpl
-    def capture(self, fn: Callable[[], object], streams: Sequence[Any], pool: graphs.Pool) -> Any:
-        return graphs.capture(fn, streams, pool)
+    def capture(
+        self, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool, uses_rng: bool
+    ) -> Any:
+        return rng.capture(fn, streams, index, pool) if uses_rng else graphs.capture(fn, streams, pool)
 
     @hookimpl
-    def bind_replay(self, graph: Any, targets: Sequence[torch.Tensor], index: int) -> Callable[..., bool] | None:
-        try:
-            return bound_replay.bind(graph.raw_cuda_graph(), targets, index)
-        except RuntimeError as error:  # say, a library allocated inside the graph, which then has one executable only
-            logging.getLogger("devabs").warning("a graph's inputs will be copied by launches of their own: %s", error)
-            return None
-
-    @hookimpl
-    def bind_addresses(self, graph: Any, tensors: Any, trials: Any, pool: graphs.Pool) -> Callable[..., None]:
-        return addresses.bind(graph, tensors, trials, pool.ranges())
-
-    @hookimpl
-    def bind_sizes(self, graph: Any, kernels: Any, targets: Any, index: int) -> Callable[..., bool]:
-        return resizing.bind(graph, kernels, targets, index)
+    def bind_graph(self, ops: DeviceOpOverrides, graph: Any, bindings: Bindings, index: int) -> NvidiaBoundGraph:
+        return NvidiaBoundGraph(ops, graph, bindings, index)
 
     @hookimpl
     def last_kernel(self, stream: torch.cuda.Stream) -> int:

@@ -7,17 +7,19 @@ from typing import Any
 
 import torch
 
-from devabs.backends.cuda import graphs, workspaces
+from devabs.backends.cuda import graphs, rng, workspaces
 from devabs.backends.cuda.common import TorchCuda
 from devabs.compat import versions
 from devabs.errors import DeviceError
-from devabs.overrides import hookimpl
+from devabs.overrides import Bindings, DeviceOpOverrides, hookimpl
 
 _NON_BLOCKING = 1
 _thread = threading.local()
 
 
 class Rocm(TorchCuda):
+    binds = ("draws",)
+
     def new_raw_stream(self, index: int) -> int:
         """torch's own binding takes no flags. Its library leads to the copy of HIP that it has loaded."""
         stream = ctypes.c_void_p()
@@ -28,16 +30,20 @@ class Rocm(TorchCuda):
         return stream.value
 
     @hookimpl
-    def capture(self, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool) -> Any:
-        if versions.CUDA_GRAPH_HOLDS_THE_GENERATOR:  # so it is given one of its own
-            return self.capture_draws(fn, streams, index, pool).graph
+    def capture(
+        self, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool, uses_rng: bool
+    ) -> Any:
         _make_handles(streams)
+        if uses_rng:
+            return rng.capture(fn, streams, index, pool)
+        if versions.CUDA_GRAPH_HOLDS_THE_GENERATOR:  # So it is given a generator of its own.
+            return rng.capture(fn, streams, index, pool).graph
         return graphs.capture(fn, streams, pool, through_torch=True)
 
     @hookimpl
-    def capture_draws(self, fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool) -> Any:
-        _make_handles(streams)
-        return super().capture_draws(fn, streams, index, pool)
+    def bind_graph(self, ops: DeviceOpOverrides, graph: Any, bindings: Bindings, index: int) -> rng.TorchBoundGraph:
+        graph.instantiate()
+        return rng.TorchBoundGraph(ops, graph, bindings, index)
 
 
 def _make_handles(streams: Sequence[Any]) -> None:

@@ -1,71 +1,71 @@
-"""Runs work by capture and replay: warms it on the first call, and captures it when the sizes recur."""
+"""Runs work by capture and replay: warms it on the first call, and captures it when its key recurs.
+
+The key is a bucket with the values of the specialized symbols. It is empty at fixed sizes, and has all sizes where no
+resizable graph can serve them.
+"""
 
 import threading
-import weakref
 from collections import OrderedDict
-from collections.abc import Container
 from typing import Any
 
 import torch
 
-from devabs.compat import settings
 from devabs.compat.tensors import saving_is_hooked
 from devabs.errors import UsageError
 from devabs.execution.aliasing import overlaps_a_mutated
 from devabs.execution.call import current_call
-from devabs.execution.replay import remembered
+from devabs.execution.replay import misses
+from devabs.execution.replay.buckets import Buckets, Sizes, key_of
 from devabs.execution.replay.budget import SHORT, budget
-from devabs.execution.replay.graph import CapturedGraph
+from devabs.execution.replay.graph import Replay
 from devabs.execution.replay.inputs import MAX_CAPTURES, Placement
 from devabs.execution.replay.leases import MAX_LEASES
+from devabs.execution.replay.misses import SHORT_OF_MEMORY, WARM_UP, NotReplayed
 from devabs.execution.replay.outputs import NotReplayable, why_not_rebuilt
 from devabs.execution.replay.pools import Pool, Pools
-from devabs.execution.replay.relocation import MoveRefused
-from devabs.execution.replay.sizes import key_of
+from devabs.execution.replay.stage import MoveRefused
 from devabs.execution.status import Status
 from devabs.execution.work import Direct, Signature, Work
 from devabs.report.stats import Kind
-from devabs.runtime.tasks import Tasks
 
-MAX_SHAPES = 1024
-_MAX_REFUSALS = 3  # some causes pass: memory was short, or an input had not yet been made by a replay
-_MAX_UNUSED_SHAPES, _MAX_UNUSED_THREADS = 16, 64  # that were warmed and have not come back
-
-# Why a call is not replayed. The first alone needs no report, while captures follow it.
-WARM_UP = "it is the first at its sizes"
-_FULL = "captured graphs hold all the memory that devabs.set_replay_limit allows"
-_FROZEN = "the function is frozen, and no captured graph fits these inputs"
-_NEW_SHAPES = (
-    "calls keep bringing new sizes or Python numbers that no graph serves, and only those that recur are captured. "
-    "Pad to a few sizes, and pass a changing number as a tensor on the device"
-)
+MAX_ENTRIES = 1024
+_MAX_REFUSALS = 3  # Some causes pass: memory was short, or an input had not yet been made by a replay.
+_MAX_UNUSED_KEYS, _MAX_UNUSED_THREADS = 16, 64  # So many may be warmed and not come back, before that is reported.
 _CANNOT_FOLLOW = "state came at new addresses, which the graph cannot follow"
-_NEW_THREADS = "calls keep coming from new threads, and each thread's first is not captured. Use a pool of threads"
 
 
-class Shape:
-    def __init__(self, signature: Signature) -> None:
-        self.graphs: list[CapturedGraph] = []  # the latest first
-        self.placement = Placement(signature)
-        self.warmed: set[int] = set()  # libraries set themselves up per thread, which a capture forbids
+class Entry:
+    """All that is known about one key."""
+
+    def __init__(self, signature: Signature, sizes: Sizes | None) -> None:
+        self.graphs: list[Replay] = []  # The latest comes first.
+        self.placement = Placement(signature, sizes.formulas.sized_inputs if sizes else ())
+        self.is_resizable = sizes is not None
+        self.warmed: set[int] = set()  # Libraries set themselves up for each thread, which a capture forbids.
         self.has_recurred = False
         self.refusals = 0
-        self.refusal = ""
-        self.lacked = 0  # the bytes that its graph took, if the device had no room for them
+        self.refusal = NotReplayed("")
+        self.lacked = 0  # Its graph took so many bytes, if the device had no room for them.
+
+    def drop(self) -> None:
+        for graph in list(self.graphs):
+            graph.drop()
 
 
 class GraphCache:
-    """One function's captured graphs of one piece of work. That is passed in, since it may hold this."""
+    """One function's captured graphs of one piece of work. That is an argument and no field, which would be a cycle."""
 
-    def __init__(self, pools: Pools, status: Status, refusal: Kind = "no replay") -> None:
-        self.refuses_draws = False
-        self._pools, self._status, self._refusal = pools, status, refusal
+    def __init__(self, pools: Pools, status: Status, buckets: Buckets | None = None, kind: Kind = "no replay") -> None:
+        self.refuses_rng = False
+        self._pools, self._status, self._buckets, self._kind = pools, status, buckets, kind
         self._device = self._ops, self._index = pools.ops, pools.index
-        self._shapes: OrderedDict[object, Shape] = OrderedDict()
-        self._unused_shapes = 0
+        self._entries: OrderedDict[object, Entry] = OrderedDict()
+        self._unused_keys = 0
+        self._generation = 0
+        self._first: Entry | None = None  # Where sizes vary, this is of the call that tuned the kernels.
 
     def run(self, work: Work, direct: Direct, args: list[Any]) -> list[Any]:
-        ops = self._ops
+        ops, buckets = self._ops, self._buckets
         if ops.current_device() != self._index:
             with ops.device_guard(self._index):
                 return self.run(work, direct, args)
@@ -73,214 +73,222 @@ class GraphCache:
         if ops.is_capturing(stream):
             self._status.fall_back("one stream", "the call is being recorded into the caller's own graph")
             return direct.warm(args)
-        return self._run(work, direct, args, stream)
+        if buckets and not (self._first or buckets.is_refused or self._status.frozen):
+            return self._run_first(buckets, work, direct, args, stream)
+        if not (buckets and work.signature.repeatable):
+            return self._run(work, direct, args, stream)
+        try:
+            return self._run(work, direct, list(args), stream)
+        except torch.OutOfMemoryError:  # What a replay allocates grows with its sizes.
+            if not budget.give_way(self._device):
+                raise
+        return direct.run(args)
+
+    def _run_first(self, buckets: Buckets, work: Work, direct: Direct, args: list[Any], stream: Any) -> list[Any]:
+        """Tune the kernels and build the variants.
+
+        If the graph has no side effects, replay it now, so that the first call matches later ones bitwise.
+        """
+        kept = list(args)
+        with self._status.lock:
+            entry = self._entry(work.signature, args, None)
+        results = self._not_replayed(WARM_UP, work, direct, entry, args, stream)
+        with self._status.lock:
+            if entry.refusals:
+                buckets.refuse(entry.refusal.reason)
+            self._first, sizes = entry, buckets.fit(kept)
+        if not sizes or sizes.why_specialized or self._status.explaining or not work.signature.repeatable:
+            return results
+        if entry.placement.may_learn(kept, sizes.formulas.sized_inputs):
+            return results
+        del results
+        return self.run(work, direct, kept)
 
     def _run(self, work: Work, direct: Direct, args: list[Any], stream: Any) -> list[Any]:
         with self._status.lock:
-            captures = self._status.captures
-            shape, outcome = self._try_replay(work, args, stream)
-            if self._status.captures != captures and work.signature.partly_mutated:
-                self._capture_first_calls(stream)
-        if isinstance(outcome, str):
-            return self._not_replayed(outcome, work, direct, shape, args, stream)
-        if isinstance(outcome, Tasks):
-            self._ops.drain(stream, self._index)
-            return outcome.check()
+            entry, outcome = self._try_replay(work, args, stream)
+        if isinstance(outcome, NotReplayed):
+            return self._not_replayed(outcome, work, direct, entry, args, stream)
         return outcome
 
-    def _try_replay(self, work: Work, args: list[Any], stream: Any) -> tuple[Shape, list[Any] | Tasks | str]:
-        """Return the call's shape, and its results or why it has no graph."""
-        sized, shape, found = self._look_up(work, args, stream)
-        if isinstance(found, str):
-            return shape, found
+    def _try_replay(self, work: Work, args: list[Any], stream: Any) -> tuple[Entry, list[Any] | NotReplayed]:
+        sizes, entry, found = self._look_up(work, args, stream)
+        if isinstance(found, NotReplayed):
+            return entry, found
         replays = found.replays
         try:
-            return shape, self._replay(work.signature, found, args, stream, sized)
+            return entry, self._replay(found, args, sizes)
         except MoveRefused as why:  # No input has been written yet.
             found.drop()
-            self._status.note("new capture", f"{_CANNOT_FOLLOW}: {why}")
-            return self._try_replay(work, args, stream) if replays else (shape, f"{_CANNOT_FOLLOW}: {why}")
+            self._status.note("new capture", reason := f"{_CANNOT_FOLLOW}: {why}")
+            return self._try_replay(work, args, stream) if replays else (entry, NotReplayed(reason))
 
-    def _look_up(self, work: Work, args: list[Any], stream: Any) -> tuple[Any, Shape, CapturedGraph | str]:
-        """What a resizable graph needs to be told, the call's shape, and its graph or why it has none."""
-        shape = self._shape(work.signature, args)
-        return None, shape, self._find(work, shape, args, stream)
+    def _replay(self, graph: Replay, args: list[Any], sizes: Sizes | None) -> list[Any] | NotReplayed:
+        graph.follow(args)
+        with graph.guard.lock:
+            if not graph.guard.is_whole:  # New memory has taken the old addresses, or another thread has moved one.
+                _held = [args[position].untyped_storage() for position in graph.static]
+                if not graph.fits(args):
+                    return misses.MOVED
+            if graph.signature.speculable and (call := current_call.get()).is_at_first_graph:
+                call.replayed = graph, args, sizes
+            graph.begin(graph.first.copies.of(args), sizes.values if sizes else (), None)
+            results = graph.finish(args, sizes)
+        self._status.replays += 1
+        return results
 
-    def _new_graph(self, work: Work, *rest: Any) -> CapturedGraph:
-        return CapturedGraph(work, *rest)
+    def _look_up(self, work: Work, args: list[Any], stream: Any) -> tuple[Sizes | None, Entry, Replay | NotReplayed]:
+        buckets = self._buckets
+        if buckets and (self._first or buckets.is_refused) and (sizes := buckets.fit(args)):
+            if buckets.generation != self._generation:
+                self._generation = buckets.generation
+                for key in [key for key, entry in self._entries.items() if entry.is_resizable]:
+                    self._entries.pop(key).drop()
+            entry, captures = self._entry(work.signature, args, sizes), self._status.captures
+            found = self._find(sizes.work, entry, args, stream, sizes)
+            if found is SHORT_OF_MEMORY:
+                buckets.shrink(sizes)
+            elif captures != self._status.captures and not sizes.why_specialized:
+                for other in buckets.others(args):
+                    self._find(other.work, self._entry(work.signature, args, other), args, stream, other)
+                found = found if found in entry.graphs else SHORT_OF_MEMORY
+            if found is SHORT_OF_MEMORY or found is not entry.refusal:
+                return sizes, entry, found
+            buckets.refuse(entry.refusal.reason)
+        entry = self._entry(work.signature, args, None)
+        return None, entry, self._find(work, entry, args, stream, None)
 
-    def _varying(self, work: Work) -> Container[int]:
-        """The inputs whose sizes differ between replays."""
-        return ()
-
-    def _capture_first_calls(self, stream: Any) -> None:
-        """A step that extends a cache is part of a request, and the call that began this one will begin the next."""
-        for cache, (reference, shape, sketch, chosen) in list(self._status.warmed_once.items()):
-            if cache._device == self._device and chosen == settings.current() and not shape.graphs:
-                del self._status.warmed_once[cache]
-                if (work := reference()) and not work.signature.saved() and (args := remembered.recall(sketch)):
-                    cache._find(work, shape, args, stream)
+    def _entry(self, signature: Signature, args: list[Any], sizes: Sizes | None) -> Entry:
+        key = self._ops.settings_key(), sizes.key if sizes else tuple(map(key_of, args)) if signature.symbolic else ()
+        if (entry := self._entries.get(key)) is None:
+            entry = self._entries[key] = Entry(signature, sizes)
+            if self._first and sizes and not sizes.why_specialized:  # No library in it meets a new size.
+                entry.warmed, entry.has_recurred = self._first.warmed, True
+                entry.placement.start_from(self._first.placement)
+            self._unused_keys += not entry.has_recurred
+            if len(self._entries) > MAX_ENTRIES:
+                self._entries.popitem(last=False)[1].drop()
+        elif not entry.has_recurred:
+            entry.has_recurred = True
+            self._unused_keys -= 1
+        self._entries.move_to_end(key)
+        return entry
 
     def _not_replayed(
-        self, reason: str, work: Work, direct: Direct, shape: Shape, args: list[Any], stream: Any
+        self, miss: NotReplayed, work: Work, direct: Direct, entry: Entry, args: list[Any], stream: Any
     ) -> list[Any]:
         """Every call that is not replayed comes here, and is reported unless it is a warm-up that may still pay."""
-        if reason is not WARM_UP:
-            self._status.fall_back(self._refusal, reason)
-        elif self._unused_shapes > _MAX_UNUSED_SHAPES and not shape.has_recurred:
-            self._status.fall_back("no replay", _NEW_SHAPES)
-        elif len(shape.warmed) > _MAX_UNUSED_THREADS:
-            self._status.fall_back("no replay", _NEW_THREADS)
+        if miss is not WARM_UP:
+            self._status.fall_back(self._kind, miss.reason)
+        elif self._unused_keys > _MAX_UNUSED_KEYS and not entry.has_recurred:
+            self._status.fall_back("no replay", misses.NEW_SHAPES.reason)
+        elif len(entry.warmed) > _MAX_UNUSED_THREADS:
+            self._status.fall_back("no replay", misses.NEW_THREADS.reason)
 
         def run(args: list[Any]) -> list[Any]:
-            return self._warm(work, direct, shape, args, stream) if reason is WARM_UP else direct.run(args)
+            return self._warm(work, direct, entry, args, stream) if miss is WARM_UP else direct.run(args)
 
         return budget.run_or_give_way(self._device, run, args) if work.signature.repeatable else run(args)
 
-    def _shape(self, signature: Signature, args: list[Any], key: object = None) -> Shape:
-        key = key or (tuple(map(key_of, args)) if signature.symbolic else ())
-        shape = self._shapes.get(key)
-        if shape is None:
-            shape = self._shapes[key] = Shape(signature)
-            self._unused_shapes += 1
-            if len(self._shapes) > MAX_SHAPES:
-                for graph in list(self._shapes.popitem(last=False)[1].graphs):
-                    graph.drop()
-        elif not shape.has_recurred:
-            shape.has_recurred = True
-            self._unused_shapes -= 1
-        self._shapes.move_to_end(key)
-        return shape
-
-    def _warm(self, work: Work, direct: Direct, shape: Shape, args: list[Any], stream: Any) -> list[Any]:
-        shape.placement.watch(args)
-        if not (work.signature.symbolic or work.signature.is_backward) and (sketch := remembered.remember(args)):
-            self._status.warmed_once[self] = weakref.ref(work), shape, sketch, settings.current()
-        kept = list(args) if self._status.explaining else None
+    def _warm(self, work: Work, direct: Direct, entry: Entry, args: list[Any], stream: Any) -> list[Any]:
+        entry.placement.watch(args)
+        kept = list(args) if self._status.explaining and not entry.is_resizable else None
         # Timing runs the work, so it must see the inputs as they are before the call writes them.
         results = None if kept is not None and work.measure(args) else direct.warm(args)
-        if self._ops.queues_on_host and (reason := why_not_rebuilt(results)):  # its captures have no results to check
-            shape.refusals, shape.refusal = _MAX_REFUSALS, reason
-        shape.warmed.add(threading.get_ident())
+        if reason := why_not_rebuilt(results):
+            entry.refusals, entry.refusal = _MAX_REFUSALS, NotReplayed(reason)
+        entry.warmed.add(threading.get_ident())
         if kept is not None:
             with self._status.lock:
-                if isinstance(found := self._find(work, shape, kept, stream), str):
-                    self._status.fall_back(self._refusal, found)
+                if isinstance(found := self._find(work, entry, kept, stream, None), NotReplayed):
+                    self._status.fall_back(self._kind, found.reason)
         return direct.warm(args) if results is None else results
 
-    def _find(self, work: Work, shape: Shape, args: list[Any], stream: Any) -> CapturedGraph | str:
+    def _find(
+        self, work: Work, entry: Entry, args: list[Any], stream: Any, sizes: Sizes | None
+    ) -> Replay | NotReplayed:
         """Return a graph for this call, capturing one if it is time to, or else why there is none."""
         signature, pools = work.signature, self._pools
         if signature.may_alias and signature.mutated and overlaps_a_mutated(args, signature.mutated):
-            return "an input that is written in place overlaps another"
-        alike = [graph for graph in shape.graphs if graph.fits(args)]
-        alike = alike or [graph for graph in shape.graphs if graph.can_follow(args)]
-        may_lease = not saving_is_hooked()  # a hook may hand the memory to another stream, and tell only the allocator
+            return misses.OVERLAPS
+        alike = [graph for graph in entry.graphs if graph.fits(args)]
+        alike = alike or [graph for graph in entry.graphs if graph.can_follow(args)]
+        may_lease = not saving_is_hooked()  # A hook may hand the memory to another stream, and tell only the allocator.
         fitting = [graph for graph in alike if (may_lease or not graph.saved) and graph.pool.allows(graph)]
-        if len(fitting) > 1:  # the fewest copies, then the earliest, since a lease holds up those before it
+        if len(fitting) > 1:  # The fewest copies win, and then the earliest, since a lease holds up those before it.
             fitting.sort(key=lambda graph: (not graph.saved, len(graph.copied), graph.serial))
-        usable = self._usable(fitting, stream)
-        if usable and not shape.placement.has_settled(usable, args):
+        usable = pools.usable(fitting, stream)
+        if usable and not entry.placement.has_settled(usable, args):
             return usable
-        if (refusal := self._why_no_capture(shape)) is WARM_UP:
-            return usable or refusal
-        fitting = [graph for graph in fitting if graph in shape.graphs]  # the budget may have evicted them
+        if (refusal := self._why_no_capture(entry)) is WARM_UP:
+            return usable or WARM_UP
+        fitting = [graph for graph in fitting if graph in entry.graphs]  # The budget may have evicted them.
         pool = None if refusal else pools.room_for(stream, self._status)
         if pool is None and fitting and (taken := pools.take_over(stream, [graph.pool for graph in fitting])):
             return next(graph for graph in fitting if graph.pool is taken)
         if refusal:
             return usable if usable in fitting else refusal
         if not (pool := pool or pools.take_over(stream)):
-            return "forwards on too many other streams have not had their backwards yet"
+            return misses.ALL_LEASED
         budget.track(pool)
         leases = may_lease and sum(bool(graph.saved) for graph in alike) < MAX_LEASES
+        saved = signature.saved() if leases else frozenset()
         try:
-            return self._capture(work, shape, args, [] if alike else shape.graphs, pool, leases)
+            return self._capture(work, entry, args, [] if alike else entry.graphs, pool, saved, sizes)
         finally:
             if not pool.graphs:
                 pools.drop(pool)
 
-    def _usable(self, graphs: list[CapturedGraph], stream: Any) -> CapturedGraph | None:
-        """One that can run on the stream now, without waiting for another stream."""
-        for graph in graphs:
-            if graph.pool.stream is stream or graph.pool.stream == stream:
-                return graph
-        can_tell = "query" in self._ops.capabilities
-        return next((graph for graph in graphs if can_tell and graph.pool.move_if_idle(stream)), None)
-
-    def _why_no_capture(self, shape: Shape) -> str | None:
+    def _why_no_capture(self, entry: Entry) -> NotReplayed | None:
         if self._status.frozen:
-            return _FROZEN
-        if shape.refusals >= _MAX_REFUSALS:
-            return shape.refusal
-        if threading.get_ident() not in shape.warmed:
+            return misses.FROZEN
+        if entry.refusals >= _MAX_REFUSALS:
+            return entry.refusal
+        if threading.get_ident() not in entry.warmed:
             return WARM_UP
-        if shape.lacked and not budget.has_room(self._device, shape.lacked):
-            return SHORT
-        return None if budget.admits() else _FULL
+        if entry.lacked and not budget.has_room(self._device, entry.lacked):
+            return SHORT_OF_MEMORY
+        return None if budget.admits() else misses.FULL
 
     def _capture(
-        self, work: Work, shape: Shape, args: list[Any], unfit: list[CapturedGraph], pool: Pool, leases: bool
-    ) -> CapturedGraph | str:
+        self,
+        work: Work,
+        entry: Entry,
+        args: list[Any],
+        unfit: list[Replay],
+        pool: Pool,
+        saved: frozenset[int],
+        sizes: Sizes | None,
+    ) -> Replay | NotReplayed:
         before = pool.size
         if unfit and unfit[0].relocation and (why := unfit[0].relocation.why_not_reached(args)):
             self._status.note("new capture", f"{_CANNOT_FOLLOW}: {why}")
         try:
-            kind, call = self._ops.info.torch_device, self._status.calls
-            static, copied = shape.placement.decide(args, unfit, kind, call, self._varying(work))
-            work.fit_streams(args, pool.handle)
-            saved = work.signature.saved() if leases else frozenset()
-            graph = self._new_graph(work, args, static, copied, pool, saved, self._status)
-            if work.signature.speculable and current_call.get().is_at_first_graph:
-                graph.bind()
+            place = torch.device(self._ops.info.torch_device, self._index)
+            static, copied = entry.placement.decide(args, unfit, place, self._status.calls)
+            if not sizes:  # ``placed`` fits the streams of a resizable graph.
+                work.fit_streams(args, pool.handle)
+            graph = Replay(work, args, static, copied, pool, saved, self._status, sizes)
         except UsageError:
             raise
         except torch.OutOfMemoryError:
-            shape.refusals, shape.refusal = shape.refusals + 1, SHORT
-            shape.lacked = max(pool.measure() - before, 1)
-            pool.give_up(SHORT)  # it keeps what the capture took
-            return SHORT
+            entry.refusals, entry.refusal = entry.refusals + 1, SHORT_OF_MEMORY
+            entry.lacked = max(pool.measure() - before, 1)
+            pool.give_up(SHORT)  # It would keep what the capture took.
+            return SHORT_OF_MEMORY
         except Exception as error:
-            shape.refusals += 1
-            shape.refusal = str(error).strip().partition("\n")[0]
+            reason = str(error).strip().partition("\n")[0]
             if not isinstance(error, NotReplayable):
-                shape.refusal = f"the capture failed with {type(error).__name__}: {shape.refusal}"
-            if work.signature.draws:
-                self.refuses_draws, shape.refusal = True, f"random kernels stay outside graphs, since {shape.refusal}"
-            return shape.refusal
-        self._status.warmed_once.pop(self, None)
-        graph.file_in(shape.graphs, pool.graphs)
+                reason = f"the capture failed with {type(error).__name__}: {reason}"
+            if work.signature.uses_rng and not sizes:
+                self.refuses_rng, reason = True, f"random kernels stay outside graphs, since {reason}"
+            entry.refusals, entry.refusal = entry.refusals + 1, NotReplayed(reason)
+            return entry.refusal
+        graph.file_in(entry.graphs, pool.graphs)
         self._status.captures += 1
         size = pool.measure()
         budget.make_room(self._device)
-        shape.lacked = 0 if pool.graphs else size
-        if len(shape.graphs) > MAX_CAPTURES:
-            shape.graphs[-1].drop()
-        return graph if pool.graphs else SHORT
-
-    def _replay(
-        self, signature: Signature, graph: CapturedGraph, args: list[Any], stream: Any, sized: Any
-    ) -> list[Any] | Tasks | str:
-        graph.follow(args, stream)
-        with graph.lifeline.lock:
-            if not graph.lifeline.is_whole:  # new memory has taken the old addresses, or another thread has moved one
-                _held = [args[position].untyped_storage() for position in graph.static]
-                if not graph.fits(args):
-                    return "another thread moved a tensor during the call"
-            if signature.speculable and (call := current_call.get()).is_at_first_graph:
-                call.replayed = graph, args, sized
-            graph.pool.speculating = None
-            if graph.saved:
-                graph.is_queued = True
-                graph.pool.lease(graph)
-            results: list[Any] | Tasks
-            if self._ops.queues_on_host:
-                # One launch, so that nothing comes between the copies and the replay, and no wait under the lock.
-                results = tasks = Tasks()
-                self._ops.launch(stream, tasks(lambda: tasks.results.extend(graph.run(args, stream, sized))))
-            else:
-                results = graph.run(args, stream, sized)
-        self._ops.record_event(graph.pool.done, stream)
-        graph.replays += 1
-        self._status.replays += 1
-        return results
+        entry.lacked = 0 if pool.graphs else size
+        if len(entry.graphs) > MAX_CAPTURES:
+            entry.graphs[-1].drop()
+        return graph if pool.graphs else SHORT_OF_MEMORY

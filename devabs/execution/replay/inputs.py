@@ -9,10 +9,9 @@ import torch
 
 from devabs.compat import addresses
 from devabs.compat.tensors import is_persistent, is_plain, storage_of
-from devabs.errors import UsageError
-from devabs.execution.replay.graph import CapturedGraph
+from devabs.execution.replay.graph import Replay
 from devabs.execution.replay.leases import is_leased
-from devabs.execution.replay.outputs import NotReplayable
+from devabs.execution.replay.outputs import NotReplayable, check_memory
 from devabs.execution.work import Signature
 
 LARGE = 16 << 20  # bytes; below this a copy costs less than the risk of capturing again
@@ -25,16 +24,15 @@ _weight_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 class Placement:
     """What has been learnt about the inputs of one piece of work at one set of sizes."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, varying: Container[int]) -> None:
+        self._varying = varying  # The sizes of these inputs differ between replays, so they are copied.
         self._mutated, self._partly_mutated = signature.mutated, signature.partly_mutated
         self._seen: dict[int, tuple[Any, int]] = {}
         self._weights = set(signature.static)
         self._stays: set[int] = set()
         self._moves: Counter[int] = Counter()
         self._last_call, self._has_settled = -1, False
-        self._readers: weakref.WeakKeyDictionary[CapturedGraph, Any] = (
-            weakref.WeakKeyDictionary()
-        )  # what finds its weights
+        self._readers = weakref.WeakKeyDictionary[Replay, Any]()  # Each finds the weights that its graph copies.
         self._sightings: Counter[bytes] = Counter()
 
     def watch(self, args: list[Any]) -> None:
@@ -63,7 +61,7 @@ class Placement:
         self._seen, self._weights, self._stays = other._seen, set(other._weights), set(other._stays)
 
     def decide(
-        self, args: list[Any], graphs: list[CapturedGraph], device_type: str, call: int, varying: Container[int]
+        self, args: list[Any], graphs: list[Replay], place: torch.device, call: int
     ) -> tuple[list[int], list[int]]:
         """Return the positions to read in place and those to copy, for a numbered call that no graph fits."""
         self.watch(args)
@@ -74,11 +72,11 @@ class Placement:
         for position, value in enumerate(args):
             if isinstance(value, int | float | None):
                 continue
-            _check(value, device_type)
+            _check(value, place.type)
             is_weight = position in self._weights
             allowed = _WEIGHT_MOVES if is_weight or position in self._partly_mutated else 1
             settled = is_weight or position in self._stays or position in self._partly_mutated
-            if position in varying:
+            if position in self._varying:
                 copied.append(position)
             elif (settled and self._moves[position] < allowed) or (is_weight and has_settled) or is_leased(value):
                 static.append(position)
@@ -86,15 +84,17 @@ class Placement:
                 raise NotReplayable("it writes part of a tensor that is at a new address on each call")
             elif value.numel():
                 copied.append(position)
+        if any(args[position].device.index not in (None, place.index) for position in copied):
+            raise NotReplayable("it takes a tensor on another device")
         return static, copied
 
-    def _count_moves(self, args: list[Any], graphs: list[CapturedGraph], call: int) -> None:
+    def _count_moves(self, args: list[Any], graphs: list[Replay], call: int) -> None:
         """A weight has not moved if it is another layer's, whose code is the same. New state only looks like one."""
         latest = graphs[0]
         moving = latest.moving
         in_place = {p: pin for p, pin in latest.static_inputs.items() if p not in moving and not is_leased(args[p])}
         others = {
-            p for p, old in in_place.items() if p in self._weights and id(args[p]) != old.tensor and old.is_in_use()
+            p for p, old in in_place.items() if p in self._weights and id(args[p]) != old.tensor_id and old.is_in_use()
         }
         has_parameters = any(isinstance(args[position], torch.nn.Parameter) for position in others)
         pays = call == self._last_call or sum(graph.replays <= 1 for graph in graphs) < _WEIGHT_MOVES
@@ -106,7 +106,7 @@ class Placement:
             elif args[position].data_ptr() != old.address and position not in others:
                 self._moves[position] += 1
 
-    def has_settled(self, graph: CapturedGraph, args: list[Any]) -> bool:
+    def has_settled(self, graph: Replay, args: list[Any]) -> bool:
         """Whether the weights that this graph copies have been at these addresses often enough to be read there."""
         if not self._moves:
             return False
@@ -134,8 +134,4 @@ def _check(value: Any, device_type: str) -> None:
         raise NotReplayable("it takes a lazily conjugated or negated view")
     if value.device.type != device_type:
         raise NotReplayable(f"it takes a tensor on {value.device}")
-    if value.numel() and not value.untyped_storage().nbytes():
-        raise UsageError(
-            f"An input of shape {tuple(value.shape)} has no memory: its storage was resized to 0. "
-            "Restore it before the call."
-        )
+    check_memory(value)

@@ -25,12 +25,8 @@ class Lease:
     def __init__(self, saved: Mapping[int, torch.Tensor]) -> None:
         self._tensors = {position: reinterpret(t, tuple(t.shape), t.stride(), 0) for position, t in saved.items()}
         self._references = reference_counter(list(self._tensors.values()))
-        self.note_rest()
-        leased_storages.update(tensor.untyped_storage() for tensor in saved.values())
-
-    def note_rest(self) -> None:
-        """Take all present references for the graph's own."""
         self._at_rest = self._references()
+        leased_storages.update(tensor.untyped_storage() for tensor in saved.values())
 
     def put_into(self, results: list[Any]) -> None:
         for position, tensor in self._tensors.items():

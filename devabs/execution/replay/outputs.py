@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from devabs.compat.tensors import cloner, device_tensors, is_dense, is_plain, reinterpret, span
+from devabs.errors import UsageError
 
 # For each storage among a graph's inputs, the arguments in it: first byte, position and layout.
 InputStorages = dict[int, list[tuple[int, int, object]]]
@@ -33,9 +34,26 @@ def input_storages(inputs: Sequence[Any]) -> InputStorages:
     found: InputStorages = {}
     for position, t in enumerate(inputs):
         if isinstance(t, torch.Tensor) and t.numel():
-            entry = (int(t.storage_offset()) * t.element_size(), position, (tuple(t.shape), t.stride(), t.dtype))
+            entry = (int(t.storage_offset()) * t.element_size(), position, _layout(t))
             found.setdefault(t.untyped_storage().data_ptr(), []).append(entry)
     return found
+
+
+def with_layouts_of(args: Sequence[Any], inputs: InputStorages) -> InputStorages:
+    """Return the same storages for a call at other sizes."""
+    return {at: [(start, p, _layout(args[p])) for start, p, _ in sharing] for at, sharing in inputs.items()}
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def check_memory(tensor: torch.Tensor) -> None:
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise UsageError(
+            f"An input of shape {tuple(tensor.shape)} has no memory: its storage was resized to 0. "
+            "Restore it before the call."
+        )
 
 
 class Outputs:
@@ -54,9 +72,9 @@ class Outputs:
         saved: Container[int],
         numbers: bool,
         copied: Container[int],
-        live: Mapping[int, int] | None = None,
+        live: Mapping[int, int],
     ) -> None:
-        self._inputs, self._device_type, self._live = inputs, device_type, live or {}
+        self._inputs, self._device_type, self._live = inputs, device_type, live
         self.sources: list[torch.Tensor] = []
         self._copied: dict[int, int] = {}
         builders = {p: self._builder(result) for p, result in enumerate(results) if p not in saved}

@@ -70,13 +70,13 @@ class Pool:
         return is_idle
 
     def mark_done(self) -> None:
-        """Make ``done`` cover a speculative launch."""
+        """Make ``done`` cover all launches so far, a speculative one too."""
         self._ops.record_event(self.done, self.stream)
         self.speculating = None
 
     def measure(self) -> int:
         self.size = self._ops.pool_bytes(self.handle) or sum(graph.own_bytes() for graph in self.graphs)
-        self.size += sum(arena.nbytes for arena in self.arenas() if not self._ops.queues_on_host)
+        self.size += sum(arena.nbytes for arena in self.arenas())
         return self.size
 
     def arenas(self) -> set[torch.Tensor]:
@@ -143,10 +143,18 @@ class Pools:
         """How large an arena can be without adding much: as one that there is, or as a part of a pool."""
         arenas = [arena.nbytes for pool in self._pools for arena in pool.arenas()]
         pools = [self.ops.pool_bytes(pool.handle) // 4 for pool in self._pools]
-        return 0 if self.ops.queues_on_host else max([_LITTLE, *arenas, *pools])
+        return max([_LITTLE, *arenas, *pools])
 
     def serving(self, status: Status) -> list[Pool]:
         return [pool for pool in self._pools if pool.serves(status)]
+
+    def usable(self, graphs: Sequence[Any], stream: Any) -> Any:
+        """Return a graph that can run on the stream now, without waiting for another stream, or None."""
+        for graph in graphs:
+            if graph.pool.stream is stream or graph.pool.stream == stream:
+                return graph
+        can_tell = "query" in self.ops.capabilities
+        return next((graph for graph in graphs if can_tell and graph.pool.move_if_idle(stream)), None)
 
     def take_over(self, stream: Any, among: Sequence[Pool] = ()) -> Pool | None:
         """Queue the stream behind the last user of one of these pools, or of any, that has nothing leased."""

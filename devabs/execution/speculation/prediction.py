@@ -12,12 +12,12 @@ from devabs.compat import settings
 from devabs.compat.addresses import still_there
 from devabs.compat.tensors import layout_check
 from devabs.execution.call import Call
-from devabs.execution.replay.graph import CapturedGraph
-from devabs.execution.replay.lifeline import Lifeline
+from devabs.execution.replay.buckets import Sizes, key_of
+from devabs.execution.replay.graph import Replay
 from devabs.execution.replay.pools import Pool
-from devabs.execution.replay.sizes import key_of
+from devabs.execution.replay.storage_guard import StorageGuard
+from devabs.execution.speculation.call_stack import CallStack
 from devabs.execution.speculation.joins import Joins
-from devabs.execution.speculation.route import Route
 from devabs.runtime.device import chosen_backend
 
 _CONTAINERS = tuple, list, dict
@@ -28,7 +28,7 @@ class Shortcut(NamedTuple):
     """How the graph's entry is reached, above AOTAutograd's wrappers."""
 
     entry: object
-    route: Route
+    stack: CallStack
     written: list[int]  # the arguments whose versions they count up
 
 
@@ -54,66 +54,67 @@ class Launched:
 
 
 class Prediction:
-    """Holds no tensor and no graph alive. ``launch`` and ``results`` are on every call's critical path."""
+    """It holds no tensor and no graph alive. ``launch`` and ``results`` are on every call's critical path."""
 
     _has_layout: Callable[..., bool]
-    _sized: Any
-    _values: tuple[Any, ...]
-    _expected: list[object]
-    _layouts: list[object] | None
+    _sizes: Sizes | None
+    _values: Sequence[Any]
+    _numbers: list[object]
+    _shapes: list[object]
+    _layouts: list[object]
 
     def __init__(
         self,
-        graph: CapturedGraph,
+        graph: Replay,
         site: object,
-        route: Route | None,
+        stack: CallStack | None,
         keys: list[Any],
         args: list[Any],
         lock: Any,
         joins: Joins | None,
     ) -> None:
-        """``site`` ran the graph on ``args``, and ``keys`` say which of the call's own it copied in."""
-        self.site, self.route, self.joins = id(site), route, joins
-        self.goes_first = graph.bound is not None and not joins  # it then needs nothing that a call sets up
-        self._graph, self.keys, self._lock = weakref.ref(graph), keys, lock
-        self._backend, self._settings = chosen_backend.get(), settings.current()
-        static = [args[position] for position in graph.static]
-        if not graph.lifeline.is_whole:
-            graph.lifeline = Lifeline(static)
-        self._ops, self._index = graph.pool.device
-        self._lifeline, self._wait = graph.lifeline, None if self._ops.queues_on_host else _waiter(graph.pool)
-        self._is_readable = still_there(static)
-        self._numbers = [position for position, value in enumerate(args) if isinstance(value, int | float)]
-        self._varying = [p for p in graph.static if graph.signature.symbolic and p in graph.signature.sized]
-        self._weights_fit = layout_check([args[position] for position in self._varying])
+        """``site`` ran the graph on ``args``, and ``keys`` say which of the call's own its first stage copied in."""
+        self.site, self.stack, self.joins, self.keys = id(site), stack, joins, keys
         self.entrance = Entrance(may_shorten=not joins)
+        self._graph, self._lock, self._copied = weakref.ref(graph), lock, graph.first.copies.positions
+        self._ops, self._index = graph.pool.device
+        self._backend = chosen_backend.get()
+        self._settings = settings.current(), self._ops.settings_key()
+        static = [args[position] for position in graph.static]
+        if not graph.guard.is_whole:
+            graph.guard = StorageGuard(static)
+        self._guard, self._wait, self._is_readable = graph.guard, _waiter(graph.pool), still_there(static)
+        self._numbers_at = [position for position, value in enumerate(args) if isinstance(value, int | float)]
+        others = (p for p in (*graph.static, *graph.copied) if p not in self._copied)
+        self._shapes_at = [p for p in others if graph.signature.symbolic and p in graph.signature.sized]
 
     def serves(self, call: Call, site: object, args: list[Any]) -> bool:
-        """Whether it would be made the same again, for a later call that has replayed its graph."""
+        """Say whether it would be made the same again, for a later call that has replayed its graph."""
         graph = self._graph()
-        if not graph or (self.site, self._backend, self._lifeline) != (id(site), chosen_backend.get(), graph.lifeline):
+        if not graph or (self.site, self._backend, self._guard) != (id(site), chosen_backend.get(), graph.guard):
             return False
         found = arguments_at(call, self.keys)
-        is_spelled_alike = found is not None and all(args[p] is tensor for p, tensor in zip(graph.copied, found))
+        is_spelled_alike = found is not None and all(args[p] is tensor for p, tensor in zip(self._copied, found))
         return is_spelled_alike and self._is_readable() and not self.joins
 
-    def at(self, args: list[Any], sized: Any) -> "Prediction":
-        """A copy for calls of this one's sizes, which can be launched once it has been told to ``expect`` them."""
-        found, graph = copy.copy(self), self._graph()
-        found._sized, found._values = sized, (sized.values,) if sized else ()
-        found._expected = [key_of(args[position]) for position in self._numbers]
-        found._layouts = [_layout(args[position]) for position in graph.copied] if graph else None
+    def at(self, args: list[Any], sizes: Sizes | None) -> "Prediction":
+        """Return a copy for calls of this one's sizes. It can be launched once it has been told to ``expect`` them."""
+        found = copy.copy(self)
+        found._sizes, found._values = sizes, sizes.values if sizes else ()
+        found._numbers = [key_of(args[position]) for position in self._numbers_at]
+        found._shapes = [key_of(args[position]) for position in self._shapes_at]
+        found._layouts = [_layout(args[position]) for position in self._copied]
         return found
 
     def expect(self, inputs: list[Any]) -> bool:
-        """Under the caller's autocast mode. False if the rest of the call has changed an input's layout."""
+        """Call this under the caller's autocast mode. It is false if the rest of the call has changed a layout."""
         self._has_layout = layout_check(inputs)
         return list(map(_layout, inputs)) == self._layouts
 
     def launch(self, call: Call, backend: object) -> None:
         """Launch it if the call's arguments fit. ``backend`` is the one that the call has chosen, or is about to."""
-        inputs, addresses = [], []
-        for key in self.keys:  # as ``arguments_at``, less two frames
+        inputs = []
+        for key in self.keys:  # This is ``arguments_at``, less two frames.
             try:
                 inputs.append(
                     call.args[key] if type(key) is int else call.kwargs[key] if type(key) is str else _at(call, key)
@@ -124,31 +125,18 @@ class Prediction:
                 return
         if backend is not self._backend or not self._has_layout(*inputs):
             return
-        for tensor in inputs:
-            addresses.append(tensor.data_ptr())
-        if 0 in addresses or (others := self.joins.handles() if self.joins else ()) is None:
+        if (others := self.joins.handles() if self.joins else ()) is None:
             return
-        ops = self._ops
-        with self._lock, (lifeline := self._lifeline).lock:
-            # A graph that has followed its state elsewhere has another lifeline.
-            if not ((graph := self._graph()) and graph.lifeline is lifeline and self._is_readable()):
+        with self._lock, (guard := self._guard).lock:
+            # A graph that has followed its state elsewhere has another guard.
+            if not ((graph := self._graph()) and graph.guard is guard and self._is_readable()):
                 return
             pool = graph.pool
-            if pool.leased and not pool.allows(graph):
+            if (pool.leased and not pool.allows(graph)) or (others and not self._wait_for(pool, others)):
                 return
-            if graph.bound and not ops.replay_is_wrapped:
-                if (others and not self._wait_for(pool, others)) or not graph.bound(
-                    pool.stream, addresses, *self._values
-                ):
-                    return
-            elif not self._sized and self._wait_for(pool, others):
-                self._launch_unbound(graph, inputs, pool.stream)
-            else:
-                return
-            if ops.queues_on_host:  # the host must not run on beside it, since the call may come to free its inputs
-                ops.drain(pool.stream, self._index)
-            pool.speculating, lifeline.wait_for_launch = call, self._wait
-            call.launched = Launched(self, inputs, others)
+            if graph.begin(inputs, self._values, call):
+                guard.wait_for_launch = self._wait
+                call.launched = Launched(self, inputs, others)
 
     def _wait_for(self, pool: Pool, others: Sequence[Any]) -> bool:
         """Queue the pool's stream behind the others, if it is current and nobody captures it."""
@@ -163,14 +151,6 @@ class Prediction:
             ops.wait_event(stream, pool.joined)
         return True
 
-    def _launch_unbound(self, graph: CapturedGraph, inputs: list[torch.Tensor], stream: Any) -> None:
-        if torch.is_grad_enabled():
-            inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
-        if self._ops.queues_on_host:
-            self._ops.launch(stream, lambda: graph.start_ahead(inputs, stream))
-        else:
-            graph.start_ahead(inputs, stream)
-
     def results(self, call: Call, args: list[Any]) -> list[Any] | None:
         """Return the results of the launch, if it was with these arguments. Its stream is still current."""
         launched: Launched = call.launched
@@ -178,23 +158,21 @@ class Prediction:
             graph = self._graph()
             if graph is None or graph.pool.speculating is not call or not graph.fits(args):
                 return None
-            for position, tensor in zip(graph.copied, launched.inputs):
+            for position, tensor in zip(self._copied, launched.inputs):
                 if args[position] is not tensor:
                     return None
-            if settings.current() != self._settings:
+            if (settings.current(), self._ops.settings_key()) != self._settings:
                 return None
-            if self._numbers and [_number(args[position]) for position in self._numbers] != self._expected:
+            if self._numbers_at and [_number(args[position]) for position in self._numbers_at] != self._numbers:
                 return None
-            if self._varying and not self._weights_fit(*map(args.__getitem__, self._varying)):
+            if self._shapes_at and [key_of(args[position]) for position in self._shapes_at] != self._shapes:
                 return None
-            if graph.signature.draws and not graph.take_draws():
+            if graph.first.uses_rng and not graph.first.bound.commit_rng():
                 return None
-            launched.confirmed, self._lifeline.wait_for_launch = True, None
-            graph.replays += 1
+            launched.confirmed, self._guard.wait_for_launch = True, None
             try:
-                results = graph.finish(args, self._sized)
+                results = graph.finish(args, self._sizes)
             finally:
-                graph.pool.mark_done()
                 for other in launched.others:
                     self._ops.wait_event(other, graph.pool.done)
             if self.entrance.may_shorten:

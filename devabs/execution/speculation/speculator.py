@@ -18,47 +18,65 @@ import torch
 
 from devabs.compat.tensors import count_writes, device_tensors, versions_of
 from devabs.execution.call import Call
-from devabs.execution.replay.graph import CapturedGraph
-from devabs.execution.speculation.by_size import BySize
+from devabs.execution.replay.buckets import REMEMBERED
+from devabs.execution.replay.graph import Replay
+from devabs.execution.speculation.call_stack import CallStack
 from devabs.execution.speculation.joins import Joins
-from devabs.execution.speculation.prediction import Launched, Prediction, Shortcut, places_in
-from devabs.execution.speculation.route import Route
+from devabs.execution.speculation.prediction import Launched, Prediction, Shortcut, arguments_at, places_in
 
 _MAX_PATIENCE = 1024  # calls
+_NUMBERS = int, float, bool
+_TENSORS = torch.Tensor, torch.nn.Parameter
 
 
 class Speculator:
-    """One function's."""
+    """Predicts which graph a compiled function will replay, and launches it before the guards run.
+
+    It has a prediction for each set of sizes that has been through the guards, and so one at fixed sizes. A new size is
+    not launched ahead, since only the guards know whether the kernels are right for it.
+    """
 
     def __init__(self, lock: threading.RLock) -> None:
         self.hits = self.misses = 0
-        self._prediction: Prediction | BySize | None = None
-        self._by_size: BySize | None = None
         self._lock = lock
-        self._last: weakref.ref[CapturedGraph] | None = None
+        self._predictions: dict[object, Prediction] = {}
+        self._of_graph = weakref.WeakKeyDictionary[Replay, Prediction]()
+        self._sizes_at: list[Any] = []  # Once sizes vary, these arguments of a call say which prediction is its own.
+        self._is_predicting = False
+        self._last: weakref.ref[Replay] | None = None
         self._streak = 0
         self._patience = 1
 
     def begin(
         self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], backend: object, is_set_up: bool
     ) -> None:
-        """Launch the prediction. Until the call has made its device current, only one that needs nothing of that."""
+        """Launch the prediction. One that waits for the user's streams needs the call's device to be current."""
         call.args, call.kwargs, call.speculates = args, kwargs, True
-        if (prediction := self._prediction) and (is_set_up or prediction.goes_first):
-            prediction.launch(call, backend)
+        if self._is_predicting and (prediction := self._predictions.get(self._key(call) if self._sizes_at else ())):
+            if is_set_up or not prediction.joins:
+                prediction.launch(call, backend)
+
+    def _key(self, call: Call) -> object:
+        key = []
+        for value in arguments_at(call, self._sizes_at) or ():
+            if type(value) in _TENSORS and not value.is_nested:
+                key.append(value.shape)
+            elif type(value) in _NUMBERS:
+                key.append(value)
+        return tuple(key)
 
     @staticmethod
     def confirm(call: Call, site: object, args: Any) -> Any:
         """Count a graph that the call has reached, and return its results if it is what was launched.
 
-        ``site`` must call this itself, since a route counts frames.
+        ``site`` must call this itself, since a ``CallStack`` counts frames.
         """
         if not call.speculates:
             return None
         call.graphs += 1
         if not call.launched or call.graphs > 1 or (prediction := call.launched.prediction).site != id(site):
             return None
-        if prediction.route and not prediction.route.is_taken(call.frame):  # it names the graph, and changes no stream
+        if prediction.stack and not prediction.stack.is_taken(call.frame):  # it names the graph, and changes no stream
             return None
         if (joins := prediction.joins) is None:
             return prediction.results(call, args)
@@ -69,7 +87,7 @@ class Speculator:
     def confirm_at_entry(call: Call, entry: object, args: list[Any]) -> list[Any] | None:
         """``confirm`` for a call's first graph after a launch, without a trip through AOTAutograd's wrappers."""
         shortcut = (prediction := call.launched.prediction).entrance.shortcut
-        if not shortcut or shortcut.entry is not entry or not shortcut.route.is_taken(call.frame):
+        if not shortcut or shortcut.entry is not entry or not shortcut.stack.is_taken(call.frame):
             return None
         if (results := prediction.results(call, args)) is not None:
             call.graphs = 1
@@ -79,7 +97,12 @@ class Speculator:
 
     @staticmethod
     def observe_entry(
-        call: Call, entry: object, args: list[Any], before: list[int], results: Any, route: Callable[[], Route | None]
+        call: Call,
+        entry: object,
+        args: list[Any],
+        before: list[int],
+        results: Any,
+        stack: Callable[[], CallStack | None],
     ) -> None:
         """If those wrappers passed all straight through, and the results are new, later calls go round them.
 
@@ -95,7 +118,7 @@ class Speculator:
         are_new = all(
             type(t) is torch.Tensor and not t.requires_grad and t.untyped_storage() not in taken for t in results
         )
-        if are_new and (found := route()):
+        if are_new and (found := stack()):
             written = [position for position, now in enumerate(versions_of(args)) if now != before[position]]
             entrance.shortcut = Shortcut(entry, found, written)
 
@@ -103,43 +126,43 @@ class Speculator:
         self,
         call: Call,
         site: object,
-        route: Callable[[], Route | None] | None,
+        stack: Callable[[], CallStack | None] | None,
         joins: Callable[[], Joins] | None = None,
     ) -> None:
-        """Learn from a graph that has run. ``route`` is None if the call holds none of the user's code."""
+        """Learn from a graph that has run. ``stack`` is None if the call holds none of the user's code."""
         if not call.replayed or call.graphs > 1 or call.launched:
             return
-        graph, args, sized = call.replayed
+        graph, args, sizes = call.replayed
         with self._lock:
-            by_size = self._by_size if not joins else None
-            varies = by_size or (not joins and (sized or any(isinstance(value, int | float) for value in args)))
+            varies = not joins and (self._sizes_at or sizes or any(isinstance(value, int | float) for value in args))
             self._streak = self._streak + 1 if varies or (self._last and self._last() is graph) else 0
-            self._last, self._prediction = weakref.ref(graph), None
+            self._last, self._is_predicting = weakref.ref(graph), False
             if self._streak < self._patience:
                 return
-            prediction = by_size.of_graph.get(graph) if by_size else None
+            prediction, copied = self._of_graph.get(graph) if varies else None, graph.first.copies.positions
             if not (prediction and prediction.serves(call, site, args)):
-                keys = places_in(call)
-                copied, found = [keys.get(id(args[p])) for p in graph.copied], route() if route else None
-                if None in copied or (route and not found):  # that is unlikely to change, and finding out costs time
+                places, found = places_in(call), stack() if stack else None
+                keys = [places.get(id(args[position])) for position in copied]
+                if None in keys or (stack and not found):  # That is unlikely to change, and finding out costs time.
                     self._streak = -_MAX_PATIENCE
                     return
-                prediction = Prediction(graph, site, found, copied, args, self._lock, joins() if joins else None)
-            if varies and not (by_size and set(prediction.keys) <= set(by_size.keys)):
-                self._by_size = by_size = BySize(call, prediction.keys)
-            if by_size:
-                by_size.of_graph[graph] = prediction
-            inputs, key = [args[position] for position in graph.copied], by_size and by_size.key_of(call)
-            call.learnt = functools.partial(self._predict, prediction.at(args, sized), inputs, by_size, key)
+                prediction = Prediction(graph, site, found, keys, args, self._lock, joins() if joins else None)
+                self._of_graph[graph] = prediction
+            if not (varies and self._sizes_at and set(prediction.keys) <= set(self._sizes_at)):
+                given = (*enumerate(call.args), *call.kwargs.items())
+                numbers = (key for key, value in given if type(value) in _NUMBERS)
+                self._sizes_at, self._predictions = [*prediction.keys, *numbers] if varies else [], {}
+            inputs = [args[position] for position in copied]
+            call.learnt = functools.partial(self._predict, prediction.at(args, sizes), inputs, self._key(call))
 
-    def _predict(self, prediction: Prediction, inputs: Any, by_size: BySize | None, key: object) -> None:
-        """At the call's end, where the dispatch modes are the caller's again, as they will be at a launch."""
+    def _predict(self, prediction: Prediction, inputs: list[Any], key: object) -> None:
+        """This runs at the call's end, where the dispatch modes are the caller's again, as they will be at a launch."""
         if not prediction.expect(inputs):
             return
         with self._lock:
-            if by_size:
-                by_size.learn(key, prediction)
-            self._prediction = by_size or prediction
+            if len(self._predictions) >= REMEMBERED:
+                del self._predictions[next(iter(self._predictions))]
+            self._predictions[key], self._is_predicting = prediction, True
 
     def end(self, call: Call) -> bool:
         """Say whether a launch was confirmed. Each that is not doubles the run of equal calls that the next needs."""
@@ -157,10 +180,11 @@ class Speculator:
         else:
             launched.prediction.abandon(call)
             self.misses += 1
-            self._prediction, self._streak, self._patience = None, 0, min(2 * self._patience, _MAX_PATIENCE)
-            if self._by_size:
-                with self._lock:
-                    self._by_size.forget(launched.prediction.site)
+            with self._lock:  # The call has gone elsewhere, or through other frames.
+                self._is_predicting, self._streak, self._patience = False, 0, min(2 * self._patience, _MAX_PATIENCE)
+                site = launched.prediction.site
+                self._predictions = {key: each for key, each in self._predictions.items() if each.site != site}
+                self._of_graph.clear()
         return launched.confirmed
 
 

@@ -1,5 +1,7 @@
 """Several segments, and the user's forks and joins between them, replayed as one graph."""
 
+import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 
 from devabs.codegen.stream_wrapper import emit_fork_join
 from devabs.execution.call import enclosed
+from devabs.execution.replay.buckets import REMEMBERED, key_of
 from devabs.execution.replay.cache import GraphCache
 from devabs.execution.state import FunctionState
 from devabs.execution.work import Signature
@@ -15,6 +18,8 @@ from devabs.ir.trace import Placed
 from devabs.passes.user_streams.fork_join import interface, streams_of
 from devabs.pipeline.loader import load
 from devabs.runtime.device import choosing
+
+_OFTEN = 8  # Once sizes vary, so many calls at one of them bring its capture.
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,12 @@ class _OnUserStreams:
 
 
 class ForkJoin:
-    """A ``Work``. If it cannot be captured, its segments still replay one by one."""
+    """The ``Work`` of one stage. If it cannot be captured, its segments still replay one by one.
+
+    Its graph serves one set of sizes, and theirs serve any. So they also replay at a size that has seldom come.
+    """
+
+    uses_rng, used, fresh = False, range(sys.maxsize), list
 
     def __init__(
         self,
@@ -53,7 +63,13 @@ class ForkJoin:
         mutated = tuple(p for p, variable in enumerate(taken) if variable in wholly or p in in_part)
         hidden = any(work.hidden_state for work in works)
         self.signature = Signature(
-            mutated, in_part, placed.trace.symbolic, speculable, may_alias=True, runs_host_code=hidden
+            mutated,
+            in_part,
+            placed.trace.symbolic,
+            speculable,
+            may_alias=True,
+            runs_host_code=hidden,
+            has_custom_operators=not speculable,
         )
         # The user's streams share the budget for streams that the compiler adds inside their segments.
         many = "multi_stream_capture" in ops.capabilities
@@ -61,7 +77,12 @@ class ForkJoin:
         self.streams = len(numbers) * self._width
         self.source = emit_fork_join(placed, position, scope["backends"])
         self._call = load(self.source, scope)
-        self._cache = GraphCache(state.memory.on(ops, index), state.status, refusal="split graph")
+        self._cache = GraphCache(state.memory.on(ops, index), state.status, kind="split graph")
+        self._calls_at = Counter[object]()
+
+    @property
+    def stages(self) -> list["ForkJoin"]:
+        return [self]
 
     def measure(self, args: list[Any]) -> bool:
         return False
@@ -76,8 +97,16 @@ class ForkJoin:
             return self._call(args, own)
 
     def __call__(self, args: list[Any], without_replay: Callable[[list[Any]], list[Any]]) -> list[Any]:
+        if self.signature.symbolic and self._is_rare(tuple(map(key_of, args))):
+            return without_replay(args)
         written = [args[position] for position in self.signature.mutated]
         results = self._cache.run(self, _OnUserStreams(without_replay), args)
         if written:  # a replay goes round autograd's count of in-place writes
             torch.autograd.graph.increment_version(written)
         return results
+
+    def _is_rare(self, sizes: object) -> bool:
+        if len(self._calls_at) >= REMEMBERED:
+            self._calls_at = Counter(dict(self._calls_at.most_common(REMEMBERED // 2)))
+        self._calls_at[sizes] += 1
+        return self._calls_at[sizes] < _OFTEN and sizes != next(iter(self._calls_at))

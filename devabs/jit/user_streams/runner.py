@@ -15,8 +15,8 @@ from devabs.execution.state import FunctionState
 from devabs.execution.status import Status
 from devabs.frontend.fx.segments import Segmented
 from devabs.ir.trace import DeviceKey, Marker, Placed, Work
+from devabs.jit.call_stack import direct_call_stack
 from devabs.jit.home import Home
-from devabs.jit.routes import straight_route
 from devabs.jit.segment import Segment
 from devabs.jit.user_streams.fork_join import ForkJoin
 from devabs.overrides import DeviceOpOverrides, get_backend, registry
@@ -67,7 +67,7 @@ class StreamRunner:
         results = run(list(args), [stream[2] for stream in distinct], handles)
         self._has_run = True
         if whole:
-            state.speculator.observe(call, self, straight_route, functools.partial(Joins, whole, args, found[0][2]))
+            state.speculator.observe(call, self, direct_call_stack, functools.partial(Joins, whole, args, found[0][2]))
         return results
 
     def _devices_used(self, caller: DeviceKey | None) -> list[DeviceKey]:

@@ -9,7 +9,7 @@ import torch
 from devabs.ir.operands import Buffer, Item, LibraryCall, literal
 from devabs.ir.program import Launch
 from devabs.ir.statements import Assign
-from devabs.selection.patterns.layouts import Call, Layouts, dtype_among, meta_tensor, rows_of
+from devabs.selection.patterns.layouts import Call, Layouts, dtype_among, meta_tensor
 
 _ATTENTION = re.compile(r"aten::(_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?)")
 # The GPU's libraries multiply their scores by log2(e), so a mask of ``finfo.min`` overflows there.
@@ -49,6 +49,4 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
     settings = {"scale": query.shape[3] ** -0.5 if scale is None else float(scale), "causal": causal}
     if "for_cpu" not in launch.name and len(tensors) > 4 and query.dtype != torch.float16:
         settings["floor"] = _FLOOR
-    return Call(
-        "attention", tuple(operands), tensors, tuple(rows_of(operand, layouts) for operand in operands), settings
-    )
+    return Call("attention", tuple(operands), tensors, settings)

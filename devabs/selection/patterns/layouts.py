@@ -12,7 +12,6 @@ from devabs.ir.program import Program
 from devabs.ir.sizes import checked_shapes
 from devabs.selection.symbolic import SizedTensor, Sizing
 
-FEWEST_ROWS = 2  # Dynamo makes a size of 0 or 1 a constant
 MATMUL = "product"
 
 
@@ -24,7 +23,7 @@ class Layout(NamedTuple):
 
 
 class Layouts(dict[str, Layout]):
-    """By variable. Without a ``sizing``, no more than a matrix's rows may vary, and its tensor has the fewest."""
+    """By variable. Without a ``sizing``, only a tensor of fixed sizes is known."""
 
     def __init__(self, known: Mapping[str, Layout], sizing: Sizing | None = None) -> None:
         super().__init__(known)
@@ -36,12 +35,7 @@ class Call:
     operator: str  # as the own_kernel hook names it
     operands: tuple[Operand, ...]  # the output last
     tensors: tuple[torch.Tensor, ...]
-    rows: tuple[Operand | None, ...]  # for each operand, the rows of a matrix where they vary
     options: Mapping[str, Any]
-
-    def with_rows(self, count: int) -> tuple[torch.Tensor, ...]:
-        pairs = zip(self.tensors, self.rows)
-        return tuple(t.as_strided((count, t.shape[1]), t.stride()) if rows else t for t, rows in pairs)
 
 
 def input_layouts(program: Program, args: Sequence[object]) -> Layouts:
@@ -68,17 +62,11 @@ def meta_tensor(operand: Operand, layouts: Layouts, dtype: torch.dtype | None) -
     """None if its layout is not known."""
     if not (dtype and (layout := _layout(operand, layouts))):
         return None
-    sizes: Any = (FEWEST_ROWS, layout.sizes[1]) if rows_of(operand, layouts) else layout.sizes
-    strides, offset = cast(Any, layout.strides), cast(Any, layout.offset)
+    sizes, strides, _, offset = cast(Any, layout)
     if sizing := layouts.sizing:
         return SizedTensor(map(sizing.size, sizes), map(sizing.size, strides), sizing.size(offset), dtype)
     is_fixed = all(isinstance(number, int) for number in chain(sizes, strides, [offset]))
     return torch.empty(1 << 48, dtype=dtype, device="meta").as_strided(sizes, strides, offset) if is_fixed else None
-
-
-def rows_of(operand: Operand, layouts: Layouts) -> Operand | None:
-    sizes = layout.sizes if not layouts.sizing and (layout := _layout(operand, layouts)) else ()
-    return sizes[0] if len(sizes) == 2 and not isinstance(sizes[0], int) else None
 
 
 def _layout(operand: Operand, layouts: Layouts) -> Layout | None:

@@ -3,7 +3,7 @@
 from devabs.ir.operands import Buffer, LibraryCall, literal
 from devabs.ir.program import Launch
 from devabs.ir.statements import Assign
-from devabs.selection.patterns.layouts import MATMUL, Call, Layouts, dtype_among, meta_tensor, rows_of
+from devabs.selection.patterns.layouts import MATMUL, Call, Layouts, dtype_among, meta_tensor
 
 _MATMULS = {"mm": 2, "bmm": 2, "addmm": 3, "bias_addmm": 3}
 _PLAIN = {"alpha": 1, "beta": 1, "dilation": (1, 1), "transposed": False, "output_padding": (0, 0)}
@@ -30,11 +30,8 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
     expected = {"stride", "padding"} if launch.name == "convolution" else set()
     if len(tensors) < len(operands) or options.keys() != expected or ... in options.values():
         return None
-    *bias, left, right, out = rows = tuple(rows_of(operand, layouts) for operand in operands)
-    if right or left != out or not {*bias} <= {None, out}:
-        return None
     operator = "convolution" if expected else MATMUL
     if groups != 1:
         is_depthwise = all(tensors[n].shape[1] == size for n, size in enumerate((groups, 1, groups)))
         operator = "depthwise convolution" if is_depthwise else "grouped convolution"
-    return Call(operator, tuple(operands), tensors, rows, options)
+    return Call(operator, tuple(operands), tensors, options)

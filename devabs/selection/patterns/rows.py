@@ -18,4 +18,4 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
     tensors = tuple(meta_tensor(each, layouts, kind) for each, kind in zip(operands, (torch.int64, dtype, dtype)))
     if layouts.sizing or any(tensor is None for tensor in tensors):
         return None
-    return Call(STORES, operands, tensors, (None,) * 3, {})
+    return Call(STORES, operands, tensors, {})

@@ -18,4 +18,4 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
     tensors = tuple(meta_tensor(operand, layouts, dtype) for operand, dtype in zip(operands, dtypes))
     if layouts.sizing or any(tensor is None for tensor in tensors):
         return None
-    return Call("square sums", operands, tensors, (None,) * len(operands), {})
+    return Call("square sums", operands, tensors, {})

@@ -77,7 +77,7 @@ def replayed_branches_agree_with_eager(p: Probe) -> None:
 
 
 @rule(
-    "bind_sizes last_kernel resizes_library_calls",
+    "bind_graph last_kernel",
     needs="compile capture resizing",
     control="each_replay_runs_the_work",
 )

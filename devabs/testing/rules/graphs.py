@@ -1,13 +1,15 @@
 """Rules for capture and replay."""
 
-from collections.abc import Callable
+import datetime
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from devabs.overrides import Bindings, BoundGraph
 from devabs.testing.controls import instead
 from devabs.testing.probe import Probe
-from devabs.testing.rules.rule import expect, rule
+from devabs.testing.rules.rule import Inapplicable, expect, rule
 
 
 def _captured(p: Probe, work: Callable[[], object], stream: Any = None) -> tuple[Any, Any]:
@@ -20,6 +22,23 @@ def _replay(p: Probe, graph: Any, stream: Any) -> None:
     with p.on(stream):
         p.ops.replay(graph, stream)
     p.finish(stream)
+
+
+def _bound(
+    p: Probe, work: Callable[..., object], targets: Sequence[Any], moving: Sequence[Any] = (), uses_rng: bool = False
+) -> BoundGraph:
+    """Capture and bind work that takes the moving tensors."""
+    side, pool = p.ops.side_stream(0), p.ops.new_pool(0)
+
+    def record(tensors: Sequence[Any]) -> Any:
+        return p.ops.capture(lambda: p.queue(side, lambda: work(*tensors)), [side], 0, pool, uses_rng)
+
+    def copy_in(inputs: Sequence[Any], values: object) -> None:
+        p.queue(p.plain.current_stream(0), lambda: list(map(torch.Tensor.copy_, targets, inputs)))
+
+    graph = record(aliases := [tensor.detach() for tensor in moving])
+    bindings = Bindings([(target, None) for target in targets], copy_in, pool, record, uses_rng, moving=aliases)
+    return p.ops.bind_graph(graph, bindings, 0)
 
 
 def _elsewhere(p: Probe, graph: Any, stream: Any) -> None:
@@ -49,10 +68,10 @@ def each_replay_runs_the_work(p: Probe) -> None:
         expect(total.item() == want, f"replay {count} was stale, early or repeated: {total.item()}, not {want}")
 
 
-@rule("capture_draws replay_ahead", needs="draws capture")
+@rule("bind_graph", needs="draws capture")
 def replays_draw_what_the_work_would(p: Probe) -> None:
-    """A capture moves no generator. A replay does, and one that is ahead only once its draws are taken."""
-    out, stream, pool = torch.zeros(64, device=p.place()), p.stream(), p.ops.new_pool(0)
+    """A capture moves no generator. A launch does, and a speculative one only once it is committed."""
+    out, stream = torch.zeros(64, device=p.place()), p.stream()
 
     def after(run: Callable[[], Any]) -> tuple[Any, list[float]]:
         with p.on(stream):
@@ -65,86 +84,101 @@ def replays_draw_what_the_work_would(p: Probe) -> None:
 
     p.ops.synchronize_device(0)
     torch.manual_seed(1)
-    want, side = [draw() for _ in range(4)], p.ops.side_stream(0)
+    want = [draw() for _ in range(4)]
     torch.manual_seed(1)
     try:
-        graph = p.ops.capture_draws(lambda: p.queue(side, out.uniform_), [side], 0, pool)
+        bound = _bound(p, out.uniform_, [], uses_rng=True)
     except NotImplementedError as refusal:
         expect(draw() == want[0], f"it moved the generator, and then refused: {refusal}")
         return
-    expect(after(lambda: p.ops.replay(graph, stream))[1] == want[0], "a replay drew other numbers than the work")
-    take, found = after(lambda: p.ops.replay_ahead(graph, stream))
-    expect(found == want[1] == draw(), "a replay ahead drew other numbers, or moved the generator")
-    expect(not take(), "draws were taken though the generator had moved")
-    take, found = after(lambda: p.ops.replay_ahead(graph, stream))
-    expect(take() and [found, draw()] == want[2:], "taking the draws did not move the generator past them")
+
+    def launch(speculative: bool) -> list[float]:
+        return after(lambda: bound.launch(stream, [], (), speculative))[1]
+
+    expect(launch(False) == want[0], "a replay drew other numbers than the work")
+    expect(launch(True) == want[1] == draw(), "a speculative replay drew other numbers, or moved the generator")
+    expect(not bound.commit_rng(), "it was committed though the generator had moved")
+    found = launch(True)
+    expect(bound.commit_rng() and [found, draw()] == want[2:], "the commit did not move the generator past it")
 
 
-@rule("bind_replay", needs="bound_replay capture", control="each_replay_runs_the_work")
-def a_bound_replay_copies_and_then_runs(p: Probe) -> None:
-    """Each run reads all bytes at its own addresses, aligned or not, in stream order. A plain replay copies nothing."""
+@rule("bind_graph bind_replay", needs="capture", control="each_replay_runs_the_work")
+def a_launch_copies_and_then_runs(p: Probe) -> None:
+    """Each run reads all bytes of its own inputs, aligned or not, in stream order."""
     sizes, stream, value = [1, 16, 23, 4096, 5_000_003, *range(2, 9)], p.stream(), p.cell()
     targets = [torch.zeros(size, dtype=torch.uint8, device=p.place()) for size in sizes]
     total, sources = torch.zeros(sum(sizes), device=p.place()), torch.randint(50, (3, sum(sizes)), dtype=torch.uint8)
-    graph, _pool = _captured(p, lambda: total.mul_(2).add_(torch.cat(targets)))
-    if (bound := p.ops.bind_replay(graph, targets, 0)) is None:
-        return
+    bound = _bound(p, lambda: total.mul_(2).add_(torch.cat(targets)), targets)
     rows, want = sources.to(p.place(), copy=True), torch.zeros(sum(sizes))
     calls = [[part.clone() for part in rows[0].split(sizes)], rows[1].split(sizes), rows[2].split(sizes)]
     p.ops.synchronize_device(0)
-    for source, parts in zip(sources, calls):  # all three are in flight together
+    for source, parts in zip(sources, calls):  # All three are in flight together.
         source[0] = p.produce(stream, value) % 100
         p.queue(stream, lambda first=parts[0]: first.copy_(value % 100))  # type: ignore[misc]
         with p.on(stream):
-            expect(bound(stream, [part.data_ptr() for part in parts]) is True, "it refused the current stream")
+            expect(bound.launch(stream, parts, (), False) is True, "it refused the current stream")
         want = 2 * want + source
-    _replay(p, graph, stream)
-    expect(torch.equal(total.cpu(), 2 * want + sources[-1]), "a run had stale, early or partly copied inputs")
+    p.finish(stream)
+    expect(torch.equal(total.cpu(), want), "a run had stale, early or partly copied inputs")
 
 
-@rule("bind_replay", needs="bound_replay capture")
-def a_bound_replay_refuses_another_stream_and_a_capture(p: Probe) -> None:
+@rule("bind_graph bind_replay", needs="capture")
+def a_launch_refuses_another_stream_and_a_capture(p: Probe) -> None:
     """It returns False and queues nothing, unless its stream is current and is not being captured."""
     target, total, source, stream, answers = p.cell(), p.cell(), p.cell().fill_(3), p.ops.side_stream(0), []
-    graph, pool = _captured(p, lambda: total.add_(target + 1))
-    if (bound := p.ops.bind_replay(graph, [target], 0)) is None:
-        return
+    bound, pool = _bound(p, lambda: total.add_(target + 1), [target]), p.ops.new_pool(0)
 
     def record() -> None:
         p.queue(stream, lambda: source.add_(0))
-        answers.append(bound(stream, [source.data_ptr()]))
+        answers.append(bound.launch(stream, [source], (), True))
 
-    answers.append(bound(stream, [source.data_ptr()]))
+    answers.append(bound.launch(stream, [source], (), True))
     _replay(p, p.ops.capture(record, [stream], 0, pool), p.ops.current_stream(0))
     p.ops.synchronize_device(0)
     expect(answers == [False, False], f"beside another stream and in a capture it gave {answers}")
     expect((target.item(), total.item()) == (0, 0), "it queued work")
 
 
-@rule("bind_addresses", needs="relocation capture", control="each_replay_runs_the_work")
+@rule("bind_graph", needs="relocation capture", control="each_replay_runs_the_work")
 def a_graph_follows_its_tensors(p: Probe) -> None:
-    """After a move, replays read and write the new tensors alone. Those that were queued before it keep the old."""
-    ops, side, stream, pool = p.ops, p.ops.side_stream(0), p.stream(), p.ops.new_pool(0)
-    pairs = [(torch.full((256,), 1.0 + n, device=p.place()), torch.zeros(256, device=p.place())) for n in range(3)]
+    """After a move, launches read and write the new tensors alone. Those that were queued before it keep the old."""
+    pairs = [(torch.full((256,), 1.0 + n, device=p.place()), torch.zeros(256, device=p.place())) for n in range(2)]
 
-    def captured(pair: Any) -> tuple[Any, list[torch.Tensor]]:
-        source, total = aliases = [tensor.detach() for tensor in pair]
-        work = lambda: (total[:128].copy_(source[128:]), total[128:].add_(source[:128]))  # noqa: E731
-        return ops.capture(lambda: p.queue(side, work), [side], 0, pool), aliases
+    def work(source: torch.Tensor, total: torch.Tensor) -> None:
+        total[:128].copy_(source[128:])
+        total[128:].add_(source[:128])
 
-    tried = [] if ops.queues_on_host else [pairs[0], *(pairs[number][::-1] for number in (2, 2, 1))]
-    trials = [(captured(pair)[0], [tensor.data_ptr() for tensor in pair]) for pair in tried]
-    graph, tensors = captured(pairs[0])
-    move = ops.bind_addresses(graph, tensors, trials, pool, 0)
-    ops.synchronize_device(0)
+    bound, stream = _bound(p, work, [], pairs[0]), p.stream()
+    expect(not bound.why_not_moved, f"it cannot move a plain graph: {bound.why_not_moved}")
+    p.ops.synchronize_device(0)
     p.produce(stream, p.cell())
     with p.on(stream):
-        for number in (0, 1, 1, 0, 1):  # all are in flight together
-            move(stream, list(pairs[number]))
-            ops.replay(graph, stream)
+        for number in (0, 1, 1, 0, 1):  # All are in flight together.
+            bound.move(stream, pairs[number])
+            bound.launch(stream, [], (), False)
     p.finish(stream)
     got = [total[127:129].tolist() for _, total in pairs]
-    expect(got == [[1, 2], [2, 6], [0, 0]], f"two replays on one pair and three on another gave {got}")
+    expect(got == [[1, 2], [2, 6]], f"two replays on one pair and three on another gave {got}")
+
+
+@rule("settings_key", needs="capture")
+def the_settings_key_is_steady(p: Probe) -> None:
+    """The key can be hashed, and a capture and a replay leave it as it was."""
+    before, cell = p.ops.settings_key(), p.cell()
+    graph, _pool = _captured(p, lambda: cell.add_(1))
+    _replay(p, graph, p.ops.current_stream(0))
+    expect(p.ops.settings_key() in {before}, "it changed, so no graph would be replayed")
+
+
+@rule("captures_collectives", needs="capture")
+def collectives_on_the_host_are_not_captured(p: Probe) -> None:
+    """Unless ``launch`` queues its work, a backend declines a Gloo group, whose work a replay would skip."""
+    if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+        raise Inapplicable("torch has no Gloo")
+    group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)
+    gloo = torch.distributed.ProcessGroupGloo(torch.distributed.HashStore(), 0, 1, datetime.timedelta(minutes=1))
+    group._register_backend(torch.device(p.ops.info.torch_device), group.BackendType.GLOO, gloo)
+    expect(p.ops.queues_on_host or not p.ops.captures_collectives(group), "it accepted Gloo")
 
 
 @rule("capture", needs="capture")

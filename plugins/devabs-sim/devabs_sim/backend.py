@@ -1,15 +1,14 @@
 """The simulator's hooks."""
 
-import ctypes
-import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from devabs import BackendInfo, BackendUnavailable, UsageError, hookimpl
+from devabs.overrides import Bindings, DeviceOpOverrides
+from devabs_sim.bound_graph import SimBoundGraph
 from devabs_sim.checker import Checker
 from devabs_sim.errors import SimError, WrongDevice
 from devabs_sim.graphs import Graph, Point
@@ -40,7 +39,9 @@ class SimBackend:
 
     @hookimpl
     def describe(self) -> BackendInfo:
-        return BackendInfo("sim", torch_device="cpu", contract=1, multi_stream_capture=True)
+        return BackendInfo(
+            "sim", torch_device="cpu", contract=1, multi_stream_capture=True, binds=("draws", "relocation", "resizing")
+        )
 
     @hookimpl
     def device_count(self) -> int:
@@ -192,53 +193,8 @@ class SimBackend:
         self.launch(stream, lambda: graph.run(self.machine, stream))
 
     @hookimpl
-    def capture_draws(self, fn: Callable[[], object], streams: Sequence[Stream], index: int) -> Graph:
-        return self.capture(fn, streams, index)
-
-    @hookimpl
-    def replay_ahead(self, graph: Graph, stream: Stream) -> Callable[[], bool]:
-        states = []
-
-        def run() -> None:
-            with torch.random.fork_rng([]):
-                states.append(torch.get_rng_state())
-                graph.run(self.machine, stream)
-                states.append(torch.get_rng_state())
-
-        def take() -> bool:
-            if is_unmoved := torch.get_rng_state().equal(states[0]):
-                torch.set_rng_state(states[1])
-            return is_unmoved
-
-        self.launch(stream, run)
-        return take
-
-    @hookimpl
-    def bind_addresses(self, tensors: Sequence[torch.Tensor]) -> Callable[[Stream, list[torch.Tensor]], None]:
-        def point(others: list[torch.Tensor]) -> None:
-            for tensor, other in zip(tensors, others):  # which the captured launches hold
-                tensor.data = other
-
-        return lambda stream, others: self.launch(stream, functools.partial(point, [t.detach() for t in others]))
-
-    @hookimpl
-    def bind_sizes(self, graph: Graph, sizes: list[Any], targets: Sequence[Any], index: int) -> Callable[..., bool]:
-        def run(stream: Stream, addresses: list[int], values: Sequence[Any]) -> None:
-            for (target, slot), address in zip(targets, addresses):
-                count = target.numel() if slot is None else values[slot]
-                if count > target.numel():
-                    raise SimError(f"A replay copies {count} elements to a buffer of {target.numel()}.")
-                ctypes.memmove(target.data_ptr(), address, count * target.element_size())
-            sizes[:] = values
-            graph.run(self.machine, stream)
-
-        def replay(stream: Stream, addresses: list[int], values: Sequence[Any]) -> bool:
-            if self.current_device() != index or self.current_stream(index) is not stream or stream in self._captures:
-                return False
-            self.launch(stream, functools.partial(run, stream, addresses, values))
-            return True
-
-        return replay
+    def bind_graph(self, ops: DeviceOpOverrides, graph: Graph, bindings: Bindings, index: int) -> SimBoundGraph:
+        return SimBoundGraph(ops, graph, bindings, index)
 
     @hookimpl
     def memory_info(self) -> tuple[int, int]:

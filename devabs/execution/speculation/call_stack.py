@@ -5,7 +5,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 
-class Route(NamedTuple):
+class CallStack(NamedTuple):
     """The frames from Dynamo's code for a function up to the call, and how far above the graph's own they start."""
 
     depth: int

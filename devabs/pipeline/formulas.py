@@ -1,4 +1,4 @@
-"""From a program whose sizes vary to one that a single capture can serve, and the formulas that each call needs."""
+"""Turns the sizes of a plan into functions, which each call at new sizes evaluates."""
 
 import bisect
 import ctypes
@@ -9,18 +9,12 @@ from typing import Any
 from devabs.compat.tensors import reinterpret
 from devabs.ir.operands import Items, Operand, Symbol
 from devabs.ir.printer import python
-from devabs.ir.program import Launch, Program
+from devabs.ir.program import Program
+from devabs.ir.replay import ReplayPlan, StagedVariant
 from devabs.ir.sizes import Shape, largest, shapes_of, symbols_in
-from devabs.ir.statements import Assign, CppCall, Statement
-from devabs.ir.variants import Variants
-from devabs.overrides import DeviceOpOverrides
-from devabs.passes.resize import ROWS, SIZES, Request, Resizable, resize
-from devabs.passes.table import Pass, run_passes
+from devabs.ir.statements import Assign, Statement
+from devabs.passes.resize import ROWS, SIZES
 from devabs.pipeline.loader import load
-from devabs.runtime.binaries import LoadedKernel
-
-# For each variant of a partition whose sizes vary. ``PLAN`` then takes its program.
-RESIZE = [Pass("resize", resize)]
 
 _FUNCTIONS = {
     "math": math,
@@ -58,72 +52,70 @@ def holds_at(symbols: Sequence[str], values: Sequence[Any]) -> Callable[[Operand
 class Formulas:
     """What a call needs to know of one variant. The functions take the values of the symbols."""
 
-    def __init__(self, resizable: Resizable, required: Sequence[Operand], request: Request, namespace: Any) -> None:
-        program, symbols = resizable.program, request.symbols
-        self.resizable, self.exact = resizable, resizable.exact
-        self.is_fixed = bool(self.exact) and not resizable.varies
-        self.exact_symbols = {number: self.exact[name] for number, name in enumerate(symbols) if name in self.exact}
-        self.sizes, self.rows = (function(symbols, each, namespace) for each in (resizable.sizes, resizable.rows))
+    def __init__(self, variant: StagedVariant, whole: Program, namespace: Mapping[str, Any]) -> None:
+        assert variant.resizable
+        self.resizable = resizable = variant.resizable
+        program, symbols, capacities = resizable.program, symbols_of(variant.program), resizable.capacities
+        reasons = resizable.specialized
+        self.is_fixed = bool(reasons) and not resizable.varies
+        self.specialized = {number: reasons[name] for number, name in enumerate(symbols) if name in reasons}
+        self.sizes = function(symbols, resizable.sizes, namespace)
+        self.rows = function(symbols, resizable.rows, namespace)
         self.extents = function(symbols, [resizable.sizes[slot] for slot in resizable.extents], namespace)
-        self._conditions = function(symbols, list(dict.fromkeys([*required, *resizable.requirements])), namespace)
+        requirements = dict.fromkeys([*variant.requirements, *resizable.requirements])
+        self._requirements = function(symbols, list(requirements), namespace)
         padding = [resizable.flops, *(reach for _, reach in resizable.reaches)]
         self._padding = function([*symbols, ROWS.name], padding, namespace)
+
         made = list(map(python, program.results))
         self.results = function([*made, SIZES.name], resizable.results, namespace, program.prologue)
-        capacities, known = resizable.capacities, program.scalars.union(request.shapes)
-        self.sized_results = [
-            (n, resizable.extents[capacities[name]]) for n, name in enumerate(made) if name in capacities
-        ]
+        self.result_slots = {
+            n: resizable.extents[capacities[name]] for n, name in enumerate(made) if name in capacities
+        }
         dtypes = function([], list(resizable.dtypes.values()), namespace)([])
         self.itemsizes = {name: dtype.itemsize for name, dtype in zip(resizable.dtypes, dtypes)}
+        known = program.scalars.union(known_shapes(variant.program, whole))
         self.unknown_inputs = [position for position, name in enumerate(program.inputs) if name not in known]
         self.sized_inputs = {p: capacities[name] for p, name in enumerate(program.inputs) if name in capacities}
 
     def allows(self, symbols: Sequence[Any]) -> bool:
-        return all(self._conditions(symbols))
+        return all(self._requirements(symbols))
 
     def flops(self, symbols: Sequence[Any], rows: Sequence[int]) -> int:
         return self._padding([*symbols, rows])[0]
 
     def reaches(self, symbols: Sequence[Any], rows: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """The number of a capacity, and the least that it can be for matmuls on so many rows."""
+        """Yield the number of a capacity, and the least that it can be for matmuls on so many rows."""
         return zip((number for number, _ in self.resizable.reaches), self._padding([*symbols, rows])[1:])
 
 
-class Ladder:
-    """A partition's variants, each rewritten for replay at any size."""
+class PlanFormulas:
+    """The formulas of each variant, and those that pick one."""
 
-    def __init__(
-        self, variants: Variants, whole: Program, namespace: Mapping[str, Any], ops: DeviceOpOverrides, example: Any
-    ) -> None:
-        def runs_again(launch: Launch) -> bool:
-            return ops.queues_on_host and (isinstance(launch.code[0], CppCall) or ops.resizes_library_calls())
-
-        plain = variants.each[-1].program
-        names = symbols_of(plain)
-        kernels = {name: each.binary.parameters for name, each in namespace.items() if isinstance(each, LoadedKernel)}
-        self.each, self._limits = list[Formulas](), [variant.most for variant in variants.each[:-1]]
-        for _, program, required in variants.each:
-            request = Request(known_shapes(program, whole), names, kernels, runs_again, holds_at(names, example))
-            self.each.append(Formulas(run_passes(RESIZE, program, request), required, request, namespace))
+    def __init__(self, plan: ReplayPlan, whole: Program, namespace: Mapping[str, Any]) -> None:
+        plain = plan.variants[-1].program
+        self.each = [Formulas(variant, whole, namespace) for variant in plan.variants]
         self.symbols = reader_of_symbols(plain, namespace)
-        self._load = function(names, [largest([variants.load, *self.each[-1].resizable.rows])], namespace)
+        self._limits = [variant.most_rows or 0 for variant in plan.variants[:-1]]
+        row_count = largest([plan.row_count, *self.each[-1].resizable.rows])
+        self._row_count = function(symbols_of(plain), [row_count], namespace)
 
-    def load(self, symbols: Sequence[Any]) -> int:
-        return self._load(symbols)[0]
+    def row_count(self, symbols: Sequence[Any]) -> int:
+        return self._row_count(symbols)[0]
 
-    def without_new_libraries(self, peak: int, load: float) -> int:
-        """The variant for a load, or an earlier one if it calls libraries that the peak's does not, for workspaces."""
-        first, wanted = self.variant(peak), self.variant(load)
-        more = (
-            n for n in range(first, wanted + 1) if self.each[n].resizable.padded > self.each[first].resizable.padded
-        )
-        return next(more, wanted + 1) - 1
+    def variant(self, row_count: float) -> int:
+        return bisect.bisect_left(self._limits, row_count)
 
-    def variant(self, load: float) -> int:
-        return bisect.bisect_left(self._limits, load)  # type: ignore[type-var]
+    def without_new_libraries(self, peak: int, row_count: float) -> int:
+        """Return the variant for a row count, or the last before one that calls more libraries than the peak's.
+
+        Each library takes a workspace, which is not worth holding for sizes that have not come.
+        """
+        first, wanted = self.variant(peak), self.variant(row_count)
+        padded = [each.resizable.padded for each in self.each]
+        return next((n for n in range(first, wanted + 1) if padded[n] > padded[first]), wanted + 1) - 1
 
 
 def reader_of_symbols(program: Program, namespace: Mapping[str, Any]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """From a call's arguments, whose layouts it checks."""
+    """Return what reads the symbols from a call's arguments, whose layouts it checks."""
     return function(program.inputs, list(map(Symbol, symbols_of(program))), namespace, program.prologue)

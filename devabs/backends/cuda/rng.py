@@ -5,16 +5,18 @@ move on when the replay's results are taken, and a failed capture cannot leave i
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from devabs.backends.cuda import graphs
 from devabs.backends.other_threads import refuse_beside_threads
 from devabs.compat import versions
+from devabs.overrides import BoundGraph
 
 
-class DrawingGraph:
+class RngGraph:
     def __init__(self, index: int) -> None:
         self._default = torch.cuda.default_generators[index]
         self._own = self._default.clone_state()
@@ -46,17 +48,15 @@ class DrawingGraph:
         if not is_known:
             default.set_offset(default.get_offset() + increment)
 
-    def replay_ahead(self) -> Callable[[], bool]:
-        seed, offset = self._default.initial_seed(), self._default.get_offset()
-        increment = self._replay_at(seed, offset)
+    def replay_ahead(self) -> None:
+        self._ahead = self._default.initial_seed(), self._default.get_offset()
+        self._replay_at(*self._ahead)
 
-        def take() -> bool:
-            now = self._shared_state()
-            if is_unmoved := (now.initial_seed(), now.get_offset()) == (seed, offset):
-                now.set_offset(offset + increment)
-            return is_unmoved
-
-        return take
+    def commit(self) -> bool:
+        now = self._shared_state()
+        if is_unmoved := (now.initial_seed(), now.get_offset()) == self._ahead:
+            now.set_offset(self._ahead[1] + (self._increment or 0))
+        return is_unmoved
 
     def _replay_at(self, seed: int, offset: int) -> int:
         self._own.manual_seed(seed).set_offset(offset)
@@ -72,3 +72,20 @@ class DrawingGraph:
 
     def raw_cuda_graph_exec(self) -> int:
         return int(self.graph.raw_cuda_graph_exec())
+
+
+class TorchBoundGraph(BoundGraph):
+    def replay(self, stream: Any, values: Sequence[Any], speculative: bool) -> None:
+        if speculative and isinstance(self.graph, RngGraph):
+            self.graph.replay_ahead()
+        else:
+            super().replay(stream, values, speculative)
+
+    def commit_rng(self) -> bool:
+        return bool(self.graph.commit())
+
+
+def capture(fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool) -> RngGraph:
+    with (graph := RngGraph(index)).capturing():
+        graph.graph = graphs.capture(fn, streams, pool, through_torch=True)
+    return graph

@@ -1,4 +1,4 @@
-"""Cuts a program before its first write, so that the head can be launched ahead of the guards."""
+"""Splits a program before its first write, so that the first stage can be launched ahead of the guards."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -10,15 +10,15 @@ from devabs.ir.statements import CppCall, TritonCall, variables
 from devabs.passes.dependences import dependences
 
 
-class Stages(NamedTuple):
-    """Both take all of the whole's inputs. The tail then takes the ``fresh`` buffers, and the head's results."""
+class Split(NamedTuple):
+    """Both take all of the whole's inputs. The second then takes the ``fresh`` buffers and the first one's results."""
 
-    head: Program
-    tail: Program
-    fresh: tuple[Empty, ...]  # results that only the tail's generated kernels touch
+    before: Program
+    after: Program
+    fresh: tuple[Empty, ...]  # Only the second stage's generated kernels touch these results.
 
 
-def cut(program: Program, late: Container[str] | None) -> Stages | None:
+def split(program: Program, late: Container[str] | None) -> Split | None:
     """For a training step, ``late`` are the inputs that get their values during the call. Only it has fresh buffers."""
     inputs, early = set(program.inputs), set[int]()
     for index, (launch, needs) in enumerate(zip(program.launches, dependences(program))):
@@ -38,7 +38,7 @@ def cut(program: Program, late: Container[str] | None) -> Stages | None:
     results = {name: each.value for name, each in own.items() if name in program.result_uses - opaque}
     fresh = {name: value for name, value in results.items() if isinstance(value, Empty) and not variables(value)}
     fresh = {} if late is None else fresh
-    head = replace(
+    before = replace(
         program,
         launches=first,
         results=tuple(map(program.variable, passed)),
@@ -46,14 +46,14 @@ def cut(program: Program, late: Container[str] | None) -> Stages | None:
         allocations={name: each for name, each in program.allocations.items() if name in made},
         aliases={name: buffers for name, buffers in program.aliases.items() if name in made},
     )
-    tail = replace(
+    after = replace(
         program,
         inputs=(*program.inputs, *fresh, *passed),
         launches=last,
         allocations={name: each for name, each in own.items() if name not in fresh},
         aliases={name: buffers for name, buffers in program.aliases.items() if name in needed},
     )
-    return Stages(head, tail, tuple(fresh.values()))
+    return Split(before, after, tuple(fresh.values()))
 
 
 def _variables(launches: tuple[Launch, ...]) -> set[str]:

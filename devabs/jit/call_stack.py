@@ -10,14 +10,14 @@ from torch._dynamo.utils import orig_code_map
 
 from devabs.compat import health
 from devabs.execution.call import current_call
-from devabs.execution.speculation.route import Route
+from devabs.execution.speculation.call_stack import CallStack
 
 _TORCH = os.path.dirname(torch.__file__)
 # These only pass the call on. A module that has hooks goes through another function.
 _ENTRIES = {"compile_wrapper", "_wrapped_call_impl", "_call_impl"}
 
 
-def straight_route() -> Route | None:
+def direct_call_stack() -> CallStack | None:
     """For the frame that called the ``Speculator``, which calls this.
 
     Dynamo's code for a frame calls its graph before anything else, so there must be one such and no other.
@@ -35,5 +35,5 @@ def straight_route() -> Route | None:
     if (outermost := stack[-1]).co_filename == eval_frame.__file__:
         health.probed("call stack", outermost.co_name not in _ENTRIES and f"Dynamo's wrapper is {outermost.co_name}")
     if all(code.co_name in _ENTRIES and code.co_filename.startswith(_TORCH) for code in above):
-        return Route(compiled[0], tuple(stack[compiled[0] :]))
+        return CallStack(compiled[0], tuple(stack[compiled[0] :]))
     return None

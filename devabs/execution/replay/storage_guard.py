@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 
-class Lifeline:
+class StorageGuard:
     """A launch holds ``lock``, and may go ahead while ``is_whole``."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -21,8 +21,8 @@ class Lifeline:
         this = weakref.ref(self)
 
         def freed(_: object) -> None:
-            if lifeline := this():
-                lifeline._cut()
+            if guard := this():
+                guard._cut()
 
         self._storages = [weakref.ref(tensor.untyped_storage(), freed) for tensor in tensors]
 

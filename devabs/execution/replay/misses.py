@@ -1,0 +1,25 @@
+"""Why a call is not replayed."""
+
+from typing import NamedTuple
+
+from devabs.execution.replay.budget import SHORT
+
+
+class NotReplayed(NamedTuple):
+    reason: str
+
+
+WARM_UP = NotReplayed("it is the first at its sizes")  # This one alone needs no report, while captures follow it.
+SHORT_OF_MEMORY = NotReplayed(SHORT)
+FULL = NotReplayed("captured graphs hold all the memory that devabs.set_replay_limit allows")
+FROZEN = NotReplayed("the function is frozen, and no captured graph fits these inputs")
+OVERLAPS = NotReplayed("an input that is written in place overlaps another")
+MOVED = NotReplayed("another thread moved a tensor during the call")
+ALL_LEASED = NotReplayed("forwards on too many other streams have not had their backwards yet")
+NEW_SHAPES = NotReplayed(
+    "calls keep bringing new sizes or Python numbers that no graph serves, and only those that recur are captured. "
+    "Pad to a few sizes, and pass a changing number as a tensor on the device"
+)
+NEW_THREADS = NotReplayed(
+    "calls keep coming from new threads, and each thread's first is not captured. Use a pool of threads"
+)
