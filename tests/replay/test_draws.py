@@ -116,3 +116,18 @@ def test_a_backward_has_its_forwards_masks(kernel, is_whole, place):
     assert (found - want).flatten(1).norm(dim=1).max() < 0.2 * (want[1:] - want[:-1]).flatten(1).norm(dim=1).min()
     if is_whole or kernel != "EFFICIENT_ATTENTION":
         assert (stats.captures, stats.replays) == ((1, 5) if is_whole else (2, 10)), stats
+
+
+@pytest.mark.cuda
+def test_a_first_replay_has_its_own_offset_though_the_capturing_stream_is_late(place):
+    ops, out = devabs.overrides.get_backend("cuda"), torch.zeros(64, device=place)
+    side, pool = ops.side_stream(0), ops.new_pool(0)
+    torch.manual_seed(0)
+    want = [out.uniform_().clone() for _ in range(2)][1]
+    torch.manual_seed(0)
+    out.uniform_()
+    with torch.cuda.stream(side):
+        ops.occupy(side, 0.3)
+    graph = ops.capture(lambda: (ops.occupy(side, 0.6), out.uniform_()), [side], 0, pool, True)
+    ops.replay(graph, ops.current_stream(0))
+    assert torch.equal(out, want)

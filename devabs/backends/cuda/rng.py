@@ -86,6 +86,13 @@ class TorchBoundGraph(BoundGraph):
 
 
 def capture(fn: Callable[[], object], streams: Sequence[Any], index: int, pool: graphs.Pool) -> RngGraph:
+    """Just before a capture, torch fills the graph's seed and offset on the capturing stream.
+
+    That must come after replays whose memory they take over, and before a replay fills them on its own stream.
+    """
+    current = torch.cuda.current_stream(index)
+    streams[0].wait_stream(current)
     with (graph := RngGraph(index)).capturing():
         graph.graph = graphs.capture(fn, streams, pool, through_torch=True)
+    current.wait_stream(streams[0])
     return graph
