@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import decoders
+import levers
 import torch
 
 import devabs
@@ -12,7 +13,7 @@ from devabs.bench import workloads
 from devabs.bench.contenders import COMPILE, DEVABS, EAGER, REDUCE_OVERHEAD, Config
 from devabs.bench.measure import WARM_CALLS, Measurement
 
-TUNED = "reduce-overhead, tuned"
+TUNED, NO_PRODUCERS = "reduce-overhead, tuned", "no producers"
 
 
 class Decoder:
@@ -53,6 +54,9 @@ class Decoding(Measurement):
         if not self._inputs[0].is_cuda:
             yield COMPILE, torch.compile(model, options=options)
             return
+        plugin = devabs.register(levers.Declines("with heads"), wraps=self._config.device.type)
+        yield NO_PRODUCERS, devabs.compile(model, device=self._config.device, options=options)
+        devabs.unregister(plugin)
         yield REDUCE_OVERHEAD, torch.compile(model, options=(graphed := {**options, "triton.cudagraphs": True}))
         yield TUNED, torch.compile(model, options={**graphed, "coordinate_descent_tuning": True})
 

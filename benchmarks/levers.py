@@ -10,13 +10,9 @@ from devabs.bench.contenders import Contender
 def without_each(ours: Callable[..., Contender], backend: str) -> Iterator[Contender]:
     yield ours("no speculation", speculate=False)
     yield ours("no own kernels", own_kernels=False)
-    for name, wrapper in {
-        "no PDL": _NoProgrammaticLaunch,
-        "no epilogues": _NoEpilogues,
-        "unbound": _Unbound,
-    }.items():
+    for name, wrapper in {"no PDL": _NoProgrammaticLaunch(), "no epilogues": Declines("with tail")}.items():
         plugin = devabs.register(wrapper, wraps=backend)
-        yield ours(name)  # it is warmed and captured before the next is asked for
+        yield ours(name)  # It is warmed and captured before the next is asked for.
         devabs.unregister(plugin)
 
 
@@ -27,15 +23,11 @@ class _NoProgrammaticLaunch:
         return contextlib.nullcontext()
 
 
-class _NoEpilogues:
+class Declines:
+    def __init__(self, ending: str) -> None:
+        self._ending = ending
+
     @devabs.hookimpl(wrapper=True)
     def own_kernel(self, operator: str) -> Generator[None, object, object]:
         kernel = yield
-        return None if operator.endswith("with tail") else kernel
-
-
-class _Unbound:
-    @devabs.hookimpl(wrapper=True)
-    def bind_replay(self) -> Generator[None, object, object]:
-        yield
-        return None
+        return None if operator.endswith(self._ending) else kernel

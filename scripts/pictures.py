@@ -1,6 +1,6 @@
 """Draws the README's pictures: ``python scripts/pictures.py [result.json]``.
 
-``result.json`` is from the suite. Without it, the plan alone is drawn. Needs Chromium and the simulator.
+``result.json`` is from ``benchmarks/tables.py``. Without it, the plan alone is drawn. Needs Chromium and the simulator.
 """
 
 import html
@@ -24,7 +24,7 @@ LEFT, WIDTH, ROW = 120, 550, 40
 
 
 def chart(result: dict) -> str:
-    rows = [row for row in result["workloads"] if "contenders" in row]
+    rows = [row for label, row in result["jobs"].items() if label.split()[0] in ("fitted", "judged")]
     scale = WIDTH / max(row["contenders"][name]["median_us"] for row in rows for name in COLOURS)
     parts = [f'<text x="12" y="20">Median µs per call on an {result["hardware"]}. Shorter is faster.</text>']
     for number, (name, colour) in enumerate(COLOURS.items()):

@@ -69,7 +69,7 @@ def _bind(
             continue
         pools, buckets = state.memory.on(ops, index), None
         if work.signature.symbolic:
-            prepare = functools.partial(_resizable, graph, planned, work, status, index, speculates and len(parts) == 1)
+            prepare = functools.partial(_resizable, graph, part, planned, work, status, index, speculates)
             keyed = [position for position in range(len(part.program.inputs)) if position in work.signature.sized]
             buckets = Buckets(prepare, keyed, status, pools.free_bytes)
             if not graph.vary:
@@ -93,14 +93,22 @@ def _bound_variant(graph: Executable, part: Partition, planned: Planned, status:
 
 
 def _resizable(
-    graph: Executable, base: Planned, work: BoundVariant, status: Status, index: int, speculates: bool, args: list[Any]
+    graph: Executable,
+    part: Partition,
+    base: Planned,
+    work: BoundVariant,
+    status: Status,
+    index: int,
+    speculates: bool,
+    args: list[Any],
 ) -> tuple[PlanFormulas, list[BoundVariant]]:
-    formulas, variants = graph.resizable(base, status.options.own_kernels, index, speculates, args)
+    is_whole = part.program is graph.program
+    formulas, variants = graph.resizable(base, status.options.own_kernels, index, speculates and is_whole, args)
     _report_unparsed(graph, status)
     works = []
     for (variant, planners, fresh), each in zip(variants, formulas.each):
         stages = [work.stages[0].variant(planner, plan_now=not each.is_fixed) for planner in planners]
-        speculable = speculates and variant.stages[0].program.is_speculable()
+        speculable = is_whole and variant.stages[0].program.is_speculable()
         works.append(BoundVariant(replace(work.signature, speculable=speculable), stages, fresh))
     return formulas, works
 

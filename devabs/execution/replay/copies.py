@@ -50,7 +50,7 @@ class InputCopies:
         if self._is_plain:
             return self._copy_in(self._dense, inputs)
         sources = list(map(flat, inputs))
-        self._copy_in([reinterpret(each, of.shape, (1,), 0) for each, of in zip(self._dense, sources)], sources)
+        self._copy_in([reinterpret(each, tuple(of.shape), (1,), 0) for each, of in zip(self._dense, sources)], sources)
 
     def copy_back(self, args: Sequence[Any]) -> None:
         """This goes through ``.data``, since whoever compiled the write has counted it in the tensor's version."""
@@ -58,7 +58,7 @@ class InputCopies:
         sources = [self.buffers[position] for position in self.written]
         if not self._is_plain:
             targets = list(map(_unexpanded, targets))
-            sources = [reinterpret(each, of.shape, of.stride(), 0) for each, of in zip(sources, targets)]
+            sources = [reinterpret(each, tuple(of.shape), of.stride(), 0) for each, of in zip(sources, targets)]
         self._copy_back(targets, sources)
 
 

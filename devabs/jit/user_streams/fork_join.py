@@ -79,6 +79,7 @@ class ForkJoin:
         self._call = load(self.source, scope)
         self._cache = GraphCache(state.memory.on(ops, index), state.status, kind="split graph")
         self._calls_at = Counter[object]()
+        self._first_sizes: object = None
 
     @property
     def stages(self) -> list["ForkJoin"]:
@@ -106,7 +107,8 @@ class ForkJoin:
         return results
 
     def _is_rare(self, sizes: object) -> bool:
+        self._first_sizes = self._first_sizes or sizes
         if len(self._calls_at) >= REMEMBERED:
-            self._calls_at = Counter(dict(self._calls_at.most_common(REMEMBERED // 2)))
+            self._calls_at.clear()
         self._calls_at[sizes] += 1
-        return self._calls_at[sizes] < _OFTEN and sizes != next(iter(self._calls_at))
+        return self._calls_at[sizes] < _OFTEN and sizes != self._first_sizes
