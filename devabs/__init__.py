@@ -70,7 +70,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # The rest imports torch, which the pytest plugin and the command line must not pay for.
-    if name == "_abi":  # abi.h asks for this
+    if name == "_abi":  # abi.h asks for this.
         return importlib.import_module("devabs.abi.root").capsule
     if name not in __all__:
         raise AttributeError(f"module 'devabs' has no attribute {name!r}")

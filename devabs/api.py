@@ -60,10 +60,10 @@ def compile(
 
     The result is called like ``fn``. ``devabs.stats``, ``devabs.freeze`` and ``devabs.release`` take it.
     """
-    fn = keywords.pop("model", None) if fn is None else fn  # what torch.compile calls it
+    fn = keywords.pop("model", None) if fn is None else fn  # That is what torch.compile calls it.
     if disable:
         return (lambda fn: fn) if fn is None else fn
-    if isinstance(backend, Maker):  # a framework compiles again, with what a compiled module has told it
+    if isinstance(backend, Maker):  # A framework compiles again, with what a compiled module has told it.
         return backend if fn is None else backend(fn)
     if backend not in (None, "inductor", "devabs"):
         raise UsageError(

@@ -37,14 +37,14 @@ def shared_library(source: Path, flags: Sequence[str] = (), salt: str = "") -> P
     """
     try:
         folder = platformdirs.user_cache_path("devabs", appauthor=False)
-    except RuntimeError as error:  # there is no home folder
+    except RuntimeError as error:  # There is no home folder.
         logging.getLogger("devabs").info("%s, so each process builds its helpers", error)
         folder = Path(_private_folder().name)
     return built(source.stem, source.read_text("utf-8"), flags, salt, folder)
 
 
 def built(name: str, text: str, flags: Sequence[str], salt: str, folder: Path) -> Path:
-    """The same for C++ text, from a folder that processes may share.
+    """This is the same for C++ text, from a folder that processes may share.
 
     A library's name ends in its checksum, since loading one that is cut short kills the process.
     """
@@ -58,7 +58,7 @@ def built(name: str, text: str, flags: Sequence[str], salt: str, folder: Path) -
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         (source := Path(scratch, f"{name}.cpp")).write_text(text, "utf-8")
         compiler = [cpp_compiler(), "-std=c++17", "-shared", "-fPIC", f"-I{get_include()}"]
-        if sys.platform == "darwin":  # Python's symbols come from the process that loads the library
+        if sys.platform == "darwin":  # Python's symbols come from the process that loads the library.
             compiler += ["-undefined", "dynamic_lookup"]
         command = [*compiler, f"-I{PACKAGE.parent}", source.name, *flags, "-o", "library.so"]
         if (done := subprocess.run(command, capture_output=True, text=True, cwd=scratch)).returncode:
@@ -100,7 +100,7 @@ def in_background(build: Callable[[], object]) -> threading.Thread:
 
 
 def torch_flags(*libraries: str) -> list[str]:
-    """What code that uses torch's own headers and these of its libraries is built with."""
+    """Return what code that uses torch's own headers and these of its libraries is built with."""
     import torch
 
     home = Path(torch.__file__).parent

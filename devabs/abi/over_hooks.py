@@ -154,7 +154,7 @@ def _with_status(method: Callable[..., Any], gives: bool) -> Callable[..., int]:
                 raise UsageError("out is NULL. Pass the address for the result.")
             else:
                 args[-1][0] = method(*args[:-1])
-        except BaseException as error:  # it cannot cross C, so the caller gets it as a status
+        except BaseException as error:  # It cannot cross C, so the caller gets it as a status.
             remembered(error)
             return INVALID_ARGUMENT if isinstance(error, UsageError | DeviceError) else FAILED
         return OK
@@ -175,6 +175,6 @@ def table_over_hooks(ops: DeviceOpOverrides) -> int:
     for name, taken in FUNCTIONS.items():
         gives = issubclass(taken[-1], ctypes._Pointer)
         setattr(table, name, for_good(types[name](_with_status(getattr(functions, name), gives))))
-        if name.endswith("_delete"):  # a static object is destroyed after Python is, and must then call nothing of it
+        if name.endswith("_delete"):  # A static object is destroyed after Python is, and must then call nothing of it.
             atexit.register(setattr, table, name, ctypes.cast(ctypes.CDLL(None).sched_yield, types[name]))
     return ctypes.addressof(table)

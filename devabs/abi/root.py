@@ -15,7 +15,9 @@ _published: dict[str, int] = {}
 
 
 def table_of(ops: DeviceOpOverrides) -> int:
-    """The address of a backend's table: its native one, unless that would go round a plugin that wraps its hooks."""
+    """Return the address of a backend's table: its native one, unless that would go round a plugin that wraps its
+    hooks.
+    """
     if (key := (ops, ops.streams_are_wrapped)) not in _tables:
         _tables.setdefault(key, (not key[1] and ops.abi_table()) or table_over_hooks(ops))
     return _tables[key]
@@ -36,14 +38,14 @@ def _withdraw() -> None:
 def _find(name: bytes | None, out: Any, message: Any) -> int:
     try:
         ops = default_backend() if name is None else get_backend(name.decode(errors="replace"))
-        table_of(ops)  # it may build a library, which no lock should wait for
+        table_of(ops)  # It may build a library, which no lock should wait for.
         with registry.unchanging() as in_use:
             out[0] = table = table_of(ops)
             only = table if name is None and in_use == [ops] else _root.only
             if (_published.get(ops.name), _root.only) != (table, only):
                 _published[ops.name] = table
                 _publish(only)
-    except BaseException as error:  # it cannot cross C, so the caller gets it as a status
+    except BaseException as error:  # It cannot cross C, so the caller gets it as a status.
         message[0] = remembered(error)
         return NO_BACKEND if isinstance(error, DeviceError | PluginError) else FAILED
     return OK

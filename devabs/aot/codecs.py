@@ -9,7 +9,7 @@ class Codec(NamedTuple):
 
     write: Callable[[Any, dict[bytes, int]], Any]
     read: Callable[[Any, list[bytes]], Any]
-    attribute: str | None = None  # what the classes call a field, if not what the file does
+    attribute: str | None = None  # This is what the classes call a field, if not what the file does.
 
 
 def each(item: Codec, made: Callable[[Any], Any] = tuple) -> Codec:

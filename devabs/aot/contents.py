@@ -13,14 +13,14 @@ from devabs.ir.program import Program
 from devabs.ir.variants import Variants
 from devabs.runtime.binaries import Binary
 
-DEVICE = "exported_device"  # what a program calls the device that it is loaded on
+DEVICE = "exported_device"  # This is what a program calls the device that it is loaded on.
 
 
 class Layout(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    on_host: bool  # it is on the CPU, whatever the device
+    on_host: bool  # It is on the CPU, whatever the device.
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
@@ -30,9 +30,9 @@ class Layout(NamedTuple):
 class Weight(NamedTuple):
     """Any tensor that the function reads and is not given."""
 
-    names: list[str]  # its keys in a state dict
+    names: list[str]  # These are its keys in a state dict.
     layout: Layout
-    variable: str | None = None  # the program's global, if it is one of Inductor's constants
+    variable: str | None = None  # This is the program's global, if it is one of Inductor's constants.
 
 
 class Dimension(NamedTuple):
@@ -54,9 +54,9 @@ class Dimension(NamedTuple):
 class Sizing(NamedTuple):
     """Its formulas take the dimensions' symbols."""
 
-    dimensions: tuple[Dimension, ...]  # as the user declared them
-    conditions: tuple[Operand, ...]  # under which the program is right
-    numbers: Mapping[str, Operand]  # the program's inputs that are sizes
+    dimensions: tuple[Dimension, ...]  # These are as the user declared them.
+    conditions: tuple[Operand, ...]  # The program is right under these.
+    numbers: Mapping[str, Operand]  # These are the program's inputs that are sizes.
     variants: Variants  # of the program, which has its own symbols. The last, which it is itself, is left out.
 
 
@@ -66,22 +66,22 @@ class Contents:
 
     backend: str
     streams: Any
-    given: Form  # of the pair of args and kwargs
+    given: Form  # This describes the pair of args and kwargs.
     returned: Form
-    inputs: list[Layout]  # the example's
+    inputs: list[Layout]  # These are the example's.
     weights: list[Weight]
-    unused: list[str]  # keys of the state dict that the function does not read
+    unused: list[str]  # These are keys of the state dict that the function does not read.
     arguments: list[int | None]  # the program's. It ignores those that are None.
     program: Program
-    imports: Mapping[str, str]  # the program's globals that come from torch or the standard library
+    imports: Mapping[str, str]  # These are the program's globals that come from torch or the standard library.
     operators: list[str]
-    libraries: Mapping[str, bytes]  # its C++ kernels
+    libraries: Mapping[str, bytes]  # These are its C++ kernels.
     binaries: Mapping[str, Binary]
     measurements: Mapping[str, Mapping[str, Any]]
     shared: Sequence[Group] = ()
     partly_written: Sequence[int] = ()
-    strided: Sequence[int] = ()  # inputs whose strides matter to it, so that no copy can stand for them
-    addressed: Sequence[int] = ()  # those where it also names an offset, which counts from the start of the storage
+    strided: Sequence[int] = ()  # The strides of these inputs matter to it, so no copy can stand for them.
+    addressed: Sequence[int] = ()  # For these it also names an offset, which counts from the start of the storage.
     uses_atomics: bool = False
     sizing: Sizing | None = None
     others: Sequence["Contents"] = ()  # for the sizes that fail its conditions. They have the same weights.

@@ -16,7 +16,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from devabs.aot import format1, format2, shared_weights, ties
+from devabs.aot import format1, format2, requirements, shared_weights
 from devabs.aot.contents import Contents
 from devabs.compat.tensors import flat, span
 from devabs.errors import ExportError, UsageError
@@ -43,7 +43,7 @@ def write(path: Path, contents: Contents, torch_device: str, weights: Sequence[t
     for number, weight in enumerate(weights):
         rows[f"weight.{number}"] = flat(weight.detach()).to("cpu", copy=True).view(torch.uint8)
     manifest = {
-        "ties": ties.ties(any(each.libraries for each in (contents, *contents.others))),
+        "ties": requirements.of_this_process(any(each.libraries for each in (contents, *contents.others))),
         "torch_device": torch_device,
         "checksums": {name: zlib.crc32(row.numpy().data) for name, row in rows.items()},
         "contents": description,
@@ -55,7 +55,7 @@ def write(path: Path, contents: Contents, torch_device: str, weights: Sequence[t
             (written := Path(scratch, "file")).touch()
             mode = (target if target.exists() else written).stat().st_mode
             safetensors.torch.save_file(rows, written, metadata)
-            with written.open("r+b") as opened:  # Windows flushes only what is open for writing
+            with written.open("r+b") as opened:  # Windows flushes only what is open for writing.
                 os.fsync(opened.fileno())
             written.chmod(mode)
             written.replace(target)
@@ -85,7 +85,7 @@ class Stored:
             raise self._error("is damaged: its description does not match its checksum")
         try:
             manifest = json.loads(metadata["manifest"])
-            if problem := ties.broken_tie(manifest["ties"]):
+            if problem := requirements.unmet(manifest["ties"]):
                 raise ExportError(f"{path} {problem}. Export it again here, or load it where it was exported.")
             self.torch_device: str = manifest["torch_device"]
             self._checksums = manifest["checksums"]
@@ -105,7 +105,7 @@ class Stored:
         return row
 
     def weights(self, place: torch.device) -> list[torch.Tensor]:
-        """In memory of their own, which is no more than they take in the file."""
+        """Return them in memory of their own, which is no more than they take in the file."""
         found = []
         for number, (_, (dtype, shape, strides, on_host), _) in enumerate(self.contents.weights):
             row = self._row(f"weight.{number}")

@@ -64,7 +64,11 @@ def _read(stored: Any) -> Any:
 _NODE = Codec(lambda node, _: _written(node), lambda stored, _: _read(stored))
 _PROGRAM = format1.program(_NODE, _NODE)
 _DIMENSION = record(Dimension, input=JSON, dim=JSON, name=JSON, scale=JSON, shift=JSON, least=JSON, most=JSON)
-_VARIANTS = record(Variants, load=_NODE, each=each(record(Variant, most=JSON, program=_PROGRAM, requirements=_NODE)))
+_VARIANTS = record(
+    Variants,
+    load=_NODE._replace(attribute="row_count"),
+    each=each(record(Variant, most=JSON._replace(attribute="most_rows"), program=_PROGRAM, requirements=_NODE)),
+)
 _SIZING = record(Sizing, dimensions=each(_DIMENSION), conditions=_NODE, numbers=by_name(_NODE), variants=_VARIANTS)
 _FIELDS = format1.FIELDS | {
     "program": _PROGRAM,

@@ -6,7 +6,7 @@ import torch
 
 from devabs.compat.tensors import ALIGNMENT, flat, is_plain, span
 
-Group = list[list[int]]  # for each of its weights, the number and the first byte
+Group = list[list[int]]  # A group has the number and the first byte of each of its weights.
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
@@ -14,7 +14,7 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def groups(tensors: Sequence[torch.Tensor]) -> list[Group]:
-    """Those that overlap, directly or through others. Each keeps its alignment."""
+    """Return those that overlap, directly or through others. Each keeps its alignment."""
     found: list[Group] = []
     start = end = 0
     numbers = [number for number, tensor in enumerate(tensors) if is_plain(tensor) and tensor.data_ptr()]

@@ -57,7 +57,7 @@ def _container(value: Any, inner: Callable[..., Form], where: str) -> Form | Non
 
 
 def _flattened(value: Any) -> tuple[list[Any], str] | None:
-    """Its children and its context, if its class is registered and a file can hold that context."""
+    """Return its children and its context, if its class is registered and a file can hold that context."""
     if type(value) in (tuple, list, dict) or not (node := _pytree.SUPPORTED_NODES.get(type(value))):
         return None
     children, context = node.flatten_fn(value)
@@ -70,7 +70,10 @@ def _is_no_builtin_container(value: Any) -> bool:
 
 
 def with_classes(form: Form) -> Form:
-    """The form that ``filled`` takes. Each class is imported if need be, and one that is not there is left out."""
+    """Return the form that ``filled`` takes.
+
+    Each class is imported if need be, and one that is not there is left out.
+    """
     kind, inner = form[:2]
     if kind in ("dict", "named"):
         return [kind, {key: with_classes(part) for key, part in inner.items()}, *form[2:]]
@@ -127,7 +130,7 @@ def take(form: Form, value: Any, where: str, found: list[tuple[Any, str]]) -> No
 
 
 def in_any_order(form: Form) -> Form:
-    """The form of a value whose dicts are only looked up."""
+    """Return the form of a value whose dicts are only looked up."""
     kind, inner = form[:2]
     if kind in ("tuple", "list"):
         return [kind, list(map(in_any_order, inner))]

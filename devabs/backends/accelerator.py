@@ -17,12 +17,12 @@ from devabs.overrides.hooks.streams import StreamHooks
 class Streams(TorchDeviceBackend, C10Cpp):
     @hookimpl
     def abi_table(self) -> int | None:
-        self.current_stream(self.current_device())  # which sets the device up
+        self.current_stream(self.current_device())  # This sets the device up.
         return self.torch_table
 
 
 class Pool:
-    first: Any = None  # the graph that made it, which must live as long as others are to be captured into it
+    first: Any = None  # This is the graph that made it, which must live as long as others are to be captured into it.
 
 
 class Graphs(Streams):
@@ -94,7 +94,7 @@ def device_type() -> str | None:
 
 
 def backend_for(name: str) -> TorchDeviceBackend | None:
-    """None if the device has no streams or no events."""
+    """Return None if the device has no streams or no events."""
     base = base_for(name)
     return base and type(base.__name__, (base,), {"name": name})()
 

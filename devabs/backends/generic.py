@@ -20,7 +20,7 @@ class GenericModule:
         generic: Any = torch.accelerator
         if versions.SYNCHRONIZE_NEEDS_LAZY_INIT and device_type == torch._C._get_privateuse1_backend_name():
             vars(getattr(torch, device_type)).setdefault("_lazy_init", lambda: None)
-            torch.empty(0, device=device_type)  # which calls that
+            torch.empty(0, device=device_type)  # This calls that.
         self._type, self.device, self.synchronize = device_type, generic.device_index, generic.synchronize
         self.current_device, self.set_device = generic.current_device_index, generic.set_device_index
         self.current_stream, self.set_stream = generic.current_stream, generic.set_stream
@@ -29,5 +29,5 @@ class GenericModule:
         return torch.Stream(torch.device(self._type, index), priority=priority)
 
     def stream(self, stream: torch.Stream) -> Any:
-        """A context. The stream's own cannot be entered again, or by two threads."""
+        """Return a context. The stream's own cannot be entered again, or by two threads."""
         return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)  # type: ignore[call-overload]

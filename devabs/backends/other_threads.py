@@ -7,7 +7,7 @@ from pathlib import Path
 
 from devabs.backends.cpu.threads import idle_workers
 
-# Packages whose threads run none of the program's code.
+# The threads of these packages run none of the program's code.
 _IDLE = (
     *("torch._inductor", "torch.utils.data", "devabs.building", "multiprocessing.queues", "concurrent.futures.process"),
     *("logging", "tqdm", "wandb", "tensorboard", "ipykernel", "IPython", "zmq", "execnet"),

@@ -23,17 +23,19 @@ class TorchDeviceBackend:
 
     @functools.cached_property
     def device_type(self) -> str:
-        """The name of torch's device type and module. Set it where that differs from ``name``."""
+        """This is the name of torch's device type and module. Set it where that differs from ``name``."""
         return self.name
 
     @functools.cached_property
     def module(self) -> Any:
-        """The device's own module if it is spelled like ``torch.cuda``, or else torch's generic API, so spelled."""
+        """Return the device's own module if it is spelled like ``torch.cuda``, or else torch's generic API,
+        so spelled.
+        """
         own = getattr(torch, self.device_type)
         return own if has_cuda_spelling(own) else GenericModule(self.device_type)
 
     def _spelled(self, name: str) -> str:
-        """The module's function, in a generated wrapper."""
+        """Return the module's function, in a generated wrapper."""
         return (
             f"ops.plugin.module.{name}"
             if isinstance(self.module, GenericModule)
@@ -42,7 +44,7 @@ class TorchDeviceBackend:
 
     @functools.cached_property
     def torch_table(self) -> int | None:
-        """What ``abi_table`` can return, if the device's streams and events are registered with c10 in C++."""
+        """Return what ``abi_table`` can return, if the device's streams and events are registered with c10 in C++."""
         try:
             path = shared_library(Path(__file__).with_name("torch_abi.cpp"), torch_flags("c10"), torch.__version__)
             make = ctypes.CDLL(str(path)).devabs_torch_table
@@ -213,7 +215,7 @@ def capture_with(graph: Any, module: Any, fn: Callable[[], object], streams: Seq
             fn()
         except BaseException as error:
             try:
-                module.set_stream(streams[0])  # fn may have failed on a side stream
+                module.set_stream(streams[0])  # fn may have failed on a side stream.
                 graph.capture_end()
             except RuntimeError as consequence:
                 error.add_note(f"Ending the capture then raised: {consequence}")
@@ -223,5 +225,5 @@ def capture_with(graph: Any, module: Any, fn: Callable[[], object], streams: Seq
 
 
 def pool_segments(module: Any, pool_id: tuple[int, int]) -> list[dict[str, Any]]:
-    """The allocator's segments that belong to one private pool."""
+    """Return the allocator's segments that belong to one private pool."""
     return [segment for segment in module.memory_snapshot() if tuple(segment["segment_pool_id"]) == tuple(pool_id)]

@@ -72,12 +72,12 @@ def _aot_inductor(model: torch.nn.Module, inputs: Inputs, options: dict[str, boo
 
 
 def by_hand(step: Step, inputs: Inputs) -> Step:
-    """Inductor's kernels in a one-stream graph, with inputs copied in, no guards and no copy of the outputs."""
+    """Return Inductor's kernels in a one-stream graph, with inputs copied in, no guards and no copy of the outputs."""
     static, graph, stream = [x.clone() for x in inputs], torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step(*static)
-    torch._C._cuda_clearCublasWorkspaces()  # so that its own land in its pool, where reduce-overhead cannot free them
+    torch._C._cuda_clearCublasWorkspaces()  # Its own then land in its pool, where reduce-overhead cannot free them.
     with torch.cuda.graph(graph, stream=stream):
         outputs = step(*static)
 

@@ -20,7 +20,8 @@ from devabs.bench.samples import SAMPLES
 from devabs.bench.workloads import Catalogue
 
 WARM_CALLS = 4
-TURN = 8  # calls; the first finds the host's caches emptied by another contender, and is also reported apart
+# A turn has so many calls. The first finds the host's caches emptied by another contender, and is also reported apart.
+TURN = 8
 # An output's distance from eager's, over the distance between eager's outputs for two inputs. A stale one scores 1.
 ERROR_LIMIT = 0.5
 _TIME_A_LOAD = """
@@ -84,7 +85,7 @@ class Measurement:
     def _check_against_eager(self) -> None:
         errors: dict[str, list[float]] = {name: [] for name in self._steps}
         moves, previous = list[float](), None
-        for _ in range(min(20, self._config.rounds) + 3):  # each gets the same calls, since a step may have state
+        for _ in range(min(20, self._config.rounds) + 3):  # Each gets the same calls, since a step may have state.
             inputs = workloads.fresh(self._inputs)
             found = {name: _flat(step(*inputs)) for name, step in self._steps.items()}
             for name, result in found.items():
@@ -112,7 +113,8 @@ class Measurement:
         order = random.Random(0)
         for number in range(self._config.rounds):
             turn = [workloads.fresh(self._inputs) for _ in range(TURN)]
-            for name in order.sample(names, len(names)):  # shuffled, so that none always follows a slow one
+            # The order is shuffled, so that none always follows a slow one.
+            for name in order.sample(names, len(names)):
                 step = self._steps[name]
                 for inputs in turn:
                     wait()
@@ -153,7 +155,7 @@ class Measurement:
 
 
 def settled_memory() -> int:
-    """Reserved memory with nothing cached, so that each contender pays for its own workspaces."""
+    """Return reserved memory with nothing cached, so that each contender pays for its own workspaces."""
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()

@@ -113,7 +113,7 @@ def _wave(jobs: Mapping[str, Job], progress: Progress, tasks: dict[str, Any], re
             progress.update(tasks[name], stage="timing")
             pipes[name].send(None)
             follow({pipes[name]: name})
-            processes[names.index(name)].kill()  # or its shutdown would run beside the next one's timing
+            processes[names.index(name)].kill()  # Its shutdown would otherwise run beside the next one's timing.
             processes[names.index(name)].join()
     finally:
         for process in processes:

@@ -23,7 +23,9 @@ def measured(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def speedups(result: dict[str, Any], figure: str = "median_us", unseen: bool = False) -> dict[str, float]:
-    """The geometric mean of devabs's speed-up over each other contender, on the unseen workloads or on the rest."""
+    """Return the geometric mean of devabs's speed-up over each other contender, on the unseen workloads or on
+    the rest.
+    """
     rows = [workload["contenders"] for workload in measured(result) if workload["unseen"] == unseen]
     ratios = {name: [row[name][figure] / row[DEVABS][figure] for row in rows if name in row] for name in _names(rows)}
     return {name: statistics.geometric_mean(each) for name, each in ratios.items() if name != DEVABS}

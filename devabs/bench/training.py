@@ -64,7 +64,8 @@ class Training(Measurement):
             return
         yield REDUCE_OVERHEAD, lambda model: marked(self._step(torch.compile(model, options=graphed)))
         yield WHOLE_STEP, lambda model: marked(torch.compile(self._step(model), options=graphed))
-        yield BY_HAND, captured  # last, because building reduce-overhead frees the workspaces of earlier such graphs
+        # This goes last, because building reduce-overhead frees the workspaces of earlier such graphs.
+        yield BY_HAND, captured
 
     def prepare(self, report: Callable[[str], None]) -> None:
         place, on_gpu = self._inputs[0].device, self._inputs[0].is_cuda
@@ -77,7 +78,7 @@ class Training(Measurement):
                 for _ in range(WARM_CALLS + 1):
                     step(*workloads.fresh(self._inputs))
             except RuntimeError as error:
-                if name not in (WHOLE_STEP, BY_HAND):  # which not every model allows
+                if name not in (WHOLE_STEP, BY_HAND):  # Not every model allows those.
                     raise
                 self.result.setdefault("left_out", {})[name] = str(error).strip().partition("\n")[0]
                 continue
@@ -91,7 +92,7 @@ class Training(Measurement):
         self._check_against_eager()
 
     def _gradients(self, name: str, inputs: workloads.Inputs) -> torch.Tensor:
-        """Of one step from the first weights."""
+        """Return those of one step from the first weights."""
         model = self._models[name]
         model.load_state_dict(self._model.state_dict())
         self._steps[name](*inputs)

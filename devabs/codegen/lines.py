@@ -37,6 +37,6 @@ class Lines:
 
 
 def listed(items: Iterable[str]) -> str:
-    """Items as the inside of a tuple."""
+    """Return items as the inside of a tuple."""
     values = list(items)
     return f"{values[0]}," if len(values) == 1 else ", ".join(values)

@@ -33,7 +33,7 @@ class _Emitter:
     def __init__(self, placed: Placed, backends: Backends, queueable: Container[str], captured: bool) -> None:
         self.placed, self.backends, self.queueable, self.captured = placed, backends, queueable, captured
         self.out = Lines()
-        self.named: str | None = None  # the backend that `ops` names
+        self.named: str | None = None  # This is the backend that `ops` names.
         self.current: dict[DeviceKey, int | None] = dict(placed.ambient)
         work = [o.work for op in placed.ops for o in (op, *op.ops) if o.work]
         self.states = [w for w in work if w.kind == "state" and not w.label.endswith("_nesting")]
@@ -41,7 +41,7 @@ class _Emitter:
         self.all_on_host = any(w.records_grad or (w.kind == "state" and w.label != "_set_grad_enabled") for w in work)
 
     def hooks(self, device: DeviceKey) -> DeviceOpOverrides:
-        """The backend of a device, which the text that follows may call as ``ops``."""
+        """Return the backend of a device, which the text that follows may call as ``ops``."""
         if self.named != device[0]:
             self.out.add(f"ops = backends[{device[0]!r}]")
             self.named = device[0]
@@ -55,7 +55,7 @@ class _Emitter:
 
     @contextlib.contextmanager
     def branch(self, header: str) -> Iterator[None]:
-        """A block that may not run, or may start at any point of the code before it."""
+        """Return a block that may not run, or may start at any point of the code before it."""
         current, self.named = dict(self.current), None
         with self.out.block(header):
             yield
@@ -144,7 +144,7 @@ class _Emitter:
             return
         with self.out.block("try:"):
             scope.run()
-        with self.branch("finally:"):  # the caller's next operator runs on the host at once
+        with self.branch("finally:"):  # The caller's next operator runs on the host at once.
             for stream in dict.fromkeys(op.stream for op in queued if op.stream is not None):
                 self.drain(stream)
         self.out.add("tasks.check()")
@@ -181,7 +181,8 @@ class _Scope:
         self.ops, self.results, self.home = ops, results, home
         self.clocks = Clocks(self.placed.devices)
         self.made_on: dict[str, int | None] = {}
-        self.pending: dict[str, tuple[int, int]] = {}  # results of queued work: its bit and its stream
+        # For each result of queued work, this has its bit and its stream.
+        self.pending: dict[str, tuple[int, int]] = {}
         self.kept: set[tuple[str, int]] = set()
         self.any_queued = any(map(self.is_queued, ops))
 
@@ -238,7 +239,7 @@ class _Scope:
 
     def event_on_host(self, op: Op) -> None:
         on = [o.stream for o in self.placed.all_ops() if o.event == op.event and o.stream is not None]
-        if op.operation == "elapsed_time" or not on:  # the event knows its backend, and we do not
+        if op.operation == "elapsed_time" or not on:  # The event knows its backend, and we do not.
             self.out.add(f"{op.result} = ask_event({op.operation.removesuffix('_event')!r}, {', '.join(op.operands)})")
         elif op.operation == "query_event":
             self.out.add(f"{op.result} = {self.e.on(on[0]).codegen_query_event(f'event{op.event}')}")
@@ -282,7 +283,7 @@ class _Scope:
             if not self.e.captured or stream == op.stream:
                 self.e.switch(where, stream)
         device = op.setting.device
-        if device is None and op.stream is not None:  # setting a stream may have moved the current device
+        if device is None and op.stream is not None:  # Setting a stream may have moved the current device.
             own = self.placed.devices[op.stream]
             several = sum(name == own[0] for name, _ in self.placed.ambient) > 1
             if several and not self.e.captured:

@@ -28,7 +28,7 @@ class _Direct:
         self.plan, self.program, self.ops, self.captured = plan, plan.program, ops, captured
         self.out = Lines()
         self.current = 0
-        self.after_prologue: set[int] = set()  # streams whose last step is a kernel with the prologue
+        self.after_prologue: set[int] = set()  # These are streams whose last step is a kernel with the prologue.
         self.sides = [f"stream{number}" for number in range(1, plan.streams)]
 
     def emit(self) -> str:

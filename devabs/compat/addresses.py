@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from devabs.compat import health, native
 
-_WORD = 8  # bytes
+_WORD = 8  # A word has so many bytes.
 
 
 class _Fields(NamedTuple):
@@ -67,7 +67,8 @@ def _in_place(storages: Sequence[torch.UntypedStorage]) -> object:
 
 def reference_counter(tensors: list[torch.Tensor]) -> Callable[[], int]:
     """Return what counts the references to these tensors, from Python and from C++, and to their memory."""
-    storages = list({tensor.untyped_storage() for tensor in tensors})  # held, since each one's object is a reference
+    # These are held, since each one's object is a reference.
+    storages = list({tensor.untyped_storage() for tensor in tensors})
     holders: list[Any] = [*tensors, *storages]
 
     count = (_reading_counts if can_read_counts() else _asking_counts)(holders)

@@ -7,7 +7,7 @@ from torch.autograd import profiler
 
 
 def shortened(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """A wrapper's globals, with stand-ins for such kernels."""
+    """Return a wrapper's globals, with stand-ins for such kernels."""
     return {name: _Kernel(value) if _is_slow(value) else value for name, value in namespace.items()}
 
 

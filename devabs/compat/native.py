@@ -35,7 +35,7 @@ def start_building() -> None:
 
 
 def native() -> ctypes.PyDLL | None:
-    """The library, which this builds if need be."""
+    """Return the library, which this builds if need be."""
     in_background(_library).join()
     return _library()
 
@@ -70,15 +70,15 @@ def _notices_changes(library: ctypes.PyDLL) -> bool:
 
 
 def loaded() -> ctypes.PyDLL | None:
-    """The library, if a compile has asked for it. A loaded export needs no compiler."""
+    """Return the library, if a compile has asked for it. A loaded export needs no compiler."""
     return _library() if _library.cache_info().currsize else None
 
 
 def place_of(words: tuple[int, ...], start: int, length: int) -> int:
-    """How many bytes after an address these words lie in a row, or -1."""
+    """Return how many bytes after an address these words lie in a row, or -1."""
     return ctypes.string_at(start, length).find(struct.pack(f"{len(words)}Q", *words))
 
 
 def place_of_impl(tensor: torch.Tensor) -> int:
-    """Where a tensor's Python object points to its ``TensorImpl``, or -1."""
+    """Return where a tensor's Python object points to its ``TensorImpl``, or -1."""
     return place_of((tensor._cdata,), id(tensor), 40)

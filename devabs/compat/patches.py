@@ -31,7 +31,7 @@ RESULTS, SPEED = "right results", "speed"
 class Patch(NamedTuple):
     needed_for: str
     targets: str  # "module:path", with alternatives in braces. In a table of opcodes, the last part is a pattern.
-    takes: str  # the first parameters of each, which the body counts on
+    takes: str  # The body counts on these first parameters of each.
     why: str
     releases: str = "torch"
     needs_cuda: bool = False  # Only a build of torch for CUDA or ROCm has its targets.
@@ -201,13 +201,13 @@ PATCHES = {
         "self compiled_fn",
         "Training skips loops in Python, and a write through a returned view is seen.",
     ),
-    "save_draws": Patch(
+    "save_random_results": Patch(
         RESULTS,
         "torch._functorch.partitioners:choose_saved_values_set",
         "joint_graph node_info",
         "A backward repeats no draw and no Python body.",
     ),
-    "repeats_draws": Patch(
+    "recomputes_random": Patch(
         RESULTS,
         "torch._functorch.partitioners:has_recomputable_rng_ops",
         "fx_g",
@@ -351,7 +351,7 @@ def _seams_if_there(name: str) -> list[tuple[Any, Any]]:
 
 
 def seams(name: str) -> list[tuple[Any, Any]]:
-    """Where a patch goes, as owners and keys. Raises ``CompileError`` if that has moved."""
+    """Return where a patch goes, as owners and keys. Raises ``CompileError`` if that has moved."""
     patch, found = PATCHES[name], list[tuple[Any, Any]]()
     head, choices, tail = re.fullmatch(r"([^{]*)(?:{(.*)})?(.*)", patch.targets).groups("")  # type: ignore[union-attr]
     for target in (head + choice + tail for choice in choices.split(",")):
@@ -402,7 +402,7 @@ def _around(wrapped: Any, body: Callable[..., Any]) -> Any:
 
 @contextlib.contextmanager
 def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
-    """Confines a patch to our own compiles, so that ``torch.compile`` beside us is as it was."""
+    """Confine a patch to our own compiles, so that ``torch.compile`` beside us is as it was."""
     token = variable.set(value)
     try:
         yield

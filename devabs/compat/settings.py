@@ -135,13 +135,16 @@ current = _reader(_ALL)
 
 
 def compiled_in(module: torch.fx.GraphModule, has_templates: bool) -> Reader | None:
-    """The settings that the code for a graph depends on. Inductor's templates stand in for the libraries' kernels."""
+    """Return the settings that the code for a graph depends on.
+
+    Inductor's templates stand in for the libraries' kernels.
+    """
     graphs = [inner.graph for inner in module.modules() if isinstance(inner, torch.fx.GraphModule)]
     calls = {str(node.target) for graph in graphs for node in graph.nodes if node.op.startswith("call_")}
     names = re.sub("convert", "", " ".join(calls))
     found = [getter for pattern, getters in _TRACED.items() if re.search(pattern, names) for getter in getters]
     found += (_MATMUL + _CONVOLUTION) * has_templates
     read, einsum = _reader(found), torch.backends.opt_einsum
-    if "einsum" in names:  # whose settings are Python's
+    if "einsum" in names:  # Its settings are Python's.
         return lambda: f"{read()} {einsum.enabled} {einsum.strategy}"
     return read if found else None

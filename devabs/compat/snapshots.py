@@ -18,7 +18,7 @@ from devabs.compat.native import native, place_of, place_of_impl
 # dtype, device and flags, and its dispatch keys. A greater rank keeps its sizes elsewhere.
 MAX_RANK, _WORDS = 5, 15
 
-Step = tuple[int, str]  # an item of the value at a place, or an attribute of the value at its complement
+Step = tuple[int, str]  # A step takes an item of the value at a place, or an attribute of the value at its complement.
 Snapshot = Callable[[torch.nn.Module], bool]
 
 
@@ -70,7 +70,10 @@ def _of_tensors() -> tuple[Any, ...]:
 
 @functools.cache
 def _fields() -> bytes | None:
-    """Where a tensor's object points to its ``TensorImpl``, and where those words start. None if a probe fails."""
+    """Return where a tensor's object points to its ``TensorImpl``, and where those words start.
+
+    None if a probe fails.
+    """
     if native() is None:
         return None
     found = _probe()

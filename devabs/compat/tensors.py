@@ -9,9 +9,9 @@ import torch
 from torch._C import _functorch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-ALIGNMENT = 16  # bytes; Triton kernels are specialised on it
+ALIGNMENT = 16  # Triton kernels are specialised on a multiple of so many bytes.
 INDEX_ERROR = "index out of bounds in an embedding, a gather or an indexing expression"
-_FUSED = {  # the dtypes that every foreach copy takes
+_FUSED = {  # These are the dtypes that every foreach copy takes.
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 }
@@ -43,7 +43,7 @@ def cloner(sources: list[torch.Tensor], numbers: bool) -> Callable[[], list[torc
         return lambda: list(map(torch.Tensor.clone, sources))
     dtypes = {source.dtype for source in sources}
     if numbers and len(dtypes) == 1 and dtypes <= {torch.float64, torch.float32, torch.bfloat16, torch.float16}:
-        return lambda: list(torch._foreach_mul(sources, 1))  # it allocates without a trip through Python for each
+        return lambda: list(torch._foreach_mul(sources, 1))  # It allocates without a trip through Python for each.
     copy = copier(sources)
 
     def clone() -> list[torch.Tensor]:
@@ -67,7 +67,7 @@ def check_indices(in_range: torch.Tensor) -> None:
 
 
 def plain_modes() -> contextlib.AbstractContextManager[Any]:
-    """A context without autocast, which a compiled graph has already applied."""
+    """Return a context without autocast, which a compiled graph has already applied."""
     return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else _NOTHING
 
 
@@ -94,12 +94,12 @@ def without_function_modes(fn: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a strided tensor or parameter, of no other subclass."""
+    """Say whether it is a strided tensor or parameter, of no other subclass."""
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided and not value.is_nested
 
 
 def is_persistent(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is a parameter, a module's buffer, or marked with ``mark_static_address``."""
+    """Say whether a tensor is a parameter, a module's buffer, or marked with ``mark_static_address``."""
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
 
 
@@ -114,35 +114,35 @@ def is_set_late(value: object) -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
-    """The identity of a tensor's storage. It keeps no memory alive, and equals no later storage."""
+    """Return the identity of a tensor's storage. It keeps no memory alive, and equals no later storage."""
     return StorageWeakRef(tensor.untyped_storage())
 
 
 def holders(storage: StorageWeakRef) -> int:
-    """How many tensors keep a storage alive. Its Python object holds one more reference."""
+    """Return how many tensors keep a storage alive. Its Python object holds one more reference."""
     return max(torch._C._storage_Use_Count(storage.cdata) - 1, 0)
 
 
 def not_owning(tensor: torch.Tensor) -> torch.Tensor:
-    """An alias that neither keeps the memory alive nor counts as a reference to it."""
+    """Return an alias that neither keeps the memory alive nor counts as a reference to it."""
     storage = tensor.untyped_storage()
     other = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(other, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def at_address(like: torch.Tensor, address: int) -> torch.Tensor:
-    """A tensor of the same layout there, which owns nothing."""
+    """Return a tensor of the same layout there, which owns nothing."""
     storage = torch._C._construct_storage_from_data_pointer(address, like.device, span(like) * like.element_size())
     return like.new_empty(0).set_(storage, 0, like.shape, like.stride())
 
 
 def strided_clone(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, in memory that is aligned."""
+    """Return a copy with the same strides, in memory that is aligned."""
     return reinterpret(flat(tensor).clone(), tuple(tensor.shape), tensor.stride(), 0)
 
 
 def span(tensor: torch.Tensor) -> int:
-    """The number of elements from a tensor's first to its last."""
+    """Return the number of elements from a tensor's first to its last."""
     return tensor.numel() and 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
@@ -156,18 +156,21 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
-    """Everything from a tensor's first element to its last, which any layout can be copied through."""
+    """Return everything from a tensor's first element to its last, which any layout can be copied through."""
     return reinterpret(tensor, (span(tensor),), (1,), 0)
 
 
 def unfilled_like(tensor: torch.Tensor) -> torch.Tensor:
-    """New memory in the same layout. In deterministic mode ``torch.empty`` launches a fill, which a graph repeats."""
+    """Return new memory in the same layout.
+
+    In deterministic mode ``torch.empty`` launches a fill, which a graph repeats.
+    """
     storage = torch.UntypedStorage(span(tensor) * tensor.element_size(), device=tensor.device)
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether its values are not what a kernel would read: it is a negated view, or autograd's zeros."""
+    """Say whether its values are not what a kernel would read: it is a negated view, or autograd's zeros."""
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
@@ -176,7 +179,7 @@ def in_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor inside those of ``torch.func`` transforms."""
+    """Return the plain tensor inside those of ``torch.func`` transforms."""
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
@@ -186,7 +189,9 @@ running_node: Callable[[], Any] = torch._C._current_autograd_node
 
 
 def compiled_nodes(results: Sequence[Any]) -> Iterator[tuple[Any, str]]:
-    """The autograd nodes of compiled graphs behind these results or their bases, each with its result's device type."""
+    """Yield the autograd nodes of compiled graphs behind these results or their bases, each with its result's device
+    type.
+    """
     for result in results:
         if isinstance(result, torch.Tensor) and result.requires_grad:
             node = (result if result._base is None else result._base).grad_fn
@@ -195,7 +200,7 @@ def compiled_nodes(results: Sequence[Any]) -> Iterator[tuple[Any, str]]:
 
 
 def saved_count(node: Any) -> int:
-    """How many of a compiled forward's last results went to its autograd node. Fewer are counted if in doubt."""
+    """Return how many of a compiled forward's last results went to its autograd node. Fewer are counted if in doubt."""
     others = (getattr(node, name, ()) for name in ("symints", "_tensors_no_vc_check", "opaque_objects"))
     return len(node._raw_saved_tensors) + sum(map(len, others))
 
@@ -209,7 +214,7 @@ def sharing_versions(values: Sequence[Any], owners: Sequence[Any]) -> list[Any]:
             owner = first.setdefault(value.untyped_storage()._cdata, value)
             if owner is not value and number >= len(owners):
                 twin = owner.detach()
-                twin.data, value = value, twin  # which replaces all but the counter
+                twin.data, value = value, twin  # This replaces all but the counter.
         found.append(value)
     return found[len(owners) :]
 
@@ -241,7 +246,7 @@ def leaving_transforms(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def device_tensors(value: object, device_type: str | None = None) -> list[torch.Tensor]:
-    """The strided tensors in nested lists and tuples, of one device type if it is given."""
+    """Return the strided tensors in nested lists and tuples, of one device type if it is given."""
     return [t for t in _leaves(value) if t.layout == torch.strided and device_type in (None, t.device.type)]
 
 

@@ -17,13 +17,16 @@ ALLOW_UNTESTED = "DEVABS_ALLOW_UNTESTED_TORCH"
 
 
 def release(name: str) -> str:
-    """Major and minor. A build ahead of a release, such as the 2.13.0a0 of NVIDIA's containers, counts as that one."""
+    """Return major and minor.
+
+    A build ahead of a release, such as the 2.13.0a0 of NVIDIA's containers, counts as that one.
+    """
     version = Version({"torch": torch.__version__, "python": platform.python_version().rstrip("+")}[name])
     return f"{version.major}.{version.minor}"
 
 
 def holds(condition: str) -> bool:
-    """For one such as ``"torch<2.13"``."""
+    """Say whether a condition such as ``"torch<2.13"`` holds."""
     required = Requirement(condition)
     return release(required.name) in required.specifier
 
@@ -38,7 +41,7 @@ def why_untested() -> str | None:
 
 
 def is_on_trial() -> bool:
-    """Whether this torch is newer than all that were tested, and the user has asked to try it."""
+    """Say whether this torch is newer than all that were tested, and the user has asked to try it."""
     return holds(f"torch>{NEWEST}") and os.environ.get(ALLOW_UNTESTED) == "1"
 
 

@@ -27,7 +27,7 @@ _ACCEPTS: dict[str, Any] = {
 
 class Matched(NamedTuple):
     schema: Any
-    given: list[Operand | None]  # for each parameter; None leaves it at its default
+    given: list[Operand | None]  # There is one for each parameter, and None leaves it at its default.
 
 
 def match(
@@ -63,7 +63,7 @@ def _operator(call: LibraryCall | MethodCall, namespace: Mapping[str, Any]) -> t
         op, positional[0] = torch.ops.aten.addmm, _bias(positional[0])
     else:
         op = look_up(call.function, namespace)
-        if op is getattr(torch._C._VariableFunctions, own := getattr(op, "__name__", ""), ...):  # bmm_dtype is bmm
+        if op is getattr(torch._C._VariableFunctions, own := getattr(op, "__name__", ""), ...):  # bmm_dtype is bmm.
             op = getattr(torch.ops.aten, own)
     if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         raise untranslatable(call)
@@ -71,7 +71,7 @@ def _operator(call: LibraryCall | MethodCall, namespace: Mapping[str, Any]) -> t
 
 
 def _bias(node: Operand) -> Operand:
-    """Inductor's ``bias_addmm`` passes one row of a bias that repeats it."""
+    """Return Inductor's ``bias_addmm`` passes one row of a bias that repeats it."""
     match node:
         case View(base, [rows, columns], [row_stride, stride], offset) if row_stride == 0 or rows == 1:
             return View(base, (columns,), (stride,), offset)

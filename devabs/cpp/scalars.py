@@ -31,7 +31,7 @@ def untranslatable(node: Operand | Statement) -> Untranslatable:
 
 
 def quoted(text: str) -> str:
-    """A string literal. Whatever the text holds, it stays inside."""
+    """Return a string literal. Whatever the text holds, it stays inside."""
     plain = (chr(byte) if chr(byte) in _PRINTED else f"\\{byte:03o}" for byte in text.encode())
     return f'"{"".join(plain)}"'
 

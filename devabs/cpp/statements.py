@@ -50,13 +50,13 @@ _MAKERS = {"int64_t": "integer", "double": "real", "bool": "boolean"}
 class Translation:
     text: CppText
     variables: int
-    functions: list[int]  # addresses
+    functions: list[int]  # These are addresses.
     constants: list[Any]
     sites: list[tuple[str, str, list[Any]]]
 
 
 def translate(program: Program, namespace: Mapping[str, Any], args: Sequence[object]) -> Translation:
-    """Raises ``Untranslatable``. ``args`` are one call's, of which only the classes count."""
+    """Raise ``Untranslatable`` for what C++ cannot do. ``args`` are one call's, of which only the classes count."""
     return _Translator(program, namespace).run(args)
 
 
@@ -146,7 +146,7 @@ class _Translator:
         return self.constant(str(found).removeprefix("torch."), found)
 
     def value(self, node: Operand, as_type: Type | None = None) -> str:
-        """An ``Arg``."""
+        """Return an ``Arg``."""
         match node:
             case Buffer(name) | Symbol(name) if name in self.slots:
                 return variable(name)
@@ -221,7 +221,7 @@ class _Translator:
     def parameters(self, types: Sequence[str], arguments: Sequence[Operand]) -> list[str]:
         def passed(kind: str, node: Operand) -> str:
             match node:
-                case MethodCall(base, "item", (), ()) if self.is_tensor(base):  # a number on the host
+                case MethodCall(base, "item", (), ()) if self.is_tensor(base):  # This gives a number on the host.
                     reader = "as_real" if kind.endswith(("float", "double")) else "as_integer"
                     return f"static_cast<{kind}>(frame.{reader}({self.value(base)}))"
             if not kind.endswith("*"):

@@ -12,7 +12,7 @@ class CppText:
     prologue: tuple[str, ...]
     launches: tuple[tuple[str, ...], ...]
     allocations: Mapping[str, str]
-    layouts: Mapping[str, str]  # an allocation's sizes and strides, as arguments
+    layouts: Mapping[str, str]  # These are each allocation's sizes and strides, as arguments.
     results: tuple[str, ...]
 
 

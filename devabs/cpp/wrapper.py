@@ -113,7 +113,7 @@ class _Queued(_Direct):
 
     def body(self) -> None:
         self.dropped = dropped_by_launches(self.plan)
-        for step in self.plan.steps:  # outside the try block, since they may run until the drain
+        for step in self.plan.steps:  # They are outside the try block, since they may run until the drain.
             if isinstance(step, Run):
                 with self.block(f"auto launch{step.launch} = [&]", ";"):
                     super().run(step)

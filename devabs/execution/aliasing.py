@@ -15,11 +15,15 @@ class Overlap:
 
     def __init__(self, mutated: frozenset[int], symbolic: bool) -> None:
         self._mutated, self._symbolic = mutated, symbolic
-        self._tensors: tuple[Any, list[int], Any] | None = None  # what reads their addresses, their positions and bytes
+        # This has what reads their addresses, and their positions and bytes.
+        self._tensors: tuple[Any, list[int], Any] | None = None
         self._known: dict[bytes, tuple[Any, ...]] = {}
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        """Empty if no mutated input overlaps another. Otherwise, all that code compiled for the overlap depends on."""
+        """Return nothing if no mutated input overlaps another.
+
+        Otherwise, all that code compiled for the overlap depends on.
+        """
         if self._tensors is None or self._symbolic:
             positions = [position for position, value in enumerate(args) if is_plain(value) and value.numel()]
             spans = numpy.array([span(args[position]) * args[position].itemsize for position in positions])
@@ -50,7 +54,7 @@ class Overlap:
 
 
 def overlaps_a_mutated(args: list[Any], mutated: tuple[int, ...]) -> bool:
-    """Whether a mutated tensor's memory interleaves with another argument's. Copies would lose that."""
+    """Say whether a mutated tensor's memory interleaves with another argument's. Copies would lose that."""
     ranges = {
         position: (a.data_ptr(), a.data_ptr() + span(a) * a.element_size())
         for position, a in enumerate(args)

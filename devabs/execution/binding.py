@@ -161,7 +161,7 @@ def _can_replay(program: Program, status: Status, ops: DeviceOpOverrides, fits: 
 
 
 def _stream_limits(program: Program, capturable: bool, status: Status, ops: DeviceOpOverrides) -> tuple[int, int]:
-    """Without replay, and with it."""
+    """Return the limit without replay, and with it."""
     direct, in_graphs = (status.options.stream_limit(ops, each) for each in (False, True))
     if ops.info.one_stream:
         why, direct, in_graphs = f"{ops.name} has one stream", 1, 1

@@ -13,22 +13,23 @@ class Call:
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    frame: int  # the id of the frame that holds it
+    frame: int  # This is the id of the frame that holds it.
     speculates = False
-    graphs = 0  # how many it has reached, if it speculates
-    replayed: tuple[Any, list[Any], Any] | None = None  # a speculable graph that it has just replayed, with what
-    launched: Any = None  # what the Speculator has launched for it
-    learnt: Callable[[], None] | None = None  # what the Speculator has left for its end
+    graphs = 0  # It has reached so many, if it speculates.
+    # This is a speculable graph that it has just replayed, with the arguments and the sizes.
+    replayed: tuple[Any, list[Any], Any] | None = None
+    launched: Any = None  # This is what the Speculator has launched for it.
+    learnt: Callable[[], None] | None = None  # This is what the Speculator has left for its end.
     # Set inside a fork-join that is being warmed or recorded, where nothing may replay by itself.
     is_enclosed = False
-    sides: Mapping[Any, list[Any]] | None = None  # while recording: the streams that each may fork to
+    sides: Mapping[Any, list[Any]] | None = None  # While it is recorded, these are the streams that each may fork to.
 
     def __init__(self, state: Any) -> None:
-        self.state = state  # its function's
+        self.state = state  # This is its function's.
 
     @property
     def is_at_first_graph(self) -> bool:
-        """Whether later calls could launch the graph that it has reached ahead of their guards."""
+        """Say whether later calls could launch the graph that it has reached ahead of their guards."""
         return self.speculates and self.graphs == 1
 
 
@@ -37,7 +38,7 @@ current_call: ContextVar[Call] = ContextVar("devabs_call", default=_NO_CALL)
 
 
 def enclosed(sides: Mapping[Any, list[Any]] | None = None) -> AbstractContextManager[None]:
-    """A call of its own, since launches that are queued in here keep the context for each replay."""
+    """Return a call of its own, since launches that are queued in here keep the context for each replay."""
     inner = Call(current_call.get().state)
     inner.is_enclosed, inner.sides = True, sides
     return holding(current_call, inner)

@@ -56,13 +56,16 @@ def _states_in(subject: object) -> list[FunctionState]:
 
 
 def _attributes(holders: Sequence[object]) -> list[object]:
-    """Without running a property. Those of their classes hold the methods that were compiled by a decorator."""
+    """Return their values, without running a property.
+
+    Those of their classes hold the methods that were compiled by a decorator.
+    """
     classes = dict.fromkeys(kind for holder in holders for kind in type(holder).__mro__ if kind not in (Module, object))
     return [value for owner in (*holders, *classes) for value in list(getattr(owner, "__dict__", {}).values())]
 
 
 def _behind(value: Any) -> Iterator[FunctionState]:
-    """Through the wrappers that decorators put around a function."""
+    """Look through the wrappers that decorators put around a function."""
     while callable(value) and not isinstance(value, Module | type):
         own = getattr(value, "__dict__", {})
         if isinstance(value, Maker):

@@ -20,8 +20,9 @@ from devabs.passes.dependences import has_branches
 from devabs.pipeline.plan import Planner, Wrapper
 from devabs.report.report import Shown
 
-_FOR_STREAMS = 192 << 20  # bytes that more streams may add to a graph's memory, or a third of it if that is more
-_IN_TRAINING = 48 << 20  # or a tenth, since the gradients and the optimizer's state need room too
+_FOR_STREAMS = 192 << 20  # More streams may add so many bytes to a graph's memory, or a third of it if that is more.
+# In training it is these or a tenth, since the gradients and the optimizer's state need room too.
+_IN_TRAINING = 48 << 20
 
 # Given a Python wrapper whose kernels have run, one call's numbers and a device's index: its twin in C++, or why not.
 ToCpp = Callable[[Planner, Wrapper, list[Any], int], Wrapper | str]
@@ -47,13 +48,13 @@ class BoundPartition:
         self._is_auto = status.options.streams == "auto"
         self._sparing = self._library_streams(halved=signature.trains)
         self._has_fitted = False
-        self._costs: list[float] | None = None  # as this function's report measured them
+        self._costs: list[float] | None = None  # This function's report measured these.
         self._untimed: str | None = None
         self._aligned, self._places = aligned, addresses.reader(aligned)
         self._low_bits = int.from_bytes(array.array("Q", [ALIGNMENT - 1] * len(aligned)))
 
     def variant(self, planner: Planner, plan_now: bool) -> "BoundPartition":
-        """The same work by another program, whose inputs begin with this one's."""
+        """Return the same work by another program, whose inputs begin with this one's."""
         limits = self._direct_limit, self._replay_limit
         other = BoundPartition(planner, self.signature, self._index, limits, self._aligned, self._status, None)
         other._sparing = self._library_streams(halved=True)
@@ -62,7 +63,10 @@ class BoundPartition:
         return other
 
     def _library_streams(self, halved: bool) -> int:
-        """0 for any. Training gains little from more than a few, and a resizable graph's rungs would use them all."""
+        """Return 0 for any.
+
+        Training gains little from more than a few, and a resizable graph's buckets would use them all.
+        """
         most = self._ops.library_streams(self._index) if self._is_auto else None
         return max(1, most // (1 + halved)) if most else 0
 
@@ -88,13 +92,18 @@ class BoundPartition:
         return not self._untimed
 
     def placed(self, sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
-        """In place of ``fit_streams`` too, for a graph that is captured often: a stream holds about two buffers."""
+        """This takes the place of ``fit_streams`` too, for a graph that is captured often: a stream holds about two
+        buffers.
+        """
         if self._is_auto:
             self._replay_limit = min(self._replay_limit, 1 + _FOR_STREAMS // (2 * max([1, *sizes.values()])))
         return arena.offsets(self._captured(self._replay_limit).plan, sizes)
 
     def fit_streams(self, args: list[Any], pool: Any) -> None:
-        """Under ``streams="auto"``, once. It captures the launches several times, which host code would notice."""
+        """Do this once, under ``streams="auto"``.
+
+        It captures the launches several times, which host code would notice.
+        """
         program, limit = self._planner.program, self._replay_limit
         if self._has_fitted or not self._is_auto or limit == 1 or pool is None:
             return
@@ -119,7 +128,7 @@ class BoundPartition:
         if not (alone := held(1)):
             return limit
         if alone > _IN_TRAINING and (self.signature.is_backward or self.signature.saved()):
-            return 1  # autograd's time on the host bounds those, and a second stream holds on to each gradient
+            return 1  # autograd's time on the host bounds those, and a second stream holds on to each gradient.
         allowed = max(_IN_TRAINING, alone // 10) if self.signature.trains else max(_FOR_STREAMS, alone // 3)
         width, wider = 1, 2
         while width < wider < limit:
@@ -128,7 +137,7 @@ class BoundPartition:
         return max(width, wider)
 
     def run_uncaptured(self, args: list[Any]) -> list[Any]:
-        """``run``, for a partition that no capture will time."""
+        """This is ``run``, for a partition that no capture will time."""
         if self._status.explaining and not current_call.get().is_enclosed:
             self.measure(args)
         return self.run(args)
@@ -137,7 +146,7 @@ class BoundPartition:
         if (to_cpp := self._to_cpp) is None:
             return self._launch(args)
         numbers = [None if isinstance(value, torch.Tensor) else value for value in args]
-        results = self._launch(args) if self._planner.program.has_triton() else None  # Python's launch tunes them
+        results = self._launch(args) if self._planner.program.has_triton() else None  # Python's launch tunes them.
         self._direct, self._to_cpp = self._in_cpp(to_cpp, numbers), None
         return self._launch(args) if results is None else results
 
@@ -169,7 +178,7 @@ class BoundPartition:
         return self._call(wrapper.call, args, streams[1 : wrapper.sides + 1])
 
     def _call(self, wrapper: Callable[..., Any], args: list[Any], streams: Sequence[Any]) -> Any:
-        """With aligned copies of the inputs that need them."""
+        """Call it with aligned copies of the inputs that need them."""
         if not int.from_bytes(self._places(args)) & self._low_bits:
             return wrapper(args, self._index, streams)
         copies = []

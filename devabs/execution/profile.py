@@ -10,11 +10,12 @@ import torch
 from devabs.compat.tensors import strided_clone
 from devabs.pipeline.plan import Planner
 
-_MAX_COPIED = 256 << 20  # bytes of mutated inputs
-_QUEUED = 24  # launches that are queued behind one delay
-_SHORTEST_DELAY, _LONGEST_DELAY = 0.004, 0.05  # seconds; a first run may take far longer, to compile
+_MAX_COPIED = 256 << 20  # At most so many bytes of mutated inputs are copied.
+_QUEUED = 24  # So many launches are queued behind one delay.
+_SHORTEST_DELAY, _LONGEST_DELAY = 0.004, 0.05  # These are seconds. A first run may take far longer, to compile.
 
-Launcher = Callable[[Callable[..., Any], list[Any], Sequence[Any]], Any]  # of a wrapper, with arguments and streams
+# It calls a wrapper with arguments and streams.
+Launcher = Callable[[Callable[..., Any], list[Any], Sequence[Any]], Any]
 
 
 def why_not_timed(planner: Planner, args: list[Any], may_alias: bool) -> str | None:
@@ -32,7 +33,7 @@ def why_not_timed(planner: Planner, args: list[Any], may_alias: bool) -> str | N
 
 
 def launch_times(planner: Planner, launch: Launcher, args: list[Any], index: int) -> list[float]:
-    """Microseconds for each launch alone: the least of three runs, less what timing nothing takes.
+    """Return microseconds for each launch alone: the least of three runs, less what timing nothing takes.
 
     A launch that finds the device idle would be charged the host's time. So launches are queued behind delays, each
     twice as long as the host took for the same launches in the run before.
@@ -68,7 +69,7 @@ def launch_times(planner: Planner, launch: Launcher, args: list[Any], index: int
 
     wrapper, runs = planner.timed(timer), []
     for _ in range(3):
-        inputs = list(args)  # each run starts from the call's own values, so none can fail where the call would not
+        inputs = list(args)  # Each run starts from the call's own values, so none can fail where the call would not.
         for position in planner.program.written_inputs():
             tensor = args[position].detach()
             inputs[position] = strided_clone(tensor)

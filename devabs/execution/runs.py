@@ -29,7 +29,7 @@ def replayed(work: BoundVariant, cache: GraphCache, ops: DeviceOpOverrides, inde
 def asserting_flag(unchecked: Run, count: int) -> Run:
     def run(args: list[Any]) -> Sequence[Any]:
         results = unchecked(args)
-        if len(results) == count:  # a replay has asserted it already, in the graph's own memory
+        if len(results) == count:  # A replay has asserted it already, in the graph's own memory.
             check_indices(results[-1])
             return results[:-1]
         return results

@@ -29,7 +29,7 @@ class FunctionState:
         self.memory.release(self.status)
 
     def abandon(self) -> None:
-        """``release``, for a finalizer."""
+        """This is ``release``, for a finalizer."""
         self.memory.abandon(self.status)
 
 

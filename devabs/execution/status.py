@@ -19,11 +19,12 @@ class Status:
     def __init__(self, options: Options, lock: threading.RLock, name: str | None) -> None:
         self.options, self.name = options, name
         self.frozen = False
-        self.explaining = False  # time the launches, and capture on the first call to learn whether that works
+        # If so, launches are timed, and the first call is captured to learn whether that works.
+        self.explaining = False
         self.calls = self.runs = self.captures = self.replays = 0
         self.fallbacks: dict[Fallback, None] = {}
         self.races: dict[str, None] = {}
-        self.lock = lock  # over its captured graphs
+        self.lock = lock  # This guards its captured graphs.
 
     def note(self, kind: Kind, reason: str) -> None:
         if (note := Fallback(kind, reason)) not in self.fallbacks:
@@ -31,7 +32,7 @@ class Status:
             log.info("fallback to %s%s", note, f", in {self.name}" if self.name else "")
 
     def all_fallbacks(self) -> list[Fallback]:
-        """Its own, and once it has been called, those of the whole process."""
+        """Return its own, and once it has been called, those of the whole process."""
         shared = list(health.for_all) if self.calls else []
         return [*list(self.fallbacks), *(Fallback("slow path", reason) for reason in shared)]
 

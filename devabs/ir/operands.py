@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-# Stands for the native handle of a launch's stream, in text.
+# In text, this stands for the native handle of a launch's stream.
 RAW_STREAM = "__raw_stream__"
 
 
@@ -49,7 +49,7 @@ class View:
     base: Operand
     sizes: tuple[Operand, ...]
     strides: tuple[Operand, ...]
-    offset: Operand  # in elements, from the base's own
+    offset: Operand  # This counts elements from the base's own offset.
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,7 @@ class Item:
 class Empty:
     """New memory."""
 
-    place: str  # a device type, or "cpu_pinned"
+    place: str  # This is a device type, or "cpu_pinned".
     sizes: tuple[Operand, ...]
     strides: tuple[Operand, ...]
     dtype: Operand
@@ -105,7 +105,7 @@ class Source:
     """
 
     text: str
-    paths: frozenset[str] = frozenset()  # the variables and globals that it reads, such as torch.ops.aten.mm
+    paths: frozenset[str] = frozenset()  # It reads these variables and globals, such as torch.ops.aten.mm.
 
 
 Tensor = Buffer | View | Bitcast
@@ -114,7 +114,7 @@ Operand = Tensor | Size | Constant | Global | Items | Item | Empty | LibraryCall
 
 
 def literal(operand: Operand) -> object:
-    """The value of a constant or a tuple of them, or ``...`` for anything else."""
+    """Return the value of a constant or a tuple of them, or ``...`` for anything else."""
     match operand:
         case int():
             return operand

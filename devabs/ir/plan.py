@@ -62,7 +62,7 @@ class Plan:
 
 
 def dropped_by_launches(plan: Plan) -> dict[int, list[str]]:
-    """Where launches are queued on the host: the results of launches whose life each one ends.
+    """Where launches are queued on the host, return the results of launches whose life each one ends.
 
     The host runs too far ahead to drop anything, so what it allocated lives to the end of the call.
     """

@@ -76,7 +76,7 @@ def listed(operands: Iterable[Operand]) -> str:
 
 
 def globals_of(node: object) -> set[str]:
-    """The paths that its text looks up in the namespace. Of a ``Source``, the variables are among them."""
+    """Return the paths that its text looks up in the namespace. Of a ``Source``, the variables are among them."""
     found = set[str]()
     for part in walk(node):
         if isinstance(part, Global | Source):
@@ -127,13 +127,13 @@ def _operation(operator: str, operands: tuple[Operand, ...]) -> str:
         return f"{_bound(then, level + 1)} if {_bound(test, level + 1)} else {_bound(otherwise, level)}"
     if len(operands) == 1:
         return ("-" if operator == "neg" else "not ") + _bound(operands[0], level)
-    chains = _BINDING["+"] <= level <= _BINDING["*"]  # to the left
+    chains = _BINDING["+"] <= level <= _BINDING["*"]  # These associate to the left.
     first, *rest = operands
     return f" {operator} ".join([_bound(first, level + (not chains)), *(_bound(each, level + 1) for each in rest)])
 
 
 def _bound(operand: Operand, least: int) -> str:
-    """In parentheses, unless it binds as tightly as this."""
+    """Put it in parentheses, unless it binds as tightly as this."""
     is_negative = isinstance(operand, int) and operand < 0
     own = _BINDING.get("neg" if is_negative else operand.operator if isinstance(operand, SizeOp) else "", _ATOM)
     return python(operand) if own >= least else f"({python(operand)})"

@@ -10,19 +10,19 @@ from devabs.ir.printer import python
 from devabs.ir.region import Region
 from devabs.ir.statements import Statement, takes_stream
 
-_SMALL = 1 << 18  # elements
+_SMALL = 1 << 18  # This counts elements.
 
 
 class Origin(NamedTuple):
     """One of the user's operations."""
 
     operation: str
-    module: str  # its path, such as layer1.0.conv2, or empty
+    module: str  # This is its path, such as layer1.0.conv2, or empty.
     line: str
 
 
 def has_seed_on_host(operator: str) -> bool:
-    """Outside a capture, that is. Inside one it is on the device, so the forward and the backward must agree."""
+    """That is so outside a capture. Inside one it is on the device, so the forward and the backward must agree."""
     return "efficient_attention" in operator
 
 
@@ -34,16 +34,16 @@ class Launch:
     code: tuple[Statement, ...]
     reads: tuple[Region, ...] = ()
     writes: tuple[Region, ...] = ()
-    uses: frozenset[str] = frozenset()  # variables that the code, and the allocations that it uses, need
-    defines: tuple[str, ...] = ()  # variables that the code assigns
-    barrier: bool = False  # runs on the caller's stream, after everything before it and before everything after
-    on_host: bool = False  # must run on the calling thread, where launches are otherwise queued to others
-    random: bool = False  # draws from a generator, so only a capture of draws can hold it
-    cannot_fault: bool = False  # no values in its inputs can make it fail, hang or leave its buffers
+    uses: frozenset[str] = frozenset()  # These are variables that the code, and the allocations that it uses, need.
+    defines: tuple[str, ...] = ()  # These are variables that the code assigns.
+    barrier: bool = False  # It runs on the caller's stream, after everything before it and before everything after.
+    on_host: bool = False  # It must run on the calling thread, where launches are otherwise queued to others.
+    random: bool = False  # It uses a generator, so only a capture with ``uses_rng`` can hold it.
+    cannot_fault: bool = False  # No values in its inputs can make it fail, hang or leave its buffers.
     collective: Literal["start", "wait"] | None = None
-    uncapturable: str | None = None  # why it cannot be part of a captured graph
-    touched: tuple[tuple[Operand, ...], tuple[Operand, ...]] = ((), ())  # the tensors read and written
-    programmatic: bool = False  # it waits for the kernel before by itself, as programmatic dependent launch needs
+    uncapturable: str | None = None  # This is why it cannot be part of a captured graph.
+    touched: tuple[tuple[Operand, ...], tuple[Operand, ...]] = ((), ())  # These are the tensors read and written.
+    programmatic: bool = False  # It waits for the kernel before by itself, as programmatic dependent launch needs.
     origins: tuple[Origin, ...] = ()
 
     @property
@@ -61,8 +61,8 @@ class Allocation:
 
     value: Operand
     shape_class: str | None = None
-    layout: tuple[Operand, ...] = ()  # its sizes and its strides
-    small: bool = False  # holding it while it is dead costs less than allocating another
+    layout: tuple[Operand, ...] = ()  # These are its sizes and its strides.
+    small: bool = False  # Holding it while it is dead costs less than allocating another.
 
     @classmethod
     def of(cls, value: Operand) -> "Allocation":
@@ -89,11 +89,11 @@ class Program:
     launches: tuple[Launch, ...]
     results: tuple[Operand, ...] = ()
     result_uses: frozenset[str] = frozenset()
-    prologue: tuple[Statement, ...] = ()  # what depends on the inputs alone
+    prologue: tuple[Statement, ...] = ()  # This is what depends on the inputs alone.
     allocations: Mapping[str, Allocation] = field(default_factory=dict)
     aliases: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    scalars: frozenset[str] = frozenset()  # variables that hold sizes, not tensors
-    returns_flag: bool = False  # its last result says whether its indices were in range, and is not the caller's
+    scalars: frozenset[str] = frozenset()  # These are variables that hold sizes, not tensors.
+    returns_flag: bool = False  # Its last result says whether its indices were in range, and is not the caller's.
 
     def variable(self, name: str) -> Buffer | Symbol:
         return Symbol(name) if name in self.scalars else Buffer(name)
@@ -105,7 +105,7 @@ class Program:
         return any(launch.takes_stream for launch in self.launches)
 
     def is_speculable(self) -> bool:
-        """Whether it has no effect but its results, whatever its inputs hold."""
+        """Say whether it has no effect but its results, whatever its inputs hold."""
         return not self.written_inputs() and all(launch.cannot_fault for launch in self.launches)
 
     def used_inputs(self) -> frozenset[int]:

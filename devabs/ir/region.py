@@ -19,14 +19,17 @@ class Region:
         return self.offset is None
 
     def _span(self, period: int | None) -> tuple[int, float]:
-        """The first and last position covered, within one period if one is given."""
+        """Return the first and last position covered, within one period if one is given."""
         assert self.offset is not None
         start = self.offset % period if period else self.offset
         moving = [(size, stride) for size, stride in self.dims if (stride % period if period else stride)]
         return start, start + sum(float("inf") if size is None else (size - 1) * stride for size, stride in moving)
 
     def overlaps(self, other: "Region") -> bool:
-        """False only if the two provably share no element. Slices of a concatenation interleave without sharing."""
+        """Return False only if the two provably share no element.
+
+        Slices of a concatenation interleave without sharing.
+        """
         if self.buffer != other.buffer or any(size == 0 for size, _ in self.dims + other.dims):
             return False
         if self.whole or other.whole:

@@ -15,7 +15,7 @@ class Shape(NamedTuple):
 
     @property
     def extent(self) -> Operand:
-        """The elements from the first to the last, if no size is 0."""
+        """Return the elements from the first to the last, if no size is 0."""
         return plus(1, *(times(plus(size, -1), stride) for size, stride in zip(*self)))
 
 
@@ -53,7 +53,7 @@ def checked_shapes(statements: Sequence[Statement]) -> dict[str, Shape]:
 
 
 def shapes_of(program: Program) -> dict[str, Shape]:
-    """Of each tensor that it allocates or checks."""
+    """Return the shape of each tensor that it allocates or checks."""
     checked = checked_shapes([*program.prologue, *(each for launch in program.launches for each in launch.code)])
     values = ((name, each.value) for name, each in program.allocations.items())
     return checked | {name: Shape(value.sizes, value.strides) for name, value in values if isinstance(value, Empty)}

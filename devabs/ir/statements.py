@@ -23,8 +23,8 @@ class TritonCall:
 class CppCall:
     kernel: str
     args: tuple[Operand, ...]
-    types: tuple[str, ...]  # of its parameters
-    runs_alone: bool  # it reports a division by zero through a global that every kernel writes
+    types: tuple[str, ...]  # These are the types of its parameters.
+    runs_alone: bool  # It reports a division by zero through a global that every kernel writes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class LayoutCheck:
     sizes: tuple[Operand, ...]
     strides: tuple[Operand, ...]
     dtype: Operand | None
-    origin: str | None  # who is to blame
+    origin: str | None  # This is who is to blame.
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,7 @@ def _parts(node: Any) -> tuple[Any, ...]:
 
 
 def walk(node: object) -> Iterator[Any]:
-    """A statement, an operand or a tuple of them, and all that is inside."""
+    """Yield a statement, an operand or a tuple of them, and all that is inside."""
     pending = [node]
     while pending:
         yield (found := pending.pop())
@@ -97,7 +97,7 @@ def walk(node: object) -> Iterator[Any]:
 
 
 def rewritten(node: T, change: Callable[[Any], Any]) -> T:
-    """A copy in which ``change`` has replaced each part for which it gives anything but None."""
+    """Return a copy in which ``change`` has replaced each part for which it gives anything but None."""
     if (changed := change(node)) is not None:
         return changed
     parts, kind = [rewritten(part, change) for part in _parts(node)], cast(Any, type(node))
@@ -105,7 +105,7 @@ def rewritten(node: T, change: Callable[[Any], Any]) -> T:
 
 
 def variables(node: object) -> set[str]:
-    """Those that it reads. Of a ``Source``, the globals are among them."""
+    """Return those that it reads. Of a ``Source``, the globals are among them."""
     found = set()
     for part in walk(node):
         if isinstance(part, Buffer | Symbol):
@@ -116,7 +116,7 @@ def variables(node: object) -> set[str]:
 
 
 def takes_stream(statement: Statement) -> bool:
-    """Whether it is given a stream's native handle, as a Triton kernel is. All else uses the current stream."""
+    """Say whether it is given a stream's native handle, as a Triton kernel is. All else uses the current stream."""
     if isinstance(statement, If):
         return any(map(takes_stream, statement.then + statement.otherwise))
     return (

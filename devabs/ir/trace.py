@@ -6,7 +6,7 @@ from typing import Literal
 
 from devabs.ir.region import Region
 
-DeviceKey = tuple[str, int]  # a backend's name and an index
+DeviceKey = tuple[str, int]  # This is a backend's name and an index.
 
 
 @dataclass(frozen=True)
@@ -26,24 +26,24 @@ class Work:
     label: str
     uses: tuple[str, ...]
     defines: tuple[str, ...]
-    device: tuple[str, int | None] | None = None  # the torch device of its tensors
-    peers: tuple[tuple[str, int | None], ...] = ()  # other accelerators that it copies from or to
+    device: tuple[str, int | None] | None = None  # This is the torch device of its tensors.
+    peers: tuple[tuple[str, int | None], ...] = ()  # These are other accelerators that it copies from or to.
     accesses: tuple[Access, ...] = ()
-    written: frozenset[str] = frozenset()  # buffers
-    waits: bool = False  # the host waits for its stream
+    written: frozenset[str] = frozenset()  # It writes these buffers.
+    waits: bool = False  # The host waits for its stream.
     hidden_state: bool = False
     records_grad: bool = False
     one_device: bool = True
-    on_callers_stream: bool = False  # it runs there, ordered as if it ran on its own
-    holds_streams: bool = False  # it records and waits in ways that only its run decides
-    only_views: bool = False  # it launches nothing
-    is_plain: bool = True  # as eager operators, it would draw no random numbers and call no unknown code
+    on_callers_stream: bool = False  # It runs there, ordered as if it ran on its own.
+    holds_streams: bool = False  # It records and waits in ways that only its run decides.
+    only_views: bool = False  # It launches nothing.
+    is_plain: bool = True  # As eager operators, it would draw no random numbers and call no unknown code.
 
 
 @dataclass(frozen=True)
 class Marker:
     operation: str
-    operands: tuple[str, ...]  # variables, or device names
+    operands: tuple[str, ...]  # These are variables, or device names.
     result: str
 
 
@@ -52,9 +52,9 @@ class Trace:
     inputs: tuple[str, ...]
     items: tuple[Marker | Work, ...]
     results: tuple[str, ...]
-    streams: Mapping[str, str]  # the inputs that are streams, and their devices
+    streams: Mapping[str, str]  # These are the inputs that are streams, and their devices.
     events: tuple[str, ...]
-    buffers: Mapping[str, frozenset[str]]  # the storages that each variable points into
+    buffers: Mapping[str, frozenset[str]]  # These are the storages that each variable points into.
     symbolic: bool
 
 
@@ -70,14 +70,14 @@ class Setting:
 class Op:
     """One step of a placed program. Streams and events are numbered, with one number for those that are equal."""
 
-    operation: str  # "work", "record", "wait", "fork_join", "rest", or a marker's operation
+    operation: str  # This is "work", "record", "wait", "fork_join", "rest", or a marker's operation.
     stream: int | None = None
     event: int | None = None
     work: Work | None = None
     setting: Setting = field(default_factory=Setting)
     operands: tuple[str, ...] = ()
     result: str | None = None
-    ops: tuple["Op", ...] = ()  # of a fork-join
+    ops: tuple["Op", ...] = ()  # A fork-join holds these.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Race:
     earlier: Access
     later: Access
     streams: tuple[int, int]
-    on_host: bool  # the two are on different backends, so only the host can wait
+    on_host: bool  # The two are on different backends, so only the host can wait.
 
     @property
     def reads_fresh_result(self) -> bool:
@@ -97,12 +97,12 @@ class Race:
 class Placed:
     trace: Trace
     ops: tuple[Op, ...]
-    devices: tuple[DeviceKey, ...]  # of each stream
-    ambient: Mapping[DeviceKey, int]  # the caller's stream on each device
-    events: int  # how many are the user's; the program makes those with higher numbers
-    still_open: tuple[int | DeviceKey, ...] = ()  # contexts that were entered by hand and not left
-    races: tuple[Race, ...] = ()  # that have been repaired
+    devices: tuple[DeviceKey, ...]  # These are the devices of the streams.
+    ambient: Mapping[DeviceKey, int]  # This has the caller's stream on each device.
+    events: int  # So many are the user's, and the program makes those with higher numbers.
+    still_open: tuple[int | DeviceKey, ...] = ()  # These are contexts that were entered by hand and not left.
+    races: tuple[Race, ...] = ()  # These have been repaired.
 
     def all_ops(self, start: int = 0) -> list[Op]:
-        """From a position on, with those inside each fork-join."""
+        """Return them from a position on, with those inside each fork-join."""
         return [op for top in self.ops[start:] for op in (top, *top.ops)]

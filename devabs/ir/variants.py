@@ -7,14 +7,14 @@ from devabs.ir.program import Program
 
 
 class Variant(NamedTuple):
-    most: int | None  # the greatest load that it is for
+    most_rows: int | None  # It is for at most so many rows.
     program: Program
-    requirements: tuple[Operand, ...] = ()  # what its kernels take for granted
+    requirements: tuple[Operand, ...] = ()  # This is what its kernels take for granted.
 
 
 class Variants(NamedTuple):
-    load: Operand  # the rows of the largest matmul, or what is like them
-    each: tuple[Variant, ...]  # by rising loads. The last has no limit.
+    row_count: Operand  # This is the rows of the largest matmul, or what is like them.
+    each: tuple[Variant, ...]  # They go by rising ``most_rows``, and the last has no limit.
 
     @classmethod
     def of(cls, program: Program) -> "Variants":

@@ -20,9 +20,9 @@ from devabs.frontend.inductor.compile import settings_of
 from devabs.frontend.inductor.passes import Kind
 from devabs.jit.autograd.backward import records_grad
 from devabs.jit.entry import entry
-from devabs.jit.home import Home
 from devabs.jit.segment import Segment
 from devabs.jit.settings import Settings
+from devabs.jit.state_lookup import StateLookup
 from devabs.jit.step import Run, Steps, is_training
 from devabs.jit.user_streams.runner import StreamRunner
 from devabs.runtime.device import backend_running, chosen_backend
@@ -30,7 +30,7 @@ from devabs.runtime.device import backend_running, chosen_backend
 # What the max-autotune modes set. With any other setting, the user has chosen more closely.
 _AUTOTUNING = {"max_autotune", "coordinate_descent_tuning", "triton.cudagraphs"}
 
-if not why_untested():  # which compiling then reports
+if not why_untested():  # Compiling then reports that.
     bytecode.install(entry)
 
 
@@ -39,7 +39,7 @@ class Backend:
     """Holds only what changes the kernels, so that compiled functions with the same code share Dynamo's cache."""
 
     inductor: Mapping[str, Any]
-    options: Options | None = None  # for graphs that have no compiled function of ours around them
+    options: Options | None = None  # These are for graphs that have no compiled function of ours around them.
     traces_ranks: bool = False
 
     __name__ = "devabs"
@@ -60,21 +60,21 @@ class Backend:
             training.check_steps(module)
             training.spare_fixed_sizes(module)
         steps = Steps(module, inputs)
-        compiled = self._compiled(steps.module, steps.inputs, Home(self.options), is_step)
+        compiled = self._compiled(steps.module, steps.inputs, StateLookup(self.options), is_step)
         compiled = steps.around(compiled, getattr(compiled, "wrote_nothing", lambda error: False))
-        if read:  # as they are now, since torch sets its order of attention kernels on first use
+        if read:  # They are read now, since torch sets its order of attention kernels on first use.
             guard("___torch_backends() == ___as_compiled", ___torch_backends=read, ___as_compiled=read())
         return compiled
 
-    def _compiled(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home, is_step: bool) -> Run:
+    def _compiled(self, module: torch.fx.GraphModule, inputs: list[Any], states: StateLookup, is_step: bool) -> Run:
         if cutting.has_native_streams(module):
-            return _in_eager(module, home, "torch traced its streams itself, because DDP split the graph")
+            return _in_eager(module, states, "torch traced its streams itself, because DDP split the graph")
         if cutting.needs_cutting(module, inputs):
-            return self._streamed(module, inputs, home)
+            return self._streamed(module, inputs, states)
         options = self.inductor
         if options.get("max_autotune") and options.keys() <= _AUTOTUNING and self._replays_own_kernels(inputs):
-            options = {"max_autotune_pointwise": True}  # own kernels cannot take the place of Inductor's templates
-        return Segment(module, inputs, options, home, "step" if is_step else self._kind(module, inputs)).entry
+            options = {"max_autotune_pointwise": True}  # Own kernels cannot take the place of Inductor's templates.
+        return Segment(module, inputs, options, states, "step" if is_step else self._kind(module, inputs)).entry
 
     def _kind(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Kind | None:
         if not defers_index_checks(inputs):
@@ -93,15 +93,15 @@ class Backend:
         guard("___replays_own_kernels() == ___did", ___replays_own_kernels=ask, ___did=ask())
         return ask()
 
-    def _streamed(self, module: torch.fx.GraphModule, inputs: list[Any], home: Home) -> StreamRunner:
-        compile_segment = functools.partial(Segment, options=self.inductor, home=home)
+    def _streamed(self, module: torch.fx.GraphModule, inputs: list[Any], states: StateLookup) -> StreamRunner:
+        compile_segment = functools.partial(Segment, options=self.inductor, states=states)
         return StreamRunner(
-            segment(module, inputs, compile_segment, functools.partial(self._streamed, home=home)), home
+            segment(module, inputs, compile_segment, functools.partial(self._streamed, states=states)), states
         )
 
 
 def defers_index_checks(inputs: list[Any]) -> bool:
-    """Whether to check indices after the graph. Options play no part: functions that differ in them share kernels.
+    """Say whether to check indices after the graph. Options play no part: functions that differ in them share kernels.
 
     On a device that replays, an inference graph can then be speculated. On the CPU, a check that fails inside
     a kernel of several threads would end the process.
@@ -119,9 +119,9 @@ def _replays_own_kernels(device_type: str, options: Options | None) -> bool:
     return bool(options.replay and options.own_kernels and ops and {"capture", "own_kernels"} <= ops.capabilities)
 
 
-def _in_eager(module: torch.fx.GraphModule, home: Home, reason: str) -> Callable[..., Any]:
+def _in_eager(module: torch.fx.GraphModule, states: StateLookup, reason: str) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        home.for_forward()[0].status.fall_back("eager", reason)
+        states.for_forward()[0].status.fall_back("eager", reason)
         return module(*args)
 
     return run

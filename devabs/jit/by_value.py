@@ -15,7 +15,7 @@ from devabs.execution.work import Run
 from devabs.ir.operands import Operand, Symbol
 from devabs.ir.program import Program
 
-_MAX_VALUES = 4  # sets of them
+_MAX_VALUES = 4  # So many sets of them get a capture each.
 
 
 class ByValue:

@@ -20,7 +20,7 @@ def renamed(state_dict: Mapping[str, Any], model: Module) -> Mapping[str, Any]:
         return state_dict
     copy: Any = OrderedDict(state_dict)
     rename(copy, model, "")
-    if metadata := getattr(state_dict, "_metadata", None):  # a model's entry follows its wrapper's, and replaces it
+    if metadata := getattr(state_dict, "_metadata", None):  # A model's entry follows its wrapper's, and replaces it.
         copy._metadata = OrderedDict((_key_in(model, key), entry) for key, entry in metadata.items())
     return copy
 
@@ -33,7 +33,7 @@ def rename(state_dict: dict[str, Any], model: Module, prefix: str) -> None:
 
 
 def _key_in(model: Module, key: str) -> str:
-    """Without the levels of wrappers that the model does not have."""
+    """Return it without the levels of wrappers that the model does not have."""
     steps, at = [], model
     for step in key.split("."):
         children = getattr(at, "_modules", {})
@@ -54,7 +54,7 @@ def _names(ours: type, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _blind_to(ours: type, function: Any) -> Any:
-    """A copy of a function, to which instances of ``ours`` are no ``OptimizedModule``."""
+    """Return a copy of a function, to which instances of ``ours`` are no ``OptimizedModule``."""
 
     def is_instance(value: object, kind: Any) -> bool:
         return isinstance(value, kind) and not (kind is OptimizedModule and isinstance(value, ours))

@@ -24,7 +24,7 @@ class Context(Maker):
     def __call__(self, fn: Any) -> Any:
         if not callable(fn) or inspect.isclass(fn):
             raise UsageError(f"devabs.compile takes a function or a module instance, not {fn!r:.80}.")
-        if isinstance(fn, CompiledFunction) and fn._state in self.states:  # Lightning asks again for each fit and test
+        if isinstance(fn, CompiledFunction) and fn._state in self.states:  # Lightning asks again for each fit and test.
             return fn
         while (inner := _inside(fn)) is not None:
             fn = inner
@@ -40,7 +40,7 @@ class Context(Maker):
 
 
 def _inside(fn: Any) -> Any:
-    """What has been compiled already, if nothing is lost by compiling that in its place."""
+    """Return what has been compiled already, if nothing is lost by compiling that in its place."""
     if isinstance(fn, CompiledFunction):
         return fn._fn
     if not isinstance(fn, OptimizedModule) or isinstance(fn.dynamo_ctx, DisableContext) or not is_bare(fn):

@@ -69,8 +69,10 @@ class CompiledFunction:
             functools.update_wrapper(self, fn, updated=())
         self._fn, self._settings = fn, settings
         self._device = None if settings.device is None else devices.parse(settings.device)
-        self._accepted: tuple[torch.device, int] | None = None  # where the first input last was, for which device
-        self._torchdynamo_orig_callable, self._torchdynamo_wrapper_id = fn, id(self)  # for torch.compiler.disable
+        # This says where the first input last was, and for which device.
+        self._accepted: tuple[torch.device, int] | None = None
+        # torch.compiler.disable reads these.
+        self._torchdynamo_orig_callable, self._torchdynamo_wrapper_id = fn, id(self)
         module = module_called_by(fn)
         self._state = state = new_state(fn, module, settings)
         _states.add(state)
@@ -89,9 +91,9 @@ class CompiledFunction:
         state, device = self._state, self._device
         call, status, speculator = Call(state), state.status, state.speculator
         backend_token = call_token = None
-        modes = count_function_modes() and pop_function_modes()  # they are to see the program alone
+        modes = count_function_modes() and pop_function_modes()  # They are to see the program alone.
         try:
-            if speculates := state.options.speculate:  # first of all, since the device is idle until then
+            if speculates := state.options.speculate:  # This goes first of all, since the device is idle until then.
                 speculator.begin(call, args, kwargs, device[0] if device else devices.chosen_backend.get(), False)
                 call.frame = id(sys._getframe())
             if not status.calls:
@@ -106,7 +108,7 @@ class CompiledFunction:
                 if where is None or self._accepted != (where, index):
                     self._check_devices(ops, index, args, kwargs)
                     self._accepted = (where, index) if where and _is_on(where, ops, index) else None
-                if index != callers:  # a guard would cost more than all of this
+                if index != callers:  # A guard would cost more than all of this.
                     ops.set_device(index)
                 backend_token = devices.chosen_backend.set(ops)
             call_token, runs = current_call.set(call), status.runs
@@ -126,7 +128,7 @@ class CompiledFunction:
                 if ops.current_device() != callers:
                     ops.set_device(callers)
         status.calls += 1
-        if outer := current_call.get().state:  # whose call did not run in eager, then
+        if outer := current_call.get().state:  # That function's call did not run in eager, then.
             outer.status.runs += 1
         if status.runs == runs and not confirmed:
             if switch := convert.why_switched_off():

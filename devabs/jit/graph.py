@@ -26,7 +26,7 @@ from devabs.jit.autograd.backward import as_forward
 from devabs.jit.autograd.sharing import with_separate_gradients, with_shared_versions
 from devabs.jit.by_value import ByValue
 from devabs.jit.call_stack import direct_call_stack
-from devabs.jit.home import Home, surviving
+from devabs.jit.state_lookup import StateLookup, surviving
 from devabs.overrides import DeviceOpOverrides
 from devabs.pipeline.lower import lower
 from devabs.pipeline.plan import Stored
@@ -39,23 +39,24 @@ from devabs.selection.patterns.layouts import input_layouts
 
 
 class GraphRunner:
-    def __init__(self, lowered: Lowered, home: Home) -> None:
-        self.lowered, self._home = lowered, home
+    def __init__(self, lowered: Lowered, states: StateLookup) -> None:
+        self.lowered, self._states = lowered, states
         self.saved = Saved()
         self._executable: Executable | None = None
-        self._by_value: tuple[list[int], Executable] | None = None  # where it takes numbers, and as what
+        # This says where it takes numbers, and has the executable that takes them.
+        self._by_value: tuple[list[int], Executable] | None = None
         self._declared: object = None
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         if (results := Speculator.confirm(call := current_call.get(), self, args)) is not None:
             return results
         if self.lowered.is_backward:
-            _leased = next(filter(is_leased, reversed(args)), None)  # holds the lease until all streams are joined
-            with as_forward(self._home.for_backward()) as (state, chosen), plain_modes():
+            _leased = next(filter(is_leased, reversed(args)), None)  # It holds the lease until all streams are joined.
+            with as_forward(self._states.for_backward()) as (state, chosen), plain_modes():
                 for position in self.lowered.gradients:
                     args[position] = in_memory(args[position])
                 return self._run(args, state, chosen)
-        state, chosen = self._home.for_forward()
+        state, chosen = self._states.for_forward()
         results = self._run(args, state, chosen)
         if not self.saved.count:
             state.speculator.observe(call, self, direct_call_stack)
@@ -79,18 +80,18 @@ class GraphRunner:
         return with_shared_versions(run, program) if self.lowered.saves else run
 
     def can_be_detached(self, captured: bool) -> bool:
-        """Whether one graph can hold all of it, or else a host's stream. Known once it has run."""
+        """Say whether one graph can hold all of it, or else a host's stream. Known once it has run."""
         fits = (lambda launch: launch.is_capturable) if captured else _can_be_queued
         return self._executable is not None and all(map(fits, self._executable.program.launches))
 
     @property
     def is_speculable(self) -> bool:
-        """Known once it has run."""
+        """This is known once it has run."""
         return self.program is not None and self.program.is_speculable() and not self.program.returns_flag
 
     @property
     def program(self) -> Program | None:
-        """Known once it has run, if its wrapper could be read."""
+        """This is known once it has run, if its wrapper could be read."""
         return self._executable.program if self._executable else None
 
     def executable(self, args: list[Any]) -> Executable:
@@ -112,7 +113,7 @@ class GraphRunner:
             if isinstance(value, torch.Tensor) and value.device.type != "cpu" and value.layout == torch.strided
             if position in lowered.realigned or name in reading.realigned or not value.data_ptr() % ALIGNMENT
         )
-        bodies = {name: GraphRunner(lowered.body(name), self._home) for name in reading.calls}
+        bodies = {name: GraphRunner(lowered.body(name), self._states) for name in reading.calls}
         namespace = {**wrapper_globals(lowered.device_types), **(lowered.namespace or {}), **bodies}
         select = KernelSelector(input_layouts(reading.program, args), namespace, aligned)
         return Executable(
@@ -134,7 +135,7 @@ class GraphRunner:
         )
 
     def _read_by_value(self, executable: Executable, args: list[Any]) -> tuple[list[int], Executable] | None:
-        """Not for training at fixed sizes: Dynamo then passes a float only once it has varied."""
+        """This is not for training at fixed sizes: Dynamo then passes a float only once it has varied."""
         if executable.device.type == "cpu" or not (executable.program.scalars or executable.vary):
             return None
         if not (positions := host_numbers.find(self.lowered.source, self.lowered.function, args)):

@@ -36,12 +36,12 @@ _PROTOCOLS = "__len__", "__iter__", "__reversed__", "__contains__", "__getitem__
 class CompiledModule(OptimizedModule):
     """Made by ``compiled_module``. ``context`` compiles functions, as torch's ``dynamo_ctx`` does."""
 
-    __len__ = __deepcopy__ = None  # neither torch's claim to a length, nor the model's way to copy itself
+    __len__ = __deepcopy__ = None  # It has neither torch's claim to a length, nor the model's way to copy itself.
 
     def __init__(self, model: Module, context: Any) -> None:
         hooks = {name: value for name, value in vars(Module()).items() if "hook" in name}
         self.__dict__.update(hooks, dynamo_ctx=context, _devabs_model=model, _devabs_function=context.function(model))
-        self.__dict__["_compile_kwargs"] = {"backend": context}  # Lightning's Fabric passes them to torch.compile
+        self.__dict__["_compile_kwargs"] = {"backend": context}  # Lightning's Fabric passes them to torch.compile.
         self.register_load_state_dict_post_hook(_after_load)
 
     @never_a_frame
@@ -149,7 +149,7 @@ def compiled_module(model: Module, context: Any) -> CompiledModule:
 
 
 def is_bare(wrapper: OptimizedModule) -> bool:
-    """Whether a wrapper, torch's or ours, does nothing but compile."""
+    """Say whether a wrapper, torch's or ours, does nothing but compile."""
     own = vars(wrapper)
     if any(own[f"_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre")):
         return False

@@ -13,7 +13,7 @@ from devabs.errors import UsageError
 from devabs.execution.state import FunctionState
 from devabs.frontend.dynamo import data_parallel
 
-_MOST_IN_EAGER = 64  # calls
+_MOST_IN_EAGER = 64  # This counts calls.
 _states: weakref.WeakSet[FunctionState] = weakref.WeakSet()
 
 

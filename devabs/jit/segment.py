@@ -22,7 +22,7 @@ from devabs.jit.autograd.backward import note_origin, records_grad
 from devabs.jit.autograd.sharing import separated
 from devabs.jit.entry import confirming
 from devabs.jit.graph import GraphRunner
-from devabs.jit.home import Home
+from devabs.jit.state_lookup import StateLookup
 from devabs.passes.checks import fails_cleanly
 from devabs.runtime.device import backend_running, chosen_backend
 
@@ -42,12 +42,12 @@ class Segment:
         module: torch.fx.GraphModule,
         inputs: Sequence[Any],
         options: Mapping[str, Any],
-        home: Home,
+        states: StateLookup,
         kind: Kind | None = None,
         new_runner: Callable[[Lowered], GraphRunner] | None = None,
     ) -> None:
-        self._options, self._home, self._is_step = options, home, kind == "step"
-        self._new_runner = new_runner or functools.partial(GraphRunner, home=home)
+        self._options, self._states, self._is_step = options, states, kind == "step"
+        self._new_runner = new_runner or functools.partial(GraphRunner, states=states)
         self._inner = {} if self._is_step else inner_results.find(module)
         attention_masks.simplify(module)
         grouped_heads.read_in_place(module)
@@ -89,11 +89,11 @@ class Segment:
 
     @property
     def entry(self) -> Callable[..., Any]:
-        """What to call: the compiled graph itself where there is nothing to check or note."""
+        """Return what to call: the compiled graph itself where there is nothing to check or note."""
         return self if self.written or self._records_grad or self._is_step or self.why_eager else self.compiled
 
     def wrote_nothing(self, error: Exception) -> bool:
-        """For a step that has raised: whether that came before its first write, and before any other effect."""
+        """Say whether a step that has raised did so before its first write, and before any other effect."""
         programs = [runner.program for runner in self.runners]
         if (
             self.why_eager
@@ -105,7 +105,7 @@ class Segment:
         return all(program and fails_cleanly(program, INDEX_ERROR in str(error)) for program in programs)
 
     def can_be_detached(self, captured: bool) -> bool:
-        """Whether all of it can be queued on a host's stream, or held by one graph. Known once it has run."""
+        """Say whether all of it can be queued on a host's stream, or held by one graph. Known once it has run."""
         return not self.why_eager and all(runner.can_be_detached(captured) for runner in self.runners)
 
     def __call__(self, *args: Any) -> Any:
@@ -121,7 +121,7 @@ class Segment:
                 forwards[0].saved.count = saved_count(own[0])
         if self._inner and not self.why_eager:
             inner_results.watch(results, self._inner)
-        note_origin(results, *self._home.for_forward())
+        note_origin(results, *self._states.for_forward())
         return results
 
     def _run(self, args: Sequence[Any]) -> Any:
@@ -142,7 +142,7 @@ class Segment:
         return self._in_eager(variant, args) if isinstance(variant, str) else variant(list(args))
 
     def _merges_inputs(self, args: Sequence[Any]) -> bool:
-        """Whether AOTAutograd took inputs that only share a storage for overlapping, and built their places in."""
+        """Say whether AOTAutograd took inputs that only share a storage for overlapping, and built their places in."""
         storages = [facts.buffer_of(value) if is_plain(value) else position for position, value in enumerate(args)]
         shares = any(storages.count(storages[position]) > 1 for position in self.written)
         return shares and any(
@@ -150,7 +150,7 @@ class Segment:
         )
 
     def _in_eager(self, reason: str, args: Sequence[Any]) -> Any:
-        status = self._home.for_forward()[0].status
+        status = self._states.for_forward()[0].status
         status.fall_back("eager", reason)
         status.runs += 1
         self._ran_in_eager = True
@@ -158,9 +158,9 @@ class Segment:
 
     def _compile(self, overlap: tuple[Any, ...], args: Sequence[Any]) -> Callable[[list[Any]], Any] | str:
         problem = "an input that is written in place overlaps others in a new way"
-        if self._home.for_forward()[0].status.frozen or len(self._variants) > _MAX_VARIANTS:
+        if self._states.for_forward()[0].status.frozen or len(self._variants) > _MAX_VARIANTS:
             return f"{problem}, and no more is compiled"
-        if not overlap and self._symbolic:  # it would be compiled for these sizes, and used for all
+        if not overlap and self._symbolic:  # It would be compiled for these sizes, and used for all.
             return problem
         try:
             self._variants[overlap] = confirming(

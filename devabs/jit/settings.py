@@ -12,7 +12,7 @@ class Settings:
     device: str | None
     options: Options
     inductor: Mapping[str, Any]
-    dynamo: Mapping[str, Any]  # the keywords of torch._dynamo.optimize
+    dynamo: Mapping[str, Any]  # The keywords of torch._dynamo.optimize.
     name: str | None = None
 
     @property

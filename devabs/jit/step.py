@@ -11,7 +11,7 @@ from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from devabs.frontend.dynamo import spent
+from devabs.frontend.dynamo import consumed_loss
 from devabs.frontend.fx import facts
 from devabs.frontend.optim import nodes, schedulers
 from devabs.frontend.optim.step import Step
@@ -28,7 +28,7 @@ class Steps:
     """Takes the optimizers and schedulers out of a graph's inputs, and adds what the updates need."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
-        self._is_changed = is_changed = is_training(module) or any(map(spent.is_spent, module.graph.nodes))
+        self._is_changed = is_changed = is_training(module) or any(map(consumed_loss.is_consumed, module.graph.nodes))
         self.module = module = _copied(module) if is_changed else module
         graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
         steps = list(filter(nodes.is_step, graph.nodes))
@@ -38,7 +38,7 @@ class Steps:
         ]
         self.inputs = [inputs[position] for position in self._kept]
         weights = {weight for node in steps if node.args[1:] for weight in node.args[1]}  # type: ignore[union-attr]
-        self._replaced = [  # the weights whose gradients go unread
+        self._replaced = [  # These are the weights whose gradients go unread.
             n for n, node in enumerate(placeholders) if node in weights and nodes.OLD_GRADIENT_IS_READ not in node.meta
         ]
         self._is_on_host = all(inputs[position].is_cpu for position in self._replaced)
@@ -51,12 +51,14 @@ class Steps:
             if not subject.users:
                 graph.erase_node(subject)
         output: Any = graph.output_node()
-        self._spent = [position for position, node in enumerate(output.args[0]) if spent.is_spent(node)]
+        self._consumed = [position for position, node in enumerate(output.args[0]) if consumed_loss.is_consumed(node)]
         self._count, losses = len(output.args[0]), _unused_losses(graph)
         self._has_losses = bool(losses)
         if is_changed:
             with graph.inserting_before(output):
-                results = [graph.call_method("detach", (n,)) if spent.is_spent(n) else n for n in output.args[0]]
+                results = [
+                    graph.call_method("detach", (n,)) if consumed_loss.is_consumed(n) else n for n in output.args[0]
+                ]
                 output.args = ((*results, *(graph.call_method("detach", (loss,)) for loss in losses)),)
             module.recompile()
 
@@ -64,7 +66,7 @@ class Steps:
         graph, (_, weights, grads), added = node.graph, node.args, []
         weight = facts.value_of(weights[0])
         is_gathered = all(any("_foreach" in facts.name_of(user) for user in grad.users) for grad in grads)
-        are_own = all(grad.target in (torch.empty_like, operator.add) for grad in grads)  # as a backward makes them
+        are_own = all(grad.target in (torch.empty_like, operator.add) for grad in grads)  # A backward makes them so.
         writes_grads = step.overwrites_gradients or (are_own and not is_gathered)
         mode: Any = TracingContext.get().fake_mode
         with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
@@ -117,10 +119,10 @@ class Steps:
                 raise
             for position, step in updates:
                 step.taken(given[position])
-            if self._spent or self._has_losses:
+            if self._consumed or self._has_losses:
                 results = list(results[: self._count])
-                for position in self._spent:
-                    results[position] = spent.as_in_eager(results[position])
+                for position in self._consumed:
+                    results[position] = consumed_loss.as_in_eager(results[position])
             return results
 
         return run if self._is_changed else compiled

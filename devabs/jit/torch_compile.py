@@ -23,7 +23,7 @@ from devabs.jit.settings import Settings
 def dynamo_backend(
     module: torch.fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """For a graph that comes with no function of ours around it, as under ``set_stance(force_backend=...)``."""
+    """Compile a graph that comes with no function of ours around it, as under ``set_stance(force_backend=...)``."""
     if reason := why_untested():
         raise CompileError(f"{reason}.")
     return Backend(*_split(mode, options))(module, inputs)
@@ -71,5 +71,5 @@ def _reset(original: Any) -> None:
     reset()
 
 
-if not why_untested():  # which compiling then reports
+if not why_untested():  # Compiling then reports that.
     patches.install(optimize=_optimize, reset=_reset)

@@ -25,7 +25,7 @@ def choose(offer: Offer) -> Launcher | None:
 
 
 def has_heads(alike: Tensors, query: Tensor, key: Tensor, value: Tensor, widest: int) -> bool:
-    """Whether they are of a width, a grouping and a layout that our attention kernels read."""
+    """Say whether they are of a width, a grouping and a layout that our attention kernels read."""
     if query.dtype not in FLOATS or any(tensor.dtype != query.dtype for tensor in alike):
         return False
     if key.shape != value.shape or key.shape[0] != query.shape[0] or query.shape[1] % key.shape[1]:
@@ -35,7 +35,7 @@ def has_heads(alike: Tensors, query: Tensor, key: Tensor, value: Tensor, widest:
 
 def _tiling(query: Tensor, key: Tensor, units: int, is_needed: bool) -> Tiling | None:
     (batch, heads, m, width), n = map(int, query.shape), int(key.shape[2])
-    depth, keys = power_of_two(width), power_of_two(n, 64 if is_needed else 16)  # the typical call is not the longest
+    depth, keys = power_of_two(width), power_of_two(n, 64 if is_needed else 16)  # The typical call is not the longest.
     if is_needed and 4 * batch * heads * m * n * width > LONG[query.itemsize]:
         return None
     if query.dtype == torch.float32 and query.shape[2] == 1:
@@ -47,7 +47,7 @@ def _tiling(query: Tensor, key: Tensor, units: int, is_needed: bool) -> Tiling |
     else:
         tiling, blocks = Tiling(64, min(keys, 4096 // depth), depth, 1, 4, 3), 3 * units
         turns = 12 if batch * heads * -(-m // 64) <= units else 1
-    turns = min(turns, 2) if width % 16 else turns  # it then loads one element at a time
+    turns = min(turns, 2) if width % 16 else turns  # It then loads one element at a time.
     is_small = batch * heads * -(-m // tiling.rows) <= blocks and n <= turns * tiling.columns
     return tiling if is_small or is_needed else None
 
@@ -69,7 +69,7 @@ def launch(tiling: Tiling, options: Mapping[str, Any], call: Sequence[Tensor]) -
 
 @triton.jit
 def softmax_step(scores, best, weight, FLOOR: tl.constexpr):
-    """Further scores' shares, the factor by which earlier ones fade, and each row's new maximum and sum."""
+    """Compute further scores' shares, the factor by which earlier ones fade, and each row's new maximum and sum."""
     if FLOOR is not None:
         scores = tl.where(scores < FLOOR, -float("inf"), scores)
     new = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
@@ -107,7 +107,7 @@ def attention(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """Some queries of one head, against ``COLUMNS`` keys at a time. ``group`` heads share their keys and values."""
+    """Attend some queries of one head to ``COLUMNS`` keys at a time. ``group`` heads share their keys and values."""
     head, rows, inner = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
     asked = (rows[:, None] < m) & (inner < width)
     wait_for_turn()

@@ -66,7 +66,7 @@ def _for_half_precision(offer: Offer, m: int, n: int, k: int, is_a_matmul: bool)
 
 
 def _vector(image: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> int:
-    """How many elements each of a convolution's loads can take."""
+    """Return how many elements each of a convolution's loads can take."""
     channels, width = image.shape[1], image.shape[3]
     width = width if isinstance(width, int) else width.factor(8)
     return math.gcd(8, channels * math.gcd(width, weight.shape[3], stride[1], padding[1]))
@@ -124,7 +124,9 @@ def convolution(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """A channels-last convolution as a matmul. Each row of the filter covers one ``span`` of a ``line`` of the image.
+    """Compute a channels-last convolution as a matmul.
+
+    Each row of the filter covers one ``span`` of a ``line`` of the image.
 
     ``step`` and ``margin`` are the stride and the padding along a line. All from ``k`` on count vectors, and ``n``
     counts output vectors, which tells Triton how wide its accesses can be.
@@ -141,7 +143,7 @@ def convolution(
     take_turn(filters, tl.where(tl.program_id(1) == 0, k, 0), 1024 // weight.dtype.element_ty.primitive_bitwidth)
     if more is not None:
         fetched = FETCH(rows[:, None], columns[None, :], m, n, more)
-    if ROWS == 1:  # the image is one pixel, and so is the filter
+    if ROWS == 1:  # The image is one pixel, and so is the filter.
         total = row_times(image, filters, columns < n, k, 1, DEPTH)
     else:
         for start in range(0, k, SPLIT * DEPTH):

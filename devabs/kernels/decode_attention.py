@@ -64,7 +64,7 @@ def launch_sum(call: Sequence[Tensor]) -> None:
 
 @triton.jit
 def _operand(tensor, places, wanted, more, PRODUCE: tl.constexpr):
-    """Some elements, which the first part stores if they are computed here."""
+    """Load some elements, which the first part stores if they are computed here."""
     if PRODUCE is None:
         found = tl.load(tensor + places, wanted, 0.0)
     else:
@@ -108,7 +108,7 @@ def attention_parts(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """``length`` keys, for the ``group`` heads that share them. The first part also takes the new key."""
+    """Attend to ``length`` keys, for the ``group`` heads that share them. The first part also takes the new key."""
     first, shared, batch = tl.program_id(0) * length, tl.program_id(1), tl.program_id(2)
     members, inner = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     heads, asked = shared * group + members, (members < group) & (inner < width)

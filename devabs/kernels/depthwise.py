@@ -89,7 +89,10 @@ def depthwise(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """Some pixels of some channels. ``down`` and ``across`` are the stride, ``above`` and ``beside`` the padding."""
+    """Compute some pixels of some channels.
+
+    ``down`` and ``across`` are the stride, ``above`` and ``beside`` the padding.
+    """
     n *= VECTOR
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]

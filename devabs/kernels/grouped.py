@@ -101,7 +101,7 @@ def grouped(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """Some pixels of a ``BUNDLE`` of groups, each of which turns ``TAKEN`` channels into ``MADE``."""
+    """Compute some pixels of a ``BUNDLE`` of groups, each of which turns ``TAKEN`` channels into ``MADE``."""
     channels, n = bundles * (BUNDLE * TAKEN), bundles * (BUNDLE * MADE)
     row, inner, outer = (
         (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None],

@@ -30,8 +30,9 @@ from devabs.kernels.rules import (
 )
 from devabs.kernels.tiles import NO_EPILOGUE, Tiling, pick, row_times, steps, take_turn, tile
 
-MOST = 32  # in one launch
-_PREFETCHED = 8 << 20  # bytes of weights; more are bound by bandwidth, and asking twice slows them
+MOST = 32  # One launch takes at most so many.
+# Up to so many bytes of weights are prefetched. More are bound by bandwidth, and asking twice slows them.
+_PREFETCHED = 8 << 20
 _DEEP, _FEW_ROWS, _ONE_SHORT_ROW = (
     Tiling(64, 32, 128, 1, 4, 4),
     Tiling(16, 16, 256, 1, 2, 5),
@@ -80,7 +81,7 @@ def _for_small_ones(offer: Offer, m: int, widths: list[int], k: int) -> Launcher
 def _for_unaligned_ones(offer: Offer, m: int, widths: list[int], k: int) -> Launcher | None:
     vector = math.gcd(8, *(count for call in offer.calls for count in _runs(call)))
     if any(1 in t.shape[-2:] or steps(t).count(1) != 1 for call in offer.calls for t in call[-3:-1]):
-        vector = 1  # ``_runs`` has then left out a stride that the kernel would round
+        vector = 1  # ``_runs`` has then left out a stride that the kernel would round.
     tiling = THIN if tiles(THIN, m, widths) <= 1.5 * offer.units else _DEEP
     tiling = tiling._replace(depth=min(tiling.depth, power_of_two(k)))
     if traffic(tiling, m, widths, k) > (12 if vector > 2 else 6) * MB or (vector == 1 and k > 256):
@@ -89,7 +90,7 @@ def _for_unaligned_ones(offer: Offer, m: int, widths: list[int], k: int) -> Laun
 
 
 def are_alike(calls: Sequence[Tensors]) -> bool:
-    """Whether one launch can do them: each lies row by row, and they differ in width alone."""
+    """Say whether one launch can do them: each lies row by row, and they differ in width alone."""
     dtypes = {tensor.dtype for call in calls for tensor in call}
     return (
         len(dtypes) == 1 and dtypes <= {*FLOATS} and len(set(map(_family, calls))) == 1 and all(map(_has_rows, calls))
@@ -102,7 +103,7 @@ def _family(call: Tensors) -> object:
 
 
 def _has_rows(call: Tensors) -> bool:
-    """Whether the left factor and the output lie row by row, and the bias is one row."""
+    """Say whether the left factor and the output lie row by row, and the bias is one row."""
     *bias, left, _, out = call
     for row in bias:
         if not row.dim() or row.shape[-1] != out.shape[-1] or (row.dim() > 1 and row.shape[0] != 1 and row.stride(0)):
@@ -111,7 +112,7 @@ def _has_rows(call: Tensors) -> bool:
 
 
 def _runs(call: Tensors) -> list[int]:
-    """The numbers that a load of several elements must divide."""
+    """Return the numbers that a load of several elements must divide."""
     left, right, _ = call[-3:]
     if 1 not in right.stride()[-2:]:
         return [1]
@@ -130,7 +131,7 @@ def launch(
 
     ``vector`` divides the factors' strides and the lengths of their runs. Triton itself sees only multiples of 16.
     """
-    padded = next(size for size in (1, 4, MOST) if size >= len(calls))  # each length is a build of its own
+    padded = next(size for size in (1, 4, MOST) if size >= len(calls))  # Each length is a build of its own.
     *biases, lefts, rights, outs = zip(*calls, *[calls[0]] * (padded - len(calls)))
     left, right, out = (tensor if tensor.dim() == 3 else tensor[None] for tensor in calls[0][-3:])
     batches, m, k = left.shape
@@ -182,7 +183,7 @@ def matmuls(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """``out = left @ right + bias`` for each member of the tuples, and each batch of it."""
+    """Compute ``out = left @ right + bias`` for each member of the tuples, and each batch of it."""
     member, batch = tl.program_id(2) // batches, tl.program_id(2) % batches
     n = pick(widths, member)
     if tl.program_id(0) * COLUMNS >= n:

@@ -10,7 +10,7 @@ from torch import Tensor
 from devabs.kernels.rules import Launcher, Offer, fits_a_grid
 from devabs.kernels.tiles import FP_FUSION, pick, steps, wait_for_turn
 
-MOST = 64  # in one launch
+MOST = 64  # One launch takes at most so many.
 
 
 def choose(offer: Offer) -> Launcher | None:
@@ -22,7 +22,7 @@ def choose(offer: Offer) -> Launcher | None:
 
 def launch(*calls: Sequence[Tensor]) -> None:
     """Each call is ``index, row, cache``. Their layouts are alike."""
-    padded = next(size for size in (8, MOST) if size >= len(calls))  # each length is a build of its own
+    padded = next(size for size in (8, MOST) if size >= len(calls))  # Each length is a build of its own.
     indices, rows, caches = zip(*calls, *[calls[0]] * (padded - len(calls)))
     batch, heads, n, width = caches[0].shape
     row_stores[len(calls), batch](
@@ -48,7 +48,7 @@ def row_stores(
 
 @triton.jit
 def position(index, n):
-    """Counted from the end if it is negative. One that is out of range, which is reported elsewhere, gives -1."""
+    """Count it from the end if it is negative. One that is out of range, which is reported elsewhere, gives -1."""
     place = tl.load(index)
     place = tl.where(place < 0, place + n, place)
     return tl.where((place >= 0) & (place < n), place, -1).to(tl.int32)

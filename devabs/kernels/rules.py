@@ -24,7 +24,7 @@ LONG = {2: 8e9, 4: 1e9}
 SPLIT = Tiling(16, 16, 128, 4, 4, 3)
 THIN, SQUARE = Tiling(16, 32, 128, 1, 4, 5), Tiling(64, 64, 64, 1, 4, 3)
 ONE_ROW = Tiling(1, 8, 1024, 1, 8, 1)
-_SAVED_BY_AN_EPILOGUE = 24 * MB  # on top of each limit, for the launch that it saves
+_SAVED_BY_AN_EPILOGUE = 24 * MB  # This comes on top of each limit, for the launch that it saves.
 
 
 class Offer(NamedTuple):
@@ -37,7 +37,7 @@ class Offer(NamedTuple):
 
     @property
     def is_needed(self) -> bool:
-        """Whether the library's call would take a capture for each size."""
+        """Say whether the library's call would take a capture for each size."""
         return not self.options.get("pads", True)
 
     @property
@@ -50,7 +50,10 @@ def power_of_two(count: int, least: int = 16) -> int:
 
 
 def fits_a_grid(*counts: int) -> bool:
-    """Whether each count of blocks fits a grid's second or third axis. Where sizes vary, each call is checked too."""
+    """Say whether each count of blocks fits a grid's second or third axis.
+
+    Where sizes vary, each call is checked too.
+    """
     return all(int(count) < 1 << 16 for count in counts)
 
 
@@ -59,12 +62,12 @@ def tiles(tiling: Tiling, m: int, widths: Sequence[int]) -> int:
 
 
 def traffic(tiling: Tiling, m: int, widths: Sequence[int], k: int) -> int:
-    """The bytes that all blocks move in half precision. Small tiles read their operands many times."""
+    """Return the bytes that all blocks move in half precision. Small tiles read their operands many times."""
     return 2 * tiles(tiling, m, widths) * ((tiling.rows + tiling.columns) * k + tiling.rows * tiling.columns)
 
 
 def is_channels_last(offer: Offer, *tensors: torch.Tensor) -> bool:
-    """Whether it is one convolution over a plane, and these lie that way."""
+    """Say whether it is one convolution over a plane, and these lie that way."""
     if len(offer.calls) > 1 or not len(offer.options["stride"]) == len(offer.options["padding"]) == 2:
         return False
     return all(t.dim() == 4 and t.is_contiguous(memory_format=torch.channels_last) for t in tensors)

@@ -16,7 +16,7 @@ _CHUNK, _TOGETHER = 4096, 32
 def launch(call: Sequence[Tensor]) -> None:
     """The tensors are dense, and their order of elements plays no part."""
     *tensors, out = call
-    padded = [*tensors, *[tensors[0]] * (-len(tensors) % _TOGETHER)]  # each length is a build of its own
+    padded = [*tensors, *[tensors[0]] * (-len(tensors) % _TOGETHER)]  # Each length is a build of its own.
     starts = [0, *itertools.accumulate(-(-tensor.numel() // _CHUNK) for tensor in padded)]
     rests = [(tensor.numel() - 1) % _CHUNK + 1 for tensor in padded]
     # Times 16, since so is each pattern of such multiples in a tuple.

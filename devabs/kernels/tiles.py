@@ -31,7 +31,9 @@ class Tiling(NamedTuple):
 
 
 def steps(tensor: Tensor) -> tuple[int, ...]:
-    """The strides, with 0 for those that are never taken, which could only keep Triton from loading whole vectors."""
+    """Return the strides, with 0 for those that are never taken, which could only keep Triton from loading whole
+    vectors.
+    """
     return tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride()))
 
 
@@ -49,14 +51,17 @@ def pick(values, which):
 
 @tl.core.builtin
 def _capability(_semantic=None):
-    """NVIDIA's, of the device that is compiled for, or 0. ``tl.target_info`` would ask the compiling thread's."""
+    """Return NVIDIA's, of the device that is compiled for, or 0.
+
+    ``tl.target_info`` would ask the compiling thread's.
+    """
     options = _semantic.builder.options
     return tl.constexpr(int(options.arch.removeprefix("sm").rstrip("af")) if options.backend_name == "cuda" else 0)
 
 
 @triton.jit
 def prefetch(lines):
-    """Into the L2 cache, which is safe while the kernel before may still write them."""
+    """Prefetch into the L2 cache, which is safe while the kernel before may still write them."""
     if _capability() > 0:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
@@ -79,7 +84,7 @@ def take_turn(weights, count, LINE: tl.constexpr):
 
 @triton.jit
 def row_times(row, columns, wanted, k, down, DEPTH: tl.constexpr):
-    """One row's products with some columns, where each of these is a pointer to its first element."""
+    """Compute one row's products with some columns, where each of these is a pointer to its first element."""
     total = tl.zeros((columns.shape[0], DEPTH), tl.float32)
     for start in range(0, k, DEPTH):
         inner = start + tl.arange(0, DEPTH)[None, :]
@@ -91,7 +96,9 @@ def row_times(row, columns, wanted, k, down, DEPTH: tl.constexpr):
 
 @triton.jit
 def tile(rows, columns, DEPTH: tl.constexpr, SPLIT: tl.constexpr):
-    """Indices of rows, of columns and of the inner dimension on both sides, shaped for ``tl.dot``, and a zero sum."""
+    """Return indices of rows, of columns and of the inner dimension on both sides, shaped for ``tl.dot``, and a zero
+    sum.
+    """
     if SPLIT == 1:
         inner = tl.arange(0, DEPTH)
         total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)

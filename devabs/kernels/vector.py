@@ -13,9 +13,9 @@ from devabs.kernels import matmul
 from devabs.kernels.rules import Launcher, Offer, power_of_two
 from devabs.kernels.tiles import Tiling, pick, wait_for_turn
 
-MOST = 4  # in one launch
-_LONGEST, _LONGEST_PRODUCED = 8192, 4096  # past that, a launch of its own makes the vector sooner than each block does
-_THREADS, _BYTES = 512, 128  # that a multiprocessor holds; and of weights that each has in flight
+MOST = 4  # One launch takes at most so many.
+_LONGEST, _LONGEST_PRODUCED = 8192, 4096  # Past that, a launch of its own makes the vector sooner than each block does.
+_THREADS, _BYTES = 512, 128  # A multiprocessor holds so many threads, and each has so many bytes of weights in flight.
 
 
 def choose(offer: Offer) -> Launcher | None:
@@ -47,7 +47,7 @@ def launch(tiling: Tiling, blocks: int, is_constant: bool, produce: Any, *groups
     ends = [sum(-(-count // share) for count in tiles[: member + 1]) for member in range(len(outs))]
     vectors[(ends[-1],)](
         *(lefts, rights, biases[0] if biases else None, outs, tuple(out.shape[-1] for out in outs)),
-        tuple(16 * end for end in ends),  # or each pattern of such multiples would be a build of its own
+        tuple(16 * end for end in ends),  # Each pattern of such multiples would otherwise be a build of its own.
         *(rights[0].shape[-2], rights[0].stride(-1), share * tiling.columns, more),
         PRODUCE=produce,
         EARLY=is_constant,
@@ -88,7 +88,10 @@ def vectors(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """A block's ``share`` of one member's columns, whose weights lie ``step`` apart. ``DEPTH`` covers all of ``k``."""
+    """Compute a block's ``share`` of one member's columns, whose weights lie ``step`` apart.
+
+    ``DEPTH`` covers all of ``k``.
+    """
     block, member, before = tl.program_id(0), 0, 0
     for other in tl.static_range(len(ends) - 1):
         member += (16 * block >= ends[other]).to(tl.int32)

@@ -28,8 +28,8 @@ class DeviceOpOverrides(GraphHooks, MemoryHooks, KernelHooks, CodegenHooks, CppH
             + list(self.info.binds)
         )
         self.queues_on_host = "launch" in self.capabilities
-        self.devices = 0  # counted once, when the backend is first found usable
-        self.generation = 0  # changes with the bindings, and so with the text that the codegen hooks give
+        self.devices = 0  # These are counted once, when the backend is first found usable.
+        self.generation = 0  # It changes with the bindings, and so with the text that the codegen hooks give.
         self.bind(())
 
     def bind(self, wrappers: Sequence[object]) -> None:
@@ -78,7 +78,7 @@ class DeviceOpOverrides(GraphHooks, MemoryHooks, KernelHooks, CodegenHooks, CppH
             return str(reason)
 
     def why_unavailable(self) -> str | None:
-        """The same, also where it fails to say."""
+        """This is the same, also where it fails to say."""
         try:
             return self.why_absent()
         except Exception as error:

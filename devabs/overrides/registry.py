@@ -40,9 +40,9 @@ _backends: dict[str, DeviceOpOverrides] = {}
 _usable: dict[str, DeviceOpOverrides] = {}
 _rejected: list[BackendStatus] = []
 _wrappers: list[tuple[object, str]] = []
-_tried: set[str] = set()  # torch's accelerators
+_tried: set[str] = set()  # These are torch's accelerators.
 _unloaded: list[EntryPoint] | None = None
-on_change: list[Callable[[], None]] = []  # called when a backend comes into use, goes, or is wrapped
+on_change: list[Callable[[], None]] = []  # Each is called when a backend comes into use, goes, or is wrapped.
 
 
 def origin_of(entry: EntryPoint) -> str:
@@ -57,7 +57,7 @@ def installed() -> list[EntryPoint]:
 
 
 def known_names() -> list[str]:
-    """The names of the installed and the registered backends. Imports nothing."""
+    """Return the names of the installed and the registered backends. Imports nothing."""
     return sorted({entry.name for entry in installed()} | loaded_names())
 
 
@@ -118,8 +118,8 @@ def _load_named(name: str) -> None:
 def _add(plugin: object, origin: str) -> DeviceOpOverrides:
     ops = DeviceOpOverrides(plugin, origin)
     if origin == _BY_HAND or _OWN.get(ops.name, "").replace(":", ".") not in ("", label(plugin)):
-        _load_named(ops.name)  # an installed backend keeps its name, whichever is asked for first
-    if ops.name in _backends and _backends[ops.name].origin == _IMPLIED:  # which gives way to any plugin
+        _load_named(ops.name)  # An installed backend keeps its name, whichever is asked for first.
+    if ops.name in _backends and _backends[ops.name].origin == _IMPLIED:  # That one gives way to any plugin.
         _remove(ops.name)
     if ops.name in _backends:
         raise PluginError(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from devabs.ir.plan import Allocate, Free, Plan
 
-ALIGNMENT = 512  # bytes, as torch's allocator gives
+ALIGNMENT = 512  # torch's allocator aligns to so many bytes.
 
 
 def aligned(size: int) -> int:
@@ -16,7 +16,7 @@ def offsets(plan: Plan, sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
     """Return where each of these buffers starts, unless it takes another's memory, and the block's bytes."""
     found, end = dict[str, int](), 0
     held: dict[str, range] = {}
-    free: dict[int, list[range]] = defaultdict(list)  # by the stream whose later work may have it
+    free: dict[int, list[range]] = defaultdict(list)  # These go by the stream whose later work may have it.
     for step in plan.steps:
         match step:
             case Allocate(name, _, str(donor)) if donor in held:

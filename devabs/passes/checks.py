@@ -64,7 +64,7 @@ def check_before_writes(program: Program, all_checks: bool) -> Program:
 
 
 def fails_cleanly(program: Program, at_index_check: bool) -> bool:
-    """For a step that has passed ``check_before_writes``: whether an error leaves no trace of its call."""
+    """Say whether an error leaves no trace of the call of a step that has passed ``check_before_writes``."""
     late = _from_first_writes(program, dependences(program))
     failing = (index for index, each in enumerate(program.launches) if each.name == _CHECK or not at_index_check)
     has_effects = any(

@@ -7,7 +7,7 @@ from devabs.ir.region import Region
 
 
 def dependences(program: Program) -> list[set[int]]:
-    """For each launch, earlier launches whose completion covers every launch that it conflicts with."""
+    """For each launch, return earlier launches whose completion covers every launch that it conflicts with."""
     written = {region.buffer for launch in program.launches for region in launch.writes}
     live: dict[str, list[tuple[int, Region, bool]]] = defaultdict(list)
     definer: dict[str, int] = {}
@@ -27,7 +27,7 @@ def dependences(program: Program) -> list[set[int]]:
             earlier = live[region.buffer]
             needs.update(other for other, part, wrote in earlier if (writes or wrote) and region.overlaps(part))
         for region, writes in accesses:
-            if writes and region.whole:  # whoever conflicts with the earlier accesses conflicts with this one
+            if writes and region.whole:  # Whoever conflicts with the earlier accesses conflicts with this one.
                 live[region.buffer].clear()
             live[region.buffer].append((index, region, writes))
         definer.update(dict.fromkeys(launch.defines, index))
@@ -36,5 +36,5 @@ def dependences(program: Program) -> list[set[int]]:
 
 
 def has_branches(program: Program) -> bool:
-    """Whether any two launches could run side by side."""
+    """Say whether any two launches could run side by side."""
     return any(index and index - 1 not in needs for index, needs in enumerate(dependences(program)))

@@ -39,14 +39,14 @@ class _Order:
         return list({self.stream_of[launch]: launch for launch in sorted(launches, reverse=True)}.values())
 
     def done_by(self, launches: Iterable[int], later: int) -> bool:
-        """Whether all these launches are finished when ``later`` is."""
+        """Say whether all these launches are finished when ``later`` is."""
         return all(self.clock[later][self.stream_of[launch]] >= launch for launch in launches)
 
     def common_ancestor(self, launches: list[int]) -> int:
         return max(map(min, zip(*(self.clock[launch] for launch in launches))))
 
     def first_after(self, launches: list[int], stream: int) -> int | None:
-        """The first launch on the stream by whose end all of these are finished."""
+        """Return the first launch on the stream by whose end all of these are finished."""
         launches_on = self.on[stream]
         position = bisect.bisect_left(launches_on, True, key=lambda later: self.done_by(launches, later))
         return launches_on[position] if position < len(launches_on) else None
@@ -115,7 +115,8 @@ def _allocate(
             firsts, pool = order.firsts(users[name]), candidates[wanted.shape_class]
             oldest = 0 if hoard and wanted.small else index - window
             recent = [old for old in reversed(pool[-16:]) if max(users[old]) >= oldest]
-            recent.sort(key=lambda old: program.allocations[old].layout != wanted.layout)  # the same needs no view
+            # One of the same layout needs no view.
+            recent.sort(key=lambda old: program.allocations[old].layout != wanted.layout)
             dead = (old for old in recent if all(order.done_by(order.lasts(users[old]), first) for first in firsts))
             if donor := next(dead, None):
                 pool.remove(donor)

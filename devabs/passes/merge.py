@@ -27,7 +27,10 @@ def by_depth(program: Program, among: Iterable[int]) -> list[list[int]]:
 
 
 def held_up_by(program: Program, among: Container[int]) -> dict[int, list[int]]:
-    """For each of these launches, the followers whose other needs are all less deep. They can merge at its depth."""
+    """For each of these launches, return the followers whose other needs are all less deep.
+
+    They can merge at its depth.
+    """
     needed = dependences(program)
     depths, found = depths_of(needed), defaultdict[int, list[int]](list)
     for index, needs in enumerate(needed):
@@ -38,7 +41,7 @@ def held_up_by(program: Program, among: Container[int]) -> dict[int, list[int]]:
 
 
 def combined(members: Sequence[Launch], name: str, code: Statement) -> Launch:
-    """One launch that touches all that its members do, which define nothing."""
+    """Return one launch that touches all that its members do, which define nothing."""
     reads, writes = (tuple(each for member in members for each in member.touched[side]) for side in (0, 1))
     return Launch(
         name=name,

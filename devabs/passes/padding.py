@@ -23,16 +23,16 @@ class Matrix(NamedTuple):
     offset: Operand
 
     def reach(self, rows: Operand) -> Operand:
-        """The elements that its buffer needs for so many rows."""
+        """Return the elements that its buffer needs for so many rows."""
         return plus(self.offset, Shape((rows, self.columns), self.strides).extent)
 
 
 class Padding(NamedTuple):
     call: LibraryCall
-    matrices: Mapping[Operand, Matrix]  # those whose rows vary, by the operands that they are
+    matrices: Mapping[Operand, Matrix]  # These are those whose rows vary, by the operands that they are.
     rows: Operand
-    fixed: frozenset[str]  # the symbols in all but the rows, which the library must be able to count on
-    flops: Operand  # for each row
+    fixed: frozenset[str]  # These are the symbols in all but the rows, which the library must be able to count on.
+    flops: Operand  # These are for each row.
     requirement: Operand
 
     def with_rows(self, count: Operand) -> LibraryCall:
@@ -47,7 +47,7 @@ class Padding(NamedTuple):
 def paddings(
     program: Program, shapes: Mapping[str, Shape], holds: Callable[[Operand], bool], in_place: Container[str] = ()
 ) -> dict[int, Padding]:
-    """By the index of each such launch. ``holds`` tries a condition on one call's sizes."""
+    """Return them by the index of each such launch. ``holds`` tries a condition on one call's sizes."""
     own = {
         name
         for name in (*program.inputs, *program.allocations)
@@ -64,7 +64,7 @@ def paddings(
 
 
 def freely(found: Mapping[int, Padding]) -> set[int]:
-    """Those that fix no symbol by which any rows vary."""
+    """Return those that fix no symbol by which any rows vary."""
     varying = symbols_in(tuple(padding.rows for padding in found.values()))
     return {index for index, padding in found.items() if varying.isdisjoint(padding.fixed)}
 

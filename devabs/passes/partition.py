@@ -6,7 +6,7 @@ from dataclasses import replace
 from devabs.ir.program import Launch, Partition, Program
 from devabs.passes.dependences import dependences
 
-Fits = Callable[[Launch], bool]  # whether a graph can hold it
+Fits = Callable[[Launch], bool]  # This says whether a graph can hold it.
 
 
 def without_rng(launch: Launch) -> bool:
@@ -18,15 +18,15 @@ def partition(program: Program, fits: Fits) -> list[Partition]:
     groups = _groups(program, fits)
     if len(groups) <= 1:
         return [Partition(program, all(map(fits, program.launches)) and bool(groups))]
-    groups.append([])  # the results are put together outside any graph, so none is copied through one
+    groups.append([])  # The results are put together outside any graph, so none is copied through one.
     needs = [{name for launch in group for name in launch.uses} for group in groups]
     needs[-1] |= program.result_uses
     last_need = {name: position for position, names in enumerate(needs) for name in names}
     exists = set(program.inputs)
     made = {name for launch in program.launches for name in launch.defines} | program.allocations.keys()
     sizes = tuple(sorted(last_need.keys() - made - exists))
-    head = Program(program.inputs, (), tuple(map(program.variable, sizes)), prologue=program.prologue)
-    partitions = [Partition(head, False, sizes)] if sizes else []
+    prologue = Program(program.inputs, (), tuple(map(program.variable, sizes)), prologue=program.prologue)
+    partitions = [Partition(prologue, False, sizes)] if sizes else []
     for position, (group, names) in enumerate(zip(groups, needs)):
         allocated = {name: program.allocations[name] for name in sorted(names - exists) if name in program.allocations}
         local = {name for launch in group for name in launch.defines} | allocated.keys()

@@ -36,9 +36,10 @@ _BITS = {"f": "float_bits", "d": "double_bits"}
 
 class Request(NamedTuple):
     shapes: Mapping[str, Shape]
-    symbols: tuple[str, ...]  # all that its inputs and its prologue give
-    parameters: Mapping[str, str]  # of each binary, as in ``Binary``
-    runs_again: Callable[[Launch], bool]  # whether each replay runs a launch's code, which then finds the new sizes
+    symbols: tuple[str, ...]  # Its inputs and its prologue give these.
+    parameters: Mapping[str, str]  # Each binary has these, as in ``Binary``.
+    # This says whether each replay runs a launch's code, which then finds the new sizes.
+    runs_again: Callable[[Launch], bool]
     holds: Callable[[Operand], bool]
     in_place: frozenset[str]  # These inputs are never copied, so they have no room for padded rows.
     max_grid: tuple[int, int, int]
@@ -69,9 +70,8 @@ def _specialized(program: Program, request: Request, padded: Mapping[int, Paddin
         if _holds_source(launch.code) or not can_follow:
             fixed = tuple(map(Symbol, padded[index].fixed)) if index in padded else launch.code
             fix(fixed, f"{launch.name} chooses its kernels by size")
-    for padding in [*padded.values()] * len(
-        request.symbols
-    ):  # a buffer whose size is specialized has no room for more rows
+    # A buffer whose size is specialized has no room for more rows.
+    for padding in [*padded.values()] * len(request.symbols):
         bases = [symbols_in(shapes[each.buffer]) for each in padding.matrices.values() if each.strides[0]]
         if any(symbols <= found.keys() for symbols in bases):
             fix(padding.rows, next(iter(found.values())))
@@ -98,7 +98,7 @@ def _can_follow(statement: Statement) -> bool:
 
 
 def _offset(operand: Operand) -> Operand | None:
-    """Of a tensor in its buffer, in its own elements. None if that varies in some other dtype's."""
+    """Return a tensor's offset in its buffer, in its own elements. None if that varies in some other dtype's."""
     if isinstance(operand, View):
         return None if (inner := _offset(operand.base)) is None else plus(inner, operand.offset)
     if isinstance(operand, Bitcast):
@@ -137,7 +137,7 @@ class _Rewriter:
         return self._extents.setdefault(self._slot(0 if 0 in shape.sizes else shape.extent), len(self._extents))
 
     def _live(self, node: Any) -> Any:
-        """With the sizes of the call that is being replayed."""
+        """Return it with the sizes of the call that is being replayed."""
 
         def change(part: Any) -> Any:
             match part:
@@ -153,7 +153,7 @@ class _Rewriter:
         return rewritten(node, change)
 
     def _following(self, call: BinaryCall) -> list[Statement]:
-        """What tells the capture which of the kernel's numbers are to be set, if any."""
+        """Return what tells the capture which of the kernel's numbers are to be set, if any."""
         fields: list[Operand] = []
         for position, (letter, value) in enumerate(zip(self._request.parameters[call.kernel], call.args)):
             if self._varies(size := _offset(value) if letter == "P" else value):

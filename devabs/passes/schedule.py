@@ -7,7 +7,7 @@ from devabs.ir.plan import Plan, Record, Run, Step, Wait
 from devabs.ir.program import Program
 from devabs.passes.dependences import dependences
 
-ENTRY = -1  # the work on the caller's stream before the call
+ENTRY = -1  # This is the work on the caller's stream before the call.
 
 # For each stream, the latest launch on it that is known to be done. Launches are issued in program order,
 # so one index stands for all before it on that stream.
@@ -52,7 +52,7 @@ def _assign(program: Program, needs: list[set[int]], limit: int, confined: Mappi
 
 
 def _waits(needs: list[set[int]], stream_of: list[int]) -> list[list[int]]:
-    """For each launch, and last for the return, the launches on other streams that it waits for."""
+    """For each launch, and last for the return, give the launches on other streams that it waits for."""
     count = 1 + max(stream_of, default=0)
     nothing = (ENTRY - 1,) * count
     clocks: dict[int, Clock] = {ENTRY: (ENTRY, *nothing[1:])}
@@ -61,7 +61,8 @@ def _waits(needs: list[set[int]], stream_of: list[int]) -> list[list[int]]:
     waits = []
     for index, (wanted, stream) in enumerate(zip([*needs, set(lasts.values())], [*stream_of, 0])):
         clock, chosen = now[stream], []
-        for need in [*sorted(wanted, reverse=True), ENTRY]:  # latest first: it may cover the earlier ones
+        # The latest goes first, since it may cover the earlier ones.
+        for need in [*sorted(wanted, reverse=True), ENTRY]:
             if clock[0 if need == ENTRY else stream_of[need]] < need:
                 chosen.append(need)
                 clock = tuple(map(max, clock, clocks[need]))

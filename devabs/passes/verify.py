@@ -18,12 +18,13 @@ class _Verifier:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.program = plan, plan.program
-        self.entry = 1 << len(self.program.launches)  # the caller's earlier work
+        self.entry = 1 << len(self.program.launches)  # This bit stands for the caller's earlier work.
         self.done: dict[int, int] = defaultdict(int, {0: self.entry})
         self.events: dict[int, int] = {}
         self.issued = self.barriers = 0
-        self.owner = dict.fromkeys(self.program.inputs, 0)  # buffer -> the stream whose allocator it came from
-        self.born: dict[str, int] = {}  # buffer -> what must be done before its memory is its own
+        # For each buffer, this has the stream whose allocator it came from.
+        self.owner = dict.fromkeys(self.program.inputs, 0)
+        self.born: dict[str, int] = {}  # For each buffer, this has what must be done before its memory is its own.
         self.touched: dict[str, int] = defaultdict(int)
         self.accesses: dict[tuple[str, bool], dict[Region, int]] = defaultdict(lambda: defaultdict(int))
         self.dropped: set[str] = set()

@@ -39,6 +39,6 @@ def lower(reading: Reading, lowered: Lowered) -> Program:
 def extract_binaries(
     selection: Selection, namespace: Mapping[str, Any], ops: DeviceOpOverrides, index: int, prefix: str = ""
 ) -> tuple[Program, dict[str, Binary]]:
-    """Raises ``NoBinary``."""
+    """Raise ``NoBinary`` for a kernel that has none."""
     extracted: Selection = run_passes(EXTRACT, selection, (namespace, Format(ops, index), prefix))
     return extracted.program, dict(extracted.kernels)

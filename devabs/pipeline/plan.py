@@ -23,16 +23,17 @@ from devabs.pipeline import cache
 from devabs.pipeline.loader import load
 
 _BLAS = re.compile(r"(?!triton_|cpp_)(aten::)?_?(\w+_)?((add|b|badd|addb)?mm|(add)?mv|v?dot)(_\w+)?")
-_REUSE_WINDOW = 8  # launches; holding a dead buffer for longer would raise the peak
+_REUSE_WINDOW = 8  # To hold a dead buffer for more launches than these would raise the peak.
 _STEPS = {kind.__name__: kind for kind in (Run, Record, Wait, Allocate, Free, Keep)}
 
 
 class _Request(NamedTuple):
     ops: DeviceOpOverrides
-    limit: int  # of streams
+    limit: int  # It may use so many streams.
     captured: bool
-    sparing: int  # if not 0, the streams that may multiply: a BLAS library takes a workspace for each
-    is_new: bool  # if not, the first value is a stored plan
+    # If this is not 0, only so many streams may multiply, since a BLAS library takes a workspace for each.
+    sparing: int
+    is_new: bool  # If not, the first value is a stored plan.
 
 
 class _Emitted(NamedTuple):
@@ -57,7 +58,7 @@ def _plan_memory(plan: Plan, request: _Request) -> Plan:
 # Once for a program that will be replayed.
 PARTITION = [Pass("partition", partition)]
 
-# For each partition and count of streams, captured or not.
+# This runs for each stage and count of streams, captured or not.
 PLAN = [
     Pass("schedule", _schedule, lambda request: request.is_new),
     Pass("plan_memory", _plan_memory, lambda request: request.is_new),
@@ -93,7 +94,8 @@ class Planner:
         self.program, self.namespace, self.ops, self._stored = program, namespace, ops, stored
         self._wrappers: dict[tuple[Any, ...], Wrapper] = {}
         self.measurements: dict[str, Any] = {}
-        self.in_cpp: dict[tuple[str, int], Wrapper | str] = {}  # by Python source and device: its twin, or why not
+        # For each Python source and device, this has its twin, or why there is none.
+        self.in_cpp: dict[tuple[str, int], Wrapper | str] = {}
 
     def wrapper(self, limit: int, captured: bool, sparing: int = 0) -> Wrapper:
         sparing = sparing if limit > sparing else 0
@@ -112,7 +114,7 @@ class Planner:
         return self._wrappers[key]
 
     def timed(self, timer: Callable[[], Any]) -> Callable[..., Any]:
-        """A wrapper of one stream that runs each launch inside ``with timer():``."""
+        """Return a wrapper of one stream that runs each launch inside ``with timer():``."""
         return self._load(emit_timed(self.wrapper(1, False).plan, self.ops), timed=timer)
 
     def measured(self, what: str, measure: Callable[[], Any]) -> Any:
@@ -139,6 +141,6 @@ class Planner:
 
 
 def _facts(launch: Launch) -> object:
-    """All that planning sees of a launch, in an order that is the same in every process."""
+    """Return all that planning sees of a launch, in an order that is the same in every process."""
     plain = dataclasses.replace(launch, code=(), touched=((), ()), uses=frozenset(), origins=())
     return plain, list(map(python, launch.code)), sorted(launch.uses)

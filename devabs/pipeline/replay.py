@@ -44,7 +44,7 @@ def _select(plan: ReplayPlan, request: Request) -> ReplayPlan:
         StagedVariant.of(program, {**earlier, **own}, most_rows=most, requirements=requirements)
         for most, program, requirements in variants.each
     )
-    return ReplayPlan(tuple(each), variants.load)
+    return ReplayPlan(tuple(each), variants.row_count)
 
 
 def _resize(variant: StagedVariant, request: Request) -> StagedVariant:

@@ -141,7 +141,10 @@ class KernelSelector:
     def variants(
         self, program: Program, whole: Program, ops: DeviceOpOverrides, index: int, example: Any, own_kernels: bool
     ) -> tuple[Variants, dict[str, Any]]:
-        """``vary``, once Inductor's kernels have run, with those as binaries too. Also return what they call."""
+        """This is ``vary``, once Inductor's kernels have run, with those as binaries too.
+
+        Also return what they call.
+        """
         if "binary_kernels" not in ops.capabilities:
             return Variants.of(program), {}
         found, own = self.vary(program, whole, ops, index, example) if own_kernels else (Variants.of(program), {})

@@ -14,9 +14,10 @@ from devabs.passes.user_streams.place import Binding, place
 class Request(NamedTuple):
     binding: Binding
     backends: Mapping[str, DeviceOpOverrides]
-    timed: Container[int]  # events
+    timed: Container[int]  # These events are timed.
     replays: bool
-    is_detachable: Callable[[Work, bool], bool]  # whether it can be captured or, with False, queued on the host
+    # This says whether it can be captured or, with False, queued on the host.
+    is_detachable: Callable[[Work, bool], bool]
 
     def streams_with(self, capability: str) -> set[int]:
         return {n for n, (name, _) in enumerate(self.binding.devices) if capability in self.backends[name].capabilities}
@@ -38,7 +39,7 @@ def _repair_races(placed: Placed, request: Request) -> Placed:
 
 
 def _detachable(placed: Placed, request: Request, captured: bool) -> set[str]:
-    """The work that needs nothing of the host once it is issued."""
+    """Return the work that needs nothing of the host once it is issued."""
     streams = request.streams_with("capture") if captured else range(len(placed.devices))
     works = (op.work for op in placed.all_ops() if op.work and op.stream in streams)
     alone = (work for work in works if work.one_device and not (work.records_grad or work.waits))

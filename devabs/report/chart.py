@@ -11,12 +11,12 @@ from devabs.report import timeline
 
 @dataclass(frozen=True)
 class Bar:
-    label: str  # in the user's words
+    label: str  # This is in the user's words.
     kernel: str
     stream: int
     start: float
     length: float
-    after: list[int]  # the launches on other streams whose events it waits for
+    after: list[int]  # These are the launches on other streams whose events it waits for.
     critical: bool
     lines: tuple[str, ...]
 
@@ -27,7 +27,7 @@ class Chart:
 
     bars: list[Bar]
     critical_path: float
-    untimed: str | None  # why every launch is drawn one unit long
+    untimed: str | None  # This is why every launch is drawn one unit long.
 
 
 def chart(plan: Plan, costs: Sequence[float] | None, untimed: str | None) -> Chart:
@@ -54,7 +54,7 @@ def chart(plan: Plan, costs: Sequence[float] | None, untimed: str | None) -> Cha
 
 
 def _label(launch: Launch) -> str:
-    """Such as ``layer1.0.conv2: conv2d + relu``, or ``q_proj and 2 more: linear``."""
+    """Return a label such as ``layer1.0.conv2: conv2d + relu``, or ``q_proj and 2 more: linear``."""
     if not launch.origins:
         return launch.name
     first, operations = launch.origins[0], dict.fromkeys(origin.operation for origin in launch.origins)

@@ -10,7 +10,7 @@ from devabs.report.chart import Chart
 
 
 def text(charts: Sequence[Chart]) -> str:
-    """Each stream's launches, with the launches on other streams that each waits for."""
+    """Return each stream's launches, with the launches on other streams that each waits for."""
     rows = []
     for number, chart in enumerate(charts):
         rows += [f"graph {number}"] * (len(charts) > 1)

@@ -19,8 +19,8 @@ class Shown:
     source: str
     plan: Plan | None = None
     user_streams: int = 1
-    costs: list[float] | None = None  # microseconds for each launch
-    untimed: str | None = None  # why there are none
+    costs: list[float] | None = None  # Each launch takes so many microseconds.
+    untimed: str | None = None  # This is why there are none.
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +37,7 @@ class Report:
 
     @property
     def critical_path(self) -> float | None:
-        """Microseconds along each graph's longest chain of launches, added up, if all were timed."""
+        """Return microseconds along each graph's longest chain of launches, added up, if all were timed."""
         timed = self._charts and not any(chart.untimed for chart in self._charts)
         return sum(chart.critical_path for chart in self._charts) if timed else None
 
@@ -56,7 +56,7 @@ class Report:
         return render.page(self._title, self._charts, self.races, self.fallbacks, self.source)
 
     def _repr_html_(self) -> str:
-        """In a frame of its own, so that the page and the notebook cannot touch each other."""
+        """Show it in a frame of its own, so that the page and the notebook cannot touch each other."""
         height = min(900, 240 + 200 * len(self._charts) + 36 * self.streams)
         style = f"width: 100%; height: {height}px; border: 0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self._page())}"></iframe>'

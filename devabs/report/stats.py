@@ -37,10 +37,10 @@ class Stats:
     """The counters of one compiled function."""
 
     calls: int
-    graphs: int  # compiled graphs that it has run
+    graphs: int  # These are compiled graphs that it has run.
     captures: int
     replays: int
     fallbacks: tuple[Fallback, ...]
-    bytes_held: int  # device memory held for replay
-    right_guesses: int  # replays that were launched ahead of the guards
-    wrong_guesses: int  # such launches whose results were not used
+    bytes_held: int  # This is device memory held for replay.
+    right_guesses: int  # These are replays that were launched ahead of the guards.
+    wrong_guesses: int  # These are such launches whose results were not used.

@@ -7,7 +7,7 @@ from devabs.ir.plan import Plan, Record, Run, Wait
 
 
 def _finishes(needs: Sequence[set[int]], costs: Sequence[float]) -> list[float]:
-    """The earliest that each launch can end, on as many streams as it takes."""
+    """Return the earliest that each launch can end, on as many streams as it takes."""
     found: list[float] = []
     for before, cost in zip(needs, costs):
         found.append(cost + max((found[need] for need in before), default=0))
@@ -15,7 +15,7 @@ def _finishes(needs: Sequence[set[int]], costs: Sequence[float]) -> list[float]:
 
 
 def critical_path(needs: Sequence[set[int]], costs: Sequence[float]) -> list[int]:
-    """The longest chain of dependences, by what each launch takes alone."""
+    """Return the longest chain of dependences, by what each launch takes alone."""
     finish, path = _finishes(needs, costs), []
     choices = set(range(len(needs)))
     while choices:
@@ -25,7 +25,7 @@ def critical_path(needs: Sequence[set[int]], costs: Sequence[float]) -> list[int
 
 
 def starts(plan: Plan, costs: Sequence[float]) -> tuple[dict[int, float], dict[int, list[int]]]:
-    """Each launch's start under a plan, and the launches on other streams whose events it waits for."""
+    """Return each launch's start under a plan, and the launches on other streams whose events it waits for."""
     now: dict[int, float] = defaultdict(float)
     last: dict[int, int] = {}
     events: dict[int, tuple[float, int | None]] = {}

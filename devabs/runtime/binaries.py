@@ -15,7 +15,7 @@ import torch
 from devabs.errors import DeviceError
 from devabs.overrides import DeviceOpOverrides
 
-# A parameter's type, by its letter in the struct module.
+# This gives a parameter's type by its letter in the struct module.
 C_TYPES = {"P": "void*", "f": "float", "d": "double"} | {
     letter: f"{'u' * letter.isupper()}int{8 << size}_t"
     for size, pair in enumerate(["bB", "hH", "iI", "qQ"])
@@ -31,7 +31,7 @@ class Binary(NamedTuple):
     name: str
     image: bytes
     threads: int
-    shared: int  # bytes
+    shared: int  # This counts bytes.
     parameters: str
 
 
@@ -39,10 +39,10 @@ _libraries: dict[str, Callable[..., None]] = {}
 
 
 def load_library(image: bytes) -> Callable[..., None]:
-    """The kernel in one of Inductor's C++ libraries, which is a Python extension."""
+    """Return the kernel in one of Inductor's C++ libraries, which is a Python extension."""
     if (key := hashlib.sha256(image).hexdigest()[:32]) not in _libraries:
         reader = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
-        os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(reader)  # as Inductor passes it
+        os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(reader)  # Inductor passes it so.
         with tempfile.TemporaryDirectory(prefix="devabs-") as scratch:
             (path := Path(scratch, f"{key}.so")).write_bytes(image)
             spec: Any = importlib.util.spec_from_file_location(f"{key}.kernel", path)

@@ -17,7 +17,7 @@ class Declaration:
 _declared: dict[str, Declaration] = {}
 # Operators that come with torch, and touch nothing but their arguments.
 _TORCH_NAMESPACES = {"aten", "prims", "inductor", "mkl", "mkldnn", "onednn", "quantized", "_quantized"}
-# In the dispatcher's order.
+# These are in the dispatcher's order.
 _FOR_ANY_DEVICE = "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd", "CompositeImplicitAutograd", ""
 
 
@@ -54,12 +54,12 @@ def _for_its_body(name: str) -> str:
 
 
 def only_needs_its_body(name: str, why_uncapturable: str) -> bool:
-    """Whether that is all that keeps a launch out of graphs, and it may run at any time."""
+    """Say whether that is all that keeps a launch out of graphs, and it may run at any time."""
     return why_uncapturable == _for_its_body(name) and declaration_of(name).overlap
 
 
 def has_python_body(name: str, device_type: str) -> bool:
-    """Whether the kernel that a custom operator has for this kind of device was registered from Python."""
+    """Say whether the kernel that a custom operator has for this kind of device was registered from Python."""
     namespace, _, operator = name.partition("::")
     packet = None if namespace in _TORCH_NAMESPACES else getattr(getattr(torch.ops, namespace), operator, None)
     keys = [torch._C._dispatch_key_for_device(device_type), *_FOR_ANY_DEVICE]
@@ -74,5 +74,5 @@ def has_python_body(name: str, device_type: str) -> bool:
 
 
 def current() -> frozenset[tuple[str, Declaration]]:
-    """A value that changes whenever a declaration does."""
+    """Return a value that changes whenever a declaration does."""
     return frozenset(_declared.items())

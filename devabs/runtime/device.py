@@ -36,7 +36,7 @@ class Device(str):
 
     @property
     def torch_device(self) -> torch.device:
-        """Where this device's tensors live. A simulator's are on the CPU."""
+        """Return where this device's tensors live. A simulator's are on the CPU."""
         kind = registry.find_backend(self.type).info.torch_device
         return torch.device(kind) if kind == "cpu" else torch.device(kind, self.index)
 
@@ -60,7 +60,7 @@ def default_backend() -> DeviceOpOverrides:
 
 
 def backend_running(torch_device: str, chosen: DeviceOpOverrides | None) -> DeviceOpOverrides | None:
-    """The backend for tensors of a torch device type: the chosen one if they can be its, else torch's own."""
+    """Return the backend for tensors of a torch device type: the chosen one if they can be its, else torch's own."""
     return chosen if chosen and chosen.info.torch_device == torch_device else registry.backend_of(torch_device)
 
 
@@ -84,7 +84,7 @@ def parse(device: object) -> tuple[DeviceOpOverrides, int | None]:
 
 
 def is_torchs_alone(device: object) -> bool:
-    """Whether it is a device that torch has, and that no backend drives."""
+    """Say whether it is a device that torch has, and that no backend drives."""
     kind = str(device).partition(":")[0]
     if kind in registry.loaded_names():
         return False

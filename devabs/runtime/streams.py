@@ -32,7 +32,7 @@ from devabs.runtime.tasks import carried
 def _also(ours: Any, native: Any) -> type:
     body = {"__module__": ours.__module__, "__doc__": ours.__doc__, "_is_devabs_mix": True}
     if getattr(ours, "stream_id", None) is Stream.stream_id:
-        body["stream_id"] = native.stream_id  # torch reads it on every switch, and its own is faster
+        body["stream_id"] = native.stream_id  # torch reads it on every switch, and its own is faster.
     return type(ours.__name__, (ours, native), body)
 
 
@@ -46,7 +46,7 @@ def wrap_stream(ops: DeviceOpOverrides, index: int, handle: Any, cls: Any = None
     if types := ops.native_types():
         new: Any = types[0].__new__
         self = new(cls if issubclass(cls, types[0]) else _also(cls, types[0]), **_identity(handle))
-        self._cycle = self  # torch 2.11's deallocator leaves weak references dangling; the collector does not
+        self._cycle = self  # torch 2.11's deallocator leaves weak references dangling; the collector does not.
     else:
         self = object.__new__(cls)
     self._ops, self._index, self._handle = ops, index, handle
@@ -66,7 +66,7 @@ def locate(value: object) -> tuple[DeviceOpOverrides, int, Any]:
         raise UsageError(f"Expected a stream but got {type(value).__name__}. Make one with devabs.Stream().")
     ops = registry.get_backend(value.device.type)
     index, types = max(value.device_index, 0), ops.native_types()
-    if types is None:  # torch's streams on such a device are placeholders, and its operators run at once
+    if types is None:  # torch's streams on such a device are placeholders, and its operators run at once.
         return ops, index, ops.current_stream(index)
     return ops, index, value if isinstance(value, types[0]) else types[0](**_identity(value))
 
@@ -148,7 +148,7 @@ class Stream:
 
     @property
     def device(self) -> Any:
-        """The stream's device: a ``torch.device`` on a torch accelerator, else a name that equals one."""
+        """This is the stream's device: a ``torch.device`` on a torch accelerator, else a name that equals one."""
         return self._handle.device if isinstance(self, torch.Stream) else name_of(self._ops, self._index)
 
     @property
@@ -157,12 +157,15 @@ class Stream:
 
     @property
     def native_handle(self) -> int:
-        """The integer by which kernels name this stream, such as a ``cudaStream_t``. It is 0 for a host's thread."""
+        """This is the integer by which kernels name this stream, such as a ``cudaStream_t``.
+
+        It is 0 for a host's thread.
+        """
         return self._ops.native_handle(self._handle)
 
     @property
     def stream_id(self) -> int:
-        """What ``Stream::id()`` gives in C++. On a torch accelerator it is torch's."""
+        """This is what ``Stream::id()`` gives in C++. On a torch accelerator it is torch's."""
         _identified.setdefault((self._ops, self._index), weakref.WeakValueDictionary())[id(self)] = self
         return id_of(self._ops, self._handle)
 
@@ -266,7 +269,7 @@ def check_one_backend(first: tuple[DeviceOpOverrides, int], second: tuple[Device
 
 
 def is_timed(event: Any) -> bool:
-    """Whether an event may be a timing event. torch's do not say, but refuse to be timed before all else."""
+    """Say whether an event may be a timing event. torch's do not say, but refuse to be timed before all else."""
     if isinstance(event, Event):
         return event.enable_timing
     notes = getattr(event, "__dict__", {})
@@ -295,7 +298,8 @@ class Event:
         timing = cls.__init__ is not Event.__init__ or bool(args[0] if args else kwargs.get("enable_timing"))
         new: Any = types[1].__new__
         self = new(cls if issubclass(cls, types[1]) else _also(cast(Any, cls), types[1]), enable_timing=timing)
-        self._native = super(Event, self)  # torch's methods on this very object; also a cycle, as streams have
+        # This gives torch's methods on this very object. It is also a cycle, as streams have.
+        self._native = super(Event, self)
         return self
 
     def __init__(self, enable_timing: bool = False) -> None:
@@ -409,7 +413,7 @@ def current_stream(device: DeviceLike = None) -> Stream:
     if last is not None and last._handle is handle:
         return last
     wrapped = wrap_stream(ops, index, handle)
-    if isinstance(wrapped, torch.Stream):  # costly to make, and never the owner of anything
+    if isinstance(wrapped, torch.Stream):  # It is costly to make, and never the owner of anything.
         _last_native = wrapped
     return wrapped
 

@@ -48,7 +48,7 @@ def forward_rows(selection: Selection, offer: Offer, programmatic: bool) -> Sele
 
 
 def _stores_of(index: int, call: Call, writers: dict[str, list[int]], calls: dict[int, Call]) -> list[int] | None:
-    """The launches that have set one position of its keys and of its values, if nothing else writes those."""
+    """Return the launches that have set one position of its keys and of its values, if nothing else writes those."""
     found = []
     for operand, tensor in zip(call.operands[-3:-1], call.tensors[-3:-1]):
         match writers.get(base.name) if isinstance(base := base_of(operand), Buffer) else None:
@@ -83,8 +83,8 @@ def _reading(attention: Launch, call: Call, stores: list[Launch], program: Progr
 
 def _storing_together(selection: Selection, first_late: int, offer: Offer, programmatic: bool) -> Selection:
     program, calls, merged, kernels = selection.program, selection.calls, {}, dict[str, OwnKernel]()
-    tail = replace(program, launches=program.launches[first_late:])
-    for level in merge.by_depth(tail, (index - first_late for index in calls if calls[index].operator == STORES)):
+    stores = replace(program, launches=program.launches[first_late:])
+    for level in merge.by_depth(stores, (index - first_late for index in calls if calls[index].operator == STORES)):
         for group, function in groups_among([index + first_late for index in level], calls, offer):
             kernels[name := f"own_row_stores{len(kernels)}"] = OwnKernel(function, [calls[n].tensors for n in group])
             code = OwnCall(name, tuple(calls[index].operands for index in group))

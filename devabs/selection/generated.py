@@ -43,13 +43,13 @@ def rewritten(parser: str, kernel: "Generated", rewrite: Callable[[], T]) -> T |
 class Generated(NamedTuple):
     name: str
     source: str
-    pointers: list[str]  # its parameters before the counts, sizes too
-    operands: tuple[Operand, ...]  # what it is given for those
-    layouts: list[Any]  # stand-ins for them, of the same type and alignment
-    counts: tuple[Any, ...]  # of its elements, or of its rows and their length
+    pointers: list[str]  # These are its parameters before the counts, sizes too.
+    operands: tuple[Operand, ...]  # These are what it is given for those.
+    layouts: list[Any]  # These are stand-ins for them, of the same type and alignment.
+    counts: tuple[Any, ...]  # It has so many elements, or so many rows of such a length.
 
     def position_of(self, buffer: str) -> int | None:
-        """Of the one argument that is in a buffer, if it starts where that does."""
+        """Return that of the one argument that is in a buffer, if it starts where that does."""
         found = [position for position, operand in enumerate(self.operands) if buffer in variables(operand)]
         return found[0] if len(found) == 1 and start_of(self.operands[found[0]]) == buffer else None
 
@@ -84,7 +84,7 @@ def is_size(parameter: str) -> bool:
 
 
 def start_of(operand: Operand) -> str | None:
-    """The buffer at whose first element an operand starts."""
+    """Return the buffer at whose first element an operand starts."""
     match operand:
         case Buffer(name) | View(Buffer(name), _, _, 0):
             return name

@@ -42,7 +42,10 @@ def build(kernel: OwnKernel) -> list[Built]:
 
 
 def build_together(kernels: Collection[OwnKernel]) -> None:
-    """On as many threads as Inductor compiles on. Otherwise each is built at its first launch, one after another."""
+    """Do this on as many threads as Inductor compiles on.
+
+    Otherwise each is built at its first launch, one after another.
+    """
     if len(kernels) < 2 or get_compile_threads() < 2 or not importlib.util.find_spec("triton"):
         return
     from triton import AsyncCompileMode

@@ -20,7 +20,7 @@ Offer = Callable[[str, Sequence[Sequence[torch.Tensor]], Mapping[str, Any]], Cal
 
 class OwnKernel(NamedTuple):
     function: Callable[..., object]
-    calls: Sequence[tuple[Any, ...]]  # its arguments' layouts
+    calls: Sequence[tuple[Any, ...]]  # These are its arguments' layouts.
 
 
 class Choice(NamedTuple):
@@ -35,13 +35,14 @@ class Choice(NamedTuple):
 @dataclass(frozen=True)
 class Selection:
     program: Program
-    calls: Mapping[int, Call] = field(default_factory=dict)  # by their launches
-    choices: Mapping[int, Choice] = field(default_factory=dict)  # by their first launches
-    kernels: Mapping[str, Any] = field(default_factory=dict)  # what the program now calls: each OwnKernel or Binary
+    calls: Mapping[int, Call] = field(default_factory=dict)  # These go by their launches.
+    choices: Mapping[int, Choice] = field(default_factory=dict)  # These go by their first launches.
+    # The program now calls these, each an OwnKernel or a Binary.
+    kernels: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, program: Program, calls: Mapping[int, Call], kernels: Mapping[str, Any]) -> "Selection":
-        """For launches that have moved. ``calls`` goes by their ids."""
+        """Make one for launches that have moved. ``calls`` goes by their ids."""
         found = {index: calls[id(launch)] for index, launch in enumerate(program.launches) if id(launch) in calls}
         return cls(program, found, kernels=kernels)
 
@@ -52,7 +53,7 @@ class Selection:
 
 
 def note_constant_weights(selection: Selection) -> Selection:
-    """For products with one row. A kernel may read such weights before the kernel ahead of it has finished."""
+    """Do this for matmuls with one row. A kernel may read such weights before the kernel ahead of it has finished."""
     program, calls = selection.program, dict(selection.calls)
     constant = set(program.inputs) - {region.buffer for launch in program.launches for region in launch.writes}
     for index, call in selection.calls.items():

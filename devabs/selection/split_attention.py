@@ -10,8 +10,9 @@ from devabs.ir.region import Region
 from devabs.selection.own_kernels import Offer, Selection, allocating
 from devabs.selection.patterns.layouts import Call
 
-EXTENDED = "extended attention"  # it also takes a position, and the key and the value that belong there
-_KEYS, _MOST_PARTS, _BLOCKS = 64, 64, 256  # the fewest keys of a part; and how many parts a head and a call may have
+EXTENDED = "extended attention"  # It also takes a position, and the key and the value that belong there.
+# A part has at least so many keys, and a head and a call have at most so many parts.
+_KEYS, _MOST_PARTS, _BLOCKS = 64, 64, 256
 
 
 def split_attention(selection: Selection, offer: Offer, device_type: str) -> Selection:
@@ -38,7 +39,7 @@ def split_attention(selection: Selection, offer: Offer, device_type: str) -> Sel
 
 
 def halves_of(call: Call, offer: Offer, buffer: str = "") -> tuple[Call, Call] | None:
-    """If the backend takes both. The first leaves its parts in ``buffer``."""
+    """Return them if the backend takes both. The first leaves its parts in ``buffer``."""
     if call.operator not in ("attention", EXTENDED) or call.tensors[-1].shape[2] != 1 or call.options["causal"]:
         return None
     *given, out = call.tensors

@@ -18,18 +18,18 @@ import torch
 from devabs.ir.operands import Operand, SizeOp
 from devabs.ir.printer import python
 
-_PROBES = 24  # with fewer, a size would too often be even at all of them
+_PROBES = 24  # With fewer, a size would too often be even at all of them.
 
 
 class Sizing:
-    """One program's sizes. ``typical`` has the symbols' values for each level of load, and ``level`` picks one."""
+    """One program's sizes. ``typical`` has the symbols' values for each level of row count, and ``level`` picks one."""
 
     def __init__(self, typical: Sequence[Mapping[str, Any]]) -> None:
         draw = random.Random(0).randrange
         probes = [{name: draw(1 << 10, 1 << 14) for name in typical[0]} for _ in range(_PROBES)]
         self._points, self._sizes = [*probes, *typical], dict[Operand, Size]()
         self.level = 0
-        self.is_choosing = True  # then all but equality may go by typical values, since only speed depends on it
+        self.is_choosing = True  # Then all but equality may go by typical values, since only speed depends on it.
         self.requirements: dict[Operand, None] = {}
 
     def size(self, formula: Operand) -> Size | int:
@@ -82,7 +82,7 @@ class Size:
         return other.values if isinstance(other, Size) else (operator.index(other),) * len(self.values)
 
     def factor(self, of: int) -> int:
-        """The greatest divisor of a number that always divides this too."""
+        """Return the greatest divisor of a number that always divides this too."""
         if (found := math.gcd(of, *self.values)) > 1:
             self.sizing.require("==", self % found, 0)
         return found
@@ -160,7 +160,7 @@ class SizedTensor:
 
 
 def for_triton(value: Any) -> Any:
-    """An argument that Triton specialises on as it would on every true value."""
+    """Return an argument that Triton specialises on as it would on every true value."""
     if type(value) is tuple:
         return tuple(map(for_triton, value))
     if isinstance(value, SizedTensor):

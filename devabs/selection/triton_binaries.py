@@ -67,7 +67,7 @@ def extract_binaries(selection: Selection, namespace: Mapping[str, Any], form: F
 def own_launch(
     name: str, kernel: OwnKernel, operands: Mapping[int, Operand], form: Format
 ) -> tuple[Binary, tuple[Operand, ...]]:
-    """An own kernel's binary, and its grid and parameters. ``operands`` has its tensors' meanings, by id."""
+    """Return an own kernel's binary, and its grid and parameters. ``operands`` has its tensors' meanings, by id."""
     watched = own_builds.build(kernel)
     if len(watched) != 1 or callable(watched[0].grid):
         raise NoBinary(f"{name} is not one Triton launch on a fixed grid; own_kernels=False does without it")
@@ -91,12 +91,12 @@ def own_launch(
 
 
 def _padded(binary: Binary, passed: tuple[Operand, ...]) -> tuple[Operand, ...]:
-    """With no memory for the scratch that it does not use."""
+    """Pass no memory for the scratch that it does not use."""
     return passed + (Constant(None),) * (3 + len(binary.parameters) - len(passed))
 
 
 def _tuned(name: str, kernel: Any, arguments: Sequence[Operand], form: Format) -> tuple[Binary, tuple[Operand, ...]]:
-    """The binary that autotuning chose, and the grid and the parameters for these arguments."""
+    """Return the binary that autotuning chose, and the grid and the parameters for these arguments."""
     launchers: list[Any] = getattr(kernel, "launchers", [])
     if len(launchers) != 1:
         raise NoBinary(f"{name} has not settled on one binary")
@@ -124,7 +124,7 @@ def _tuned(name: str, kernel: Any, arguments: Sequence[Operand], form: Format) -
     }
     if hasattr(compiled, "asm"):
         binary = _binary_of(compiled, list(kept.values()), form)
-    else:  # Inductor's own form, for a kernel that needs nothing but a plain launch
+    else:  # This is Inductor's own form, for a kernel that needs nothing but a plain launch.
         folder = runtime_utils.triton_cache_dir(kernel.device_props.index or 0)
         suffix, warp = form.suffix_and_warp()
         if not (path := next(Path(folder, launcher.cache_hash).glob(f"*.{suffix}"), None)):  # Triton cuts a long name.
@@ -135,10 +135,13 @@ def _tuned(name: str, kernel: Any, arguments: Sequence[Operand], form: Format) -
 
 
 def _binary_of(compiled: Any, types: Sequence[str], form: Format) -> Binary:
-    """For Triton's ``CompiledKernel``. Its last two parameters are for scratch memory, which it must not need."""
+    """Make one from Triton's ``CompiledKernel``.
+
+    Its last two parameters are for scratch memory, which it must not need.
+    """
     meta = compiled.metadata
     needs = "global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl"
-    if meta.num_ctas != 1 or any(getattr(meta, name, 0) for name in needs):  # not every Triton backend has each
+    if meta.num_ctas != 1 or any(getattr(meta, name, 0) for name in needs):  # Not every Triton backend has each.
         raise NoBinary(f"{meta.name} needs scratch memory or launch attributes")
     parameters, (suffix, warp) = _letters(meta.name, types) + "PP", form.suffix_and_warp()
     return Binary(meta.name, compiled.asm[suffix], meta.num_warps * warp, meta.shared, parameters)

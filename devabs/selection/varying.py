@@ -29,13 +29,16 @@ _LEAST, _MOST = 16, 4096  # Kernels are chosen for these row counts and those be
 _BELOW, _ABOVE = 64, 16  # The range also reaches so many times below and above the first call's.
 _SMALLEST = 2  # Dynamo makes a size of 0 or 1 a constant.
 _FEW_ROWS = 64  # Beyond these, a library's cost on the host no longer outweighs its better kernel.
-_EXTENT = 2**30  # elements, which leaves room for a tile's worth of 32-bit indices
+_EXTENT = 2**30  # So many elements leave room for a tile's worth of 32-bit indices.
 
 
 def with_binaries(
     variants: Variants, namespace: Mapping[str, Any], form: triton_binaries.Format
 ) -> tuple[Variants, dict[str, Binary]]:
-    """Inductor's kernels, which have run. One that is no plain binary stays, and is reported for making sizes exact."""
+    """Extract Inductor's kernels, which have run.
+
+    One that is no plain binary stays, and is reported for specializing sizes.
+    """
     binaries, extracted = dict[str, Binary](), dict[int, Launch]()
     for launch in variants.each[-1].program.launches:
         if isinstance(launch.code[0], TritonCall):
@@ -96,8 +99,8 @@ def variants(
         sizing.requirements = dict(common)
         launches = dict(_launches(choices, binaries, form))
         taken = {index: calls[index] for group in launches for index in group if index in calls}
-        if launches == last:  # either level's requirements are enough for these launches
-            found[-1] = found[-1]._replace(most=level)
+        if launches == last:  # Either level's requirements are enough for these launches.
+            found[-1] = found[-1]._replace(most_rows=level)
         else:
             found.append(Variant(level, _with(program, taken, launches, form), _required(taken, sizing)))
         last = launches
@@ -151,7 +154,7 @@ def _launches(
 ) -> Iterator[tuple[tuple[int, ...], tuple[str, BinaryCall]]]:
     for members, title, kernel, groups in choices:
         operands = dict(zip(map(id, chain(*kernel.calls)), chain(*groups), strict=True))
-        with contextlib.suppress(triton_binaries.NoBinary):  # the library's call stays, and is reported
+        with contextlib.suppress(triton_binaries.NoBinary):  # The library's call stays, and is reported.
             binary, passed = triton_binaries.own_launch(title, kernel, operands, form)
             binaries[name := f"own_{hashlib.sha256(binary.image).hexdigest()[:12]}"] = binary
             yield members, (title, BinaryCall(name, passed[:3], passed[3:]))

@@ -64,7 +64,7 @@ def _outcomes(target: str, names: list[str], timeout: float) -> Iterator[Outcome
                 if isinstance(answer, str) or HANGS in answer.message:
                     break
             else:
-                child.join(timeout)  # so that it cleans up
+                child.join(timeout)  # It then cleans up.
         finally:
             child.kill()
             child.join()
@@ -75,7 +75,7 @@ def _outcomes(target: str, names: list[str], timeout: float) -> Iterator[Outcome
 
 
 def _receive(pipe: Connection, seconds: float) -> Any:
-    """The child's next message, or why there is none."""
+    """Return the child's next message, or why there is none."""
     try:
         return pipe.recv() if pipe.poll(seconds) else HANGS
     except EOFError:

@@ -18,7 +18,7 @@ from devabs.testing.probe import DELAY, Probe
 from devabs.testing.rules import RULES, Rule
 from devabs.testing.rules.rule import Broken, Inapplicable
 
-TIMEOUT = 30.0  # seconds
+TIMEOUT = 30.0  # This counts seconds.
 HANGS = "it hangs"
 
 
@@ -62,7 +62,7 @@ def judge(rule: Rule, ops: DeviceOpOverrides, timeout: float) -> Outcome:
     found = [failure(rule, f"{HANGS}, with no answer in {time_limit(rule, timeout):g} s")]
 
     def run() -> None:
-        time.sleep(0.01 * ("capture" in rule.needs))  # a capture may be refused until the calling thread is idle
+        time.sleep(0.01 * ("capture" in rule.needs))  # A capture may be refused until the calling thread is idle.
         try:
             seconds = _shown_by(rule, ops) if rule.control else DELAY
             _checked(rule.check, Probe(ops, rule.generated, seconds or DELAY))
@@ -86,7 +86,7 @@ def _checked(check: Callable[[Probe], None], p: Probe) -> None:
     ops, first = p.plain, p.plain.current_stream(0)
     try:
         check(p)
-    finally:  # a broken backend may share these between threads
+    finally:  # A broken backend may share these between threads.
         ops.set_stream(first)
         ops.set_device(0)
     ops.synchronize_device(0)
@@ -96,7 +96,10 @@ _shown: weakref.WeakKeyDictionary[DeviceOpOverrides, dict[object, float | None]]
 
 
 def _shown_by(rule: Rule, ops: DeviceOpOverrides) -> float | None:
-    """The seconds of slow work with which the rule's control fails, if any. It runs first: a cold device waits more."""
+    """Return the seconds of slow work with which the rule's control fails, if any.
+
+    It runs first: a cold device waits more.
+    """
     assert rule.control
     known, (check, control) = _shown.setdefault(ops, {}), rule.control
 
@@ -104,7 +107,7 @@ def _shown_by(rule: Rule, ops: DeviceOpOverrides) -> float | None:
         try:
             with control(p := Probe(ops, None, seconds)):
                 _checked(check, p)
-        except Exception:  # as it should, and a backend that checks for races has its own errors
+        except Exception:  # It should raise, and a backend that checks for races has its own errors.
             list(leftovers(ops))
             return True
         return False

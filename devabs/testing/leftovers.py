@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from devabs.overrides import DeviceOpOverrides
 
-STUCK = 20  # errors in a row, after which a device counts as lost
+STUCK = 20  # After so many errors in a row, a device counts as lost.
 
 
 def in_use(ops: DeviceOpOverrides) -> list[int]:

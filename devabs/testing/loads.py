@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 
 _SIDES = [64 << power for power in range(7)]
-_MOST = 200  # products, past which a full queue could block the host
-_TIMED = 4  # products in a row
+_MOST = 200  # With more products than these, a full queue could block the host.
+_TIMED = 4  # So many products are timed in a row.
 
 
 def _seconds(matrix: torch.Tensor) -> float:
@@ -22,7 +22,10 @@ def _seconds(matrix: torch.Tensor) -> float:
 
 @functools.cache
 def _product(place: torch.device) -> tuple[torch.Tensor, float]:
-    """The smallest matrix whose square takes milliseconds of work. A busy host's delays do not grow with the side."""
+    """Return the smallest matrix whose square takes milliseconds of work.
+
+    A busy host's delays do not grow with the side.
+    """
     times: list[float] = []
     for side in _SIDES:
         times.append(_seconds(matrix := torch.zeros(side, side, device=place)))

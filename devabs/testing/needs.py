@@ -20,7 +20,7 @@ class Needs:
 
     def __init__(self, node: Any, names: Collection[str], declared: Collection[str]) -> None:
         self._test, self._names, self._declared = node.nodeid, names, declared
-        self.backends: dict[str, None] = {}  # the closest marker's first
+        self.backends: dict[str, None] = {}  # The closest marker's come first.
         self.capabilities: list[str] = []
         self.devices, self.is_marked = 1, False
         for marker in node.iter_markers():

@@ -13,7 +13,7 @@ _VERDICTS: dict[Status, str] = {"failed": "FAILS", "known failure": "partly", "u
 
 class Outcome(NamedTuple):
     rule: str
-    capability: str  # the one that the rule is about
+    capability: str  # This is the one that the rule is about.
     status: Status
     message: str = ""
 

@@ -27,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(Summary(), "devabs-summary")  # idle unless the project has conformance tests
+    config.pluginmanager.register(Summary(), "devabs-summary")  # It is idle unless the project has conformance tests.
     chosen = config.getoption("devabs_backend")
     if not (chosen or config.getini("devabs")):
         return
@@ -49,7 +49,7 @@ class Backends:
     def __init__(self, config: pytest.Config, names: set[str], chosen: list[str]) -> None:
         self._config, self._chosen = config, chosen
         self._installed = names
-        self._lost: dict[str, str] = {}  # backends that keep raising, each with the test that caused it
+        self._lost: dict[str, str] = {}  # These are backends that keep raising, each with the test that caused it.
 
     @functools.cached_property
     def _usable(self) -> list[str]:
@@ -107,12 +107,12 @@ class Backends:
 
     @pytest.fixture
     def devabs_device(self, request: pytest.FixtureRequest, devabs_test: None) -> str:
-        """Each available backend's device in turn, which is current. Its tensors go on ``.torch_device``."""
+        """Give each available backend's device in turn, which is current. Its tensors go on ``.torch_device``."""
         return devabs.current_device()
 
     @pytest.fixture(autouse=True)
     def devabs_test(self, request: pytest.FixtureRequest) -> Iterator[None]:
-        """Makes the test's device current, and checks what the test and its fixtures leave behind."""
+        """Make the test's device current, and check what the test and its fixtures leave behind."""
         name = self._backend_of(request.node)
         if name in self._lost:
             pytest.skip(f"{name} has raised on every wait since {self._lost[name]}")

@@ -14,7 +14,7 @@ from devabs.testing.loads import load
 
 T = TypeVar("T")
 
-DELAY = 0.04  # seconds
+DELAY = 0.04  # This counts seconds.
 
 _values = itertools.count(1)
 
@@ -31,7 +31,10 @@ class Replaced:
 
 
 def _through_text(ops: DeviceOpOverrides, hook: str) -> Callable[..., Any]:
-    """What the hook's codegen twin writes. Not with its own argument names, so that text which ignores them fails."""
+    """Return what the hook's codegen twin writes.
+
+    Not with its own argument names, so that text which ignores them fails.
+    """
     given = [f"given{number}" for number, name in enumerate(arguments(SPECS[hook])) if name != "ops"]
     scope: dict[str, Any] = {"ops": ops, "torch": torch}
     exec(ops.codegen_imports(), scope)
@@ -60,7 +63,7 @@ class Probe:
         return event
 
     def cell(self, index: int = 0) -> torch.Tensor:
-        """A zero on the device, there before this returns."""
+        """Return a zero on the device, there before this returns."""
         cell = torch.zeros(1, device=self.place(index))
         cell.item()
         return cell
@@ -98,7 +101,7 @@ class Probe:
         self.queue(stream, lambda: target.copy_(source), index)
 
     def read(self, cell: torch.Tensor) -> float:
-        """What it holds now, whatever the current stream has queued."""
+        """Return what it holds now, whatever the current stream has queued."""
         with self.on(self.stream()):
             return cell.item()
 

@@ -473,7 +473,7 @@ def test_a_split_tile_is_swizzled_by_its_rows():
     assert set(re.findall(r"swizzled_shared<.*order = \[\d, \d, (\d)\]", built.compiled.asm["ttgir"])) == {"0"}
 
 
-def test_an_idle_stream_of_the_cpu_does_not_keep_draws_out_of_a_graph():
+def test_an_idle_stream_of_the_cpu_does_not_keep_random_results_out_of_a_graph():
     (stream := devabs.Stream("cpu")).launch(int)
     stream.synchronize()
     fast = warm(devabs.compile(lambda x: nn.functional.dropout(x.sin())), zeros(64))

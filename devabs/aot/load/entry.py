@@ -63,10 +63,10 @@ def _as_declared(program: Program, device_type: str) -> Program:
 def _variants(contents: Contents, part: Program, whole: Program, *_: object) -> tuple[Variants, Any]:
     if not contents.sizing or part is not whole:
         return Variants.of(part), {}
-    load, stored = contents.sizing.variants
+    row_count, stored = contents.sizing.variants
     programs = [dataclasses.replace(each.program, returns_flag=whole.returns_flag) for each in stored]
     found = [each._replace(program=program) for each, program in zip(stored, programs)]
-    return Variants(load, (*found, Variant(None, whole))), {}
+    return Variants(row_count, (*found, Variant(None, whole))), {}
 
 
 class Entry:
@@ -148,7 +148,7 @@ class Entry:
             speculator.end(call)
 
     def _accepted(self, number: int, tensor: Any, where: str, layout: Layout) -> torch.Tensor:
-        """The input, or a copy in the layout that the kernels read."""
+        """Return the input, or a copy in the layout that the kernels read."""
         (dtype, shape, strides, _), place = layout, self._places[number]
         if not is_plain(tensor):
             raise UsageError(f"{where} must be a plain, dense tensor, not a {type(tensor).__name__} of this kind.")

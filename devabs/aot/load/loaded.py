@@ -50,7 +50,7 @@ class Loaded:
     ) -> None:
         self._contents, self._weights, self._state = contents, weights, FunctionState(options)
         self._layouts = list(map(_layout, weights))
-        self._is_unchanged: Callable[..., bool] | None = None  # once the user has the weights
+        self._is_unchanged: Callable[..., bool] | None = None  # This is set once the user has the weights.
         self._entries = [Entry(each, weights, ops, index, self._state) for each in (contents, *contents.others)]
         self._sizes = Sizes(contents) if contents.sizing else None
 
@@ -117,7 +117,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _copy_of(name: str, target: torch.Tensor, new: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The two sides of a copy that cannot fail."""
+    """Return the two sides of a copy that cannot fail."""
     if not isinstance(new, torch.Tensor) or new.shape != target.shape or new.is_meta or new.layout != torch.strided:
         got = f"{tuple(new.shape)} on {new.device}" if isinstance(new, torch.Tensor) else f"a {type(new).__name__}"
         raise UsageError(f"{name!r} takes a dense tensor of shape {tuple(target.shape)}, not {got}.")

@@ -18,7 +18,7 @@ from devabs.pipeline.formulas import function
 class Found(NamedTuple):
     entry: int
     layouts: list[Layout]
-    numbers: dict[int, int]  # the program's arguments that are sizes, by position
+    numbers: dict[int, int]  # These are the program's arguments that are sizes, by position.
 
 
 class Sizes:
@@ -88,12 +88,12 @@ def outside_the_range(dimensions: Sequence[Dimension], sizes: Sequence[int]) -> 
 
 
 def dim_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """From the outermost in memory. Tracing and loading must agree on it."""
+    """Return them from the outermost in memory. Tracing and loading must agree on it."""
     return sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
 
 
 def _resized(example: Layout, shape: Sequence[int]) -> Layout:
-    """Dense, with its dimensions in the same order."""
+    """Return one that is dense, with its dimensions in the same order."""
     if tuple(shape) == example.shape:
         return example
     strides = torch.empty_permuted(shape, dim_order(example.shape, example.strides), device="meta").stride()

@@ -27,7 +27,10 @@ def rebased(result: Any, copy: torch.Tensor, given: torch.Tensor) -> Any:
 
 
 def _runs(copy: torch.Tensor, given: torch.Tensor) -> list[tuple[int, int, int]]:
-    """The dimensions from the outermost, as a size and both strides. Those that are one run in both are joined."""
+    """Return the dimensions from the outermost, as a size and both strides.
+
+    Those that are one run in both are joined.
+    """
     runs: list[tuple[int, int, int]] = []
     for ours, theirs, size in sorted(zip(copy.stride(), given.stride(), copy.shape), reverse=True):
         if runs and runs[-1][1:] == (ours * size, theirs * size):
@@ -38,7 +41,7 @@ def _runs(copy: torch.Tensor, given: torch.Tensor) -> list[tuple[int, int, int]]
 
 
 def _split(distance: int, runs: list[tuple[int, int, int]]) -> list[int]:
-    """A distance in the copy, as so many steps along each run."""
+    """Return a distance in the copy, as so many steps along each run."""
     steps = []
     for _, stride, _ in runs:
         count, distance = divmod(distance, stride)

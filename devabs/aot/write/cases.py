@@ -42,7 +42,7 @@ class Example:
         return fn(*self._arguments[0], **self._arguments[1])
 
     def nearest(self) -> list[Sizes]:
-        """Sizes all over the ranges, by their distance from its own."""
+        """Return sizes all over the ranges, by their distance from its own."""
         found = dimensions.samples(self.dimensions, self.sizes) if self.dimensions else []
         return sorted(found, key=lambda sizes: sum(abs(math.log(a / b)) for a, b in zip(sizes, self.sizes)))
 

@@ -13,7 +13,7 @@ from devabs.ir.operands import Operand, SizeOp, Symbol
 
 
 class Assumed(NamedTuple):
-    conditions: tuple[Operand | None, ...] = ()  # None for one that involves anything else
+    conditions: tuple[Operand | None, ...] = ()  # One that involves anything else is None.
     numbers: tuple[tuple[int, Operand | None], ...] = ()  # by position among the graph's inputs. None if not known.
 
 
@@ -21,7 +21,7 @@ def assumed(values: Sequence[Any], inputs: Sequence[Any], dimensions: Sequence[D
     """``values`` are the graph's fake inputs. Ask once it is compiled, since Inductor adds guards too."""
     mode = next(value for value in values if isinstance(value, torch.Tensor)).fake_mode  # type: ignore[attr-defined]
     fakes = [(each, mode.fake_tensor_converter._get_memo(inputs[each.input])) for each in dimensions]
-    sizes = [(each, fake.shape[each.dim]) for each, fake in fakes if fake is not None]  # nothing looked at the others
+    sizes = [(each, fake.shape[each.dim]) for each, fake in fakes if fake is not None]  # Nothing looked at the others.
     env, names = mode.shape_env, dict[str, Operand]()
     for each, size in sizes:
         if isinstance(size, torch.SymInt):

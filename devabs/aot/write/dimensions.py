@@ -13,8 +13,8 @@ from devabs.aot.contents import Dimension
 from devabs.aot.load.sizes import dim_order, outside_the_range
 from devabs.errors import UsageError
 
-Sizes = tuple[int, ...]  # one for each dimension
-_TRIED, _NEAR = 4096, 17  # sets of sizes, and how many from each end of a range are among them
+Sizes = tuple[int, ...]  # There is one for each dimension.
+_TRIED, _NEAR = 4096, 17  # So many sets of sizes are tried, with so many from each end of a range.
 
 
 def declared(fn: Any, args: Any, kwargs: Any, shapes: Any, examples: Sequence[torch.Tensor]) -> tuple[Dimension, ...]:
@@ -85,7 +85,7 @@ def _dimension(number: int, dim: int, spec: Any, size: int, where: str) -> Dimen
         raise UsageError(f"{where} must give a torch.export.Dim or None for dimension {dim}, not {spec!r:.60}.")
     root, derive = getattr(spec, "root", spec), getattr(spec, "fn", lambda size: size)
     scale, shift = derive(1) - derive(0), derive(0)
-    least = max(root.min, -((shift - 1) // scale))  # no size is 0
+    least = max(root.min, -((shift - 1) // scale))  # No size is 0.
     return Dimension(number, dim, root.__name__, scale, shift, least, root.max if type(root.max) is int else None)
 
 
@@ -99,7 +99,9 @@ def sizes_of(tensors: Sequence[torch.Tensor], dimensions: Sequence[Dimension]) -
 
 
 def samples(dimensions: Sequence[Dimension], example: Sizes) -> list[Sizes]:
-    """Sizes all over the ranges, the smallest first. One without a maximum is tried to a little past the example's.
+    """Return sizes all over the ranges, the smallest first.
+
+    One without a maximum is tried to a little past the example's.
 
     Hints that are equal in the example stay equal.
     """
@@ -121,7 +123,10 @@ def samples(dimensions: Sequence[Dimension], example: Sizes) -> list[Sizes]:
 
 
 def resized(tensors: Sequence[torch.Tensor], dimensions: Sequence[Dimension], sizes: Sizes) -> list[torch.Tensor]:
-    """New tensors in the same order of dimensions, which repeat the values of these. Dynamo takes them as varying."""
+    """Return new tensors in the same order of dimensions, which repeat the values of these.
+
+    Dynamo takes them as varying.
+    """
     found = list(tensors)
     for each, size in zip(dimensions, sizes):
         tensor = found[each.input]

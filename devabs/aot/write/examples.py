@@ -31,7 +31,7 @@ def with_tensors(value: Any, tensors: Iterator[torch.Tensor], attributes: set[st
         for key, item in new.items():
             base.__setitem__(copy, key, item)
     own = vars(value) if cls.__dictoffset__ else {}
-    if own is value:  # its keys are its attributes
+    if own is value:  # Its keys are its attributes.
         object.__setattr__(copy, "__dict__", copy)
         return copy
     for name, item in own.items():
@@ -44,7 +44,7 @@ def with_tensors(value: Any, tensors: Iterator[torch.Tensor], attributes: set[st
 
 
 def _stored(value: Any) -> dict[Any, Any]:
-    """A container's items, which must be just what a loaded function will find by asking it."""
+    """Return a container's items, which must be just what a loaded function will find by asking it."""
     if isinstance(value, Mapping):
         shown = dict(value.items())
         held = (

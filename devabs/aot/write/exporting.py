@@ -44,7 +44,7 @@ def export_call(
         named = named_tensors(fn)
         ops, index = _device(settings.device, [*inputs, *named.values()])
         place = devices.name_of(ops, index).torch_device
-        with devices.device_guard(devices.name_of(ops, index)), _same_draws(place):
+        with devices.device_guard(devices.name_of(ops, index)), _same_rng(place):
             varying = dimensions.declared(fn, args, kwargs, dynamic_shapes, examples)
             traced = traces(fn, Example(args, kwargs, inputs, varying), settings.inductor)
             for seen in traced:
@@ -70,7 +70,7 @@ def _check_addressed(seen: Seen, examples: Sequence[torch.Tensor]) -> None:
 
 
 def _given(fn: Any, forms: list[structure.Form], reads_order: bool) -> structure.Form:
-    """The form of the arguments. Keywords may come in any order, unless they end up in a ``**kwargs``."""
+    """Return the form of the arguments. Keywords may come in any order, unless they end up in a ``**kwargs``."""
     positional, keywords = forms if reads_order else map(structure.in_any_order, forms)
     target = fn.forward if isinstance(fn, torch.nn.Module) else fn
     names = keywords[1] if inspect.isbuiltin(target) or not keywords[1] else inspect.signature(target).parameters
@@ -94,7 +94,7 @@ def _device(asked: str | None, tensors: Sequence[Any]) -> tuple[DeviceOpOverride
     return ops, ops.current_device() if place.index is None else place.index
 
 
-def _same_draws(place: torch.device) -> contextlib.AbstractContextManager[Any]:
+def _same_rng(place: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.random.fork_rng([] if place.type == "cpu" else [place.index], device_type=place.type)
 
 
@@ -104,7 +104,7 @@ def _weights(traced: Sequence[Seen], packs: Sequence[Packed], named: dict[str, A
         sizes = dict(seen.assumed.numbers)
         arguments = [value for position, value in enumerate(seen.arguments) if position not in sizes]
         for value in itertools.chain(arguments, packed.constants.values(), _among(seen.returned, named)):
-            if not isinstance(value, torch.Tensor) and value != 0:  # as a stream that was left out is
+            if not isinstance(value, torch.Tensor) and value != 0:  # A stream that was left out is 0.
                 raise refusal(f"its graph takes a {type(value).__name__}", "Pass tensors only")
             if isinstance(value, torch.Tensor) and id(value) not in inputs:
                 tensors.setdefault(id(value), _plain(value, "a weight"))
@@ -159,7 +159,7 @@ def _contents(
 
 
 def _among(returned: Any, named: dict[str, Any]) -> Iterator[torch.Tensor]:
-    """The weights that are returned as they are, which the graph may never see."""
+    """Yield the weights that are returned as they are, which the graph may never see."""
     found = set[int]()
     structure.form_of(returned, lambda value, _: found.add(id(value)) or 0, "The result", True)  # type: ignore[func-returns-value]
     return (tensor for tensor in named.values() if id(tensor) in found)

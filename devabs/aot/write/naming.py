@@ -8,7 +8,7 @@ import torch
 
 
 def named_tensors(fn: Any) -> dict[str, torch.Tensor]:
-    """A module's state dict. For a function, its own tensors, and the state of the modules that it names.
+    """Return a module's state dict. For a function, its own tensors, and the state of the modules that it names.
 
     The keys of a module get its variable's name in front only if there are several.
     """

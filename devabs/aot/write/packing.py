@@ -68,7 +68,7 @@ def pack(seen: Seen, varying: Sequence[Dimension], ops: DeviceOpOverrides, index
 def _sizing(
     packed: Packed, seen: Seen, varying: Sequence[Dimension], ops: DeviceOpOverrides, index: int, own_kernels: bool
 ) -> Sizing:
-    """Adds the variants' binaries."""
+    """Add the variants' binaries."""
     graph, program, variants = seen.executable, packed.program, Variants.of(packed.program)
     conditions, sizes = cast(Any, seen.assumed)
     symbols, positions = [each.symbol for each in varying], [position for position, _ in sizes]
@@ -87,7 +87,7 @@ def _sizing(
 
 
 def _with_own_kernels(graph: Executable, ops: DeviceOpOverrides, index: int) -> Packed:
-    """Partition by partition, as ``compile`` does, since which calls share a launch decides their bits."""
+    """Do this partition by partition, as ``compile`` does, since which calls share a launch decides their bits."""
     launches, allocations, binaries = list[Launch](), dict(graph.program.allocations), dict[str, Binary]()
     assert isinstance(graph.select, KernelSelector)
     for part in partitions(graph.program):
@@ -100,7 +100,7 @@ def _with_own_kernels(graph: Executable, ops: DeviceOpOverrides, index: int) -> 
 
 
 def _globals(program: Program) -> set[str]:
-    """The paths that its code looks up."""
+    """Return the paths that its code looks up."""
     launches = tuple(launch.code for launch in program.launches)
     allocations = tuple(allocation.value for allocation in program.allocations.values())
     paths = globals_of((program.prologue, launches, allocations, program.results))

@@ -29,11 +29,11 @@ class Trace:
         return any(_IN_ARGUMENTS.search(source.name) for _, source in self._changed)
 
     def reads_order(self) -> bool:
-        """Whether it went through the keys of a dict among the arguments."""
+        """Say whether it went through the keys of a dict among the arguments."""
         return any(_IN_ARGUMENTS.search(source.name) for source in self._output.guard_on_key_order)
 
     def attribute_read(self, names: Iterable[str]) -> str | None:
-        """One of these that it read on an argument."""
+        """Return one of these that it read on an argument."""
         paths = [guard.name for guard in self._output.guards if _IN_ARGUMENTS.search(guard.name)]
         words = {word for path in paths for word in re.findall(r"(?:\.|__dict__\[')(\w+)", path)}
         return min(words.intersection(names), default=None)
@@ -42,7 +42,7 @@ class Trace:
         """Have the objects that its calls will change put back as they are now."""
         for value, _ in self._changed:
             if isinstance(value, types.CellType):
-                with contextlib.suppress(ValueError):  # it is still empty
+                with contextlib.suppress(ValueError):  # It is still empty.
                     on_exit.callback(setattr, value, "cell_contents", value.cell_contents)
             elif isinstance(value, type):
                 on_exit.callback(_reset_class, value, dict(vars(value)))
@@ -53,7 +53,7 @@ class Trace:
 
 
 def _refill(holder: Any, items: Any) -> None:
-    if isinstance(holder, dict):  # never empty meanwhile, since it may be a module's globals
+    if isinstance(holder, dict):  # It is never empty meanwhile, since it may be a module's globals.
         for key in holder.keys() - items.keys():
             del holder[key]
         holder.update(items)

@@ -3,7 +3,7 @@
 import os
 import re
 
-_NOT_FILES = {b"dev", b"proc", b"sys"}  # code may open these, and they are the same everywhere
+_NOT_FILES = {b"dev", b"proc", b"sys"}  # Code may open these, and they are the same everywhere.
 _SOURCE = re.compile(rb"[^/]*\.(h|hpp|cpp|py)$")
 
 

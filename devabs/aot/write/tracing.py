@@ -30,8 +30,8 @@ from devabs.frontend.reader.expressions import Unreadable
 from devabs.frontend.reader.generated import uses_atomics
 from devabs.jit.backend import defers_index_checks
 from devabs.jit.graph import GraphRunner
-from devabs.jit.home import Home
 from devabs.jit.segment import Segment
+from devabs.jit.state_lookup import StateLookup
 
 
 class Computed:
@@ -45,12 +45,14 @@ class Seen:
     results: list[Any]
     uses_atomics: bool
     returned: Any = None
-    reads_order: bool = False  # of the keys of a dict among its arguments
-    addressed: dict[int, bool] = field(default_factory=dict)  # by id, tensors under as_strided: whether with an offset
-    laid_out: set[int] = field(default_factory=set)  # the ids of those that a result views only for their strides
+    reads_order: bool = False  # The function depends on the order of the keys of a dict among its arguments.
+    # For the id of each tensor under as_strided, this says whether an offset is named.
+    addressed: dict[int, bool] = field(default_factory=dict)
+    # These are the ids of those that a result views only for their strides.
+    laid_out: set[int] = field(default_factory=set)
     inputs: Sequence[torch.Tensor] = ()
     assumed: Assumed = field(default_factory=Assumed)
-    elsewhere: list["Seen"] = field(default_factory=list)  # the same graph's calls at other sizes
+    elsewhere: list["Seen"] = field(default_factory=list)  # These are the same graph's calls at other sizes.
 
 
 class Example(Protocol):
@@ -58,12 +60,12 @@ class Example(Protocol):
 
     inputs: list[torch.Tensor]
     dimensions: Sequence[Dimension]
-    attributes: set[str]  # of its arguments, which must not be read
+    attributes: set[str]  # The function must not read these attributes of its arguments.
 
     def call(self, fn: Callable[..., Any]) -> Any: ...
 
     def neighbours(self, assumed: Assumed) -> Iterator["Example"]:
-        """Calls under these assumptions, among which each size differs from this one's if it can."""
+        """Yield calls under these assumptions, among which each size differs from this one's if it can."""
 
 
 def refusal(problem: str, remedy: str) -> ExportError:
@@ -75,8 +77,8 @@ def _stateful(problem: str) -> ExportError:
 
 
 class _Recorder(GraphRunner):
-    def __init__(self, lowered: Lowered, home: Home, tracer: "_Tracer") -> None:
-        super().__init__(lowered, home)
+    def __init__(self, lowered: Lowered, states: StateLookup, tracer: "_Tracer") -> None:
+        super().__init__(lowered, states)
         self._tracer = tracer
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
@@ -109,7 +111,7 @@ class _Tracer:
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self._has_compiled:
             raise _stateful("a call changes a Python value that the next one reads")
-        home = Home(Options(streams=1, replay=False))
+        states = StateLookup(Options(streams=1, replay=False))
         self._check_python(traced := Trace())
         slots, floats = _drop_streams(module), _return_floats(module)
         data_writes.drop_idle_assignments(module)
@@ -120,16 +122,16 @@ class _Tracer:
             module,
             inputs,
             self._inductor,
-            home,
+            states,
             "pure" if defers_index_checks(inputs) else None,
-            lambda lowered: _Recorder(lowered, home, self),
+            lambda lowered: _Recorder(lowered, states, self),
         )
         if segment.why_eager:
             raise refusal(segment.why_eager, "Use compile")
         if self._example.dimensions:
             self.assumed = assumed(values, self._example.inputs, self._example.dimensions)
         traced.undo_changes(self.undo_python)
-        self._has_compiled = True  # only now, since AOTAutograd may have Dynamo trace the same call again
+        self._has_compiled = True  # This is set only now, since AOTAutograd may have Dynamo trace the same call again.
 
         def run(*args: Any) -> list[Any]:
             results = segment.compiled(*(0 if p in slots else value for p, value in enumerate(args)))
@@ -167,7 +169,7 @@ def _check_inputs(module: torch.fx.GraphModule, inputs: list[Any]) -> dict[int, 
 
 
 def _laid_out(module: torch.fx.GraphModule, inputs: list[Any]) -> Iterator[Any]:
-    """The inputs that are returned through ``contiguous`` or its like, which copies those with other strides."""
+    """Yield the inputs that are returned through ``contiguous`` or its like, which copies those with other strides."""
     given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs))
     for node in module.graph.output_node().all_input_nodes:
         buffers, asks = set(map(facts.buffer_of, facts.tensors_of(node))), False

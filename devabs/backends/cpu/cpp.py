@@ -14,7 +14,7 @@ class CpuCpp:
 
     @hookimpl
     def cpp_current_stream(self) -> str:
-        return "guard.stream()"  # Python's current stream never holds queued work
+        return "guard.stream()"  # Python's current stream never holds queued work.
 
     @hookimpl
     def cpp_side_stream(self) -> str:

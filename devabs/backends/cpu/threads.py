@@ -32,7 +32,7 @@ class _Local(threading.local):
 local = _Local()
 _lock = threading.Lock()
 _streams: weakref.WeakSet[ThreadStream] = weakref.WeakSet()
-_failed: set[ThreadStream] = set()  # kept alive, so that a device synchronize still finds their exceptions
+_failed: set[ThreadStream] = set()  # These are kept alive, so that a device synchronize still finds their exceptions.
 
 
 def streams() -> list[ThreadStream]:
@@ -60,7 +60,7 @@ class ThreadStream:
         self._failures: tuple[_Failure, ...] = ()
 
     def _ready(self) -> bool:
-        """Whether work queued now would be next: the queue is empty, or the caller is its running work."""
+        """Say whether work queued now would be next: the queue is empty, or the caller is its running work."""
         return local.worker_of is self or self._last is None or self._last.done()
 
     def _queue(self, fn: Callable[[], object]) -> Future:

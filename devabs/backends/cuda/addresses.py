@@ -92,7 +92,10 @@ class _Places:
     def addresses_in(
         self, real: Any, other: Any, again: Any, third: Any, same: Any
     ) -> list[tuple[int, int, int]] | None:
-        """The words that are addresses, each with the number of its tensor and its offset in that. None if in doubt."""
+        """Return the words that are addresses, each with the number of its tensor and its offset in that.
+
+        None if in doubt.
+        """
         found = []
         for word in numpy.flatnonzero(real != other).tolist():
             here, there = int(real[word]), int(other[word])
@@ -149,7 +152,7 @@ def _kernel(handle: Any) -> _Node:
 
 
 def _packed(extra: int) -> tuple[int, int]:
-    """The address and the size of the parameters of a kernel that was given them as one buffer."""
+    """Return the address and the size of the parameters of a kernel that was given them as one buffer."""
     api, items, given, at = driver.api(), ctypes.cast(extra, ctypes.POINTER(ctypes.c_void_p)), {}, 0
     while extra and (key := items[at]):
         given[key], at = items[at + 1], at + 2

@@ -15,7 +15,7 @@ from devabs.overrides import BackendInfo, hookimpl
 class TorchCuda(TorchDeviceBackend):
     name = device_type = "cuda"
     binds: tuple[str, ...]
-    new_raw_stream: Callable[[int], int]  # on a device; it does not wait for the default stream
+    new_raw_stream: Callable[[int], int]  # This makes a stream on a device, which does not wait for the default stream.
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, int, int], torch.cuda.Stream] = {}
@@ -48,7 +48,7 @@ class TorchCuda(TorchDeviceBackend):
 
     @hookimpl
     def record_event(self, event: Any, stream: torch.cuda.Stream) -> None:
-        if type(event) is super:  # a devabs.Event: going round torch's Python layer pays for ours
+        if type(event) is super:  # For a devabs.Event, going round torch's Python layer pays for ours.
             torch._C._CudaEventBase.record(event.__self__, stream)  # type: ignore[attr-defined]
         else:
             event.record(stream)
@@ -90,11 +90,11 @@ class TorchCuda(TorchDeviceBackend):
 
     @hookimpl
     def auto_streams(self, replayed: bool) -> int:
-        return 8 if replayed else 1  # without replay the host is the bottleneck, and events only add to its work
+        return 8 if replayed else 1  # Without replay the host is the bottleneck, and events only add to its work.
 
     @hookimpl
     def library_streams(self) -> int:
-        return 4  # each takes a workspace of cuBLAS or hipBLAS: 32 MiB on Hopper
+        return 4  # Each takes a workspace of cuBLAS or hipBLAS: 32 MiB on Hopper.
 
     @hookimpl
     def new_pool(self, index: int) -> graphs.Pool:
@@ -139,7 +139,7 @@ class TorchCuda(TorchDeviceBackend):
 
     @hookimpl
     def cpp_preamble(self) -> str:
-        return ""  # the defaults call the native table
+        return ""  # The defaults call the native table.
 
     @hookimpl
     def occupy(self, seconds: float) -> None:

@@ -11,8 +11,8 @@ import torch
 from devabs.errors import DeviceError
 
 LEGACY_STREAM = 1  # torch's default stream. A setting of the bindings can make 0 mean another.
-_STATIC_SHARED = 48 << 10  # bytes; more must be asked for
-_EDGE_DATA, _PARAMETER_INFO = 12030, 12040  # the drivers that brought them
+_STATIC_SHARED = 48 << 10  # A kernel must ask for more bytes than these.
+_EDGE_DATA, _PARAMETER_INFO = 12030, 12040  # These are the drivers that brought them.
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def error(name: str, status: int) -> RuntimeError:
 @contextlib.contextmanager
 def bound_to(index: int) -> Iterator[None]:
     with torch.cuda.device(index):
-        torch.cuda.mem_get_info(index)  # a runtime call, which binds the device's context to this thread
+        torch.cuda.mem_get_info(index)  # This runtime call binds the device's context to this thread.
         yield
 
 
@@ -72,11 +72,11 @@ def load_kernel(image: bytes, name: str, sizes: Sequence[int], shared: int) -> t
 
 
 def parameter_layout(function: Any) -> list[tuple[int, int]]:
-    """The offset and the size of each of a kernel's parameters."""
+    """Return the offset and the size of each of a kernel's parameters."""
     taken = list[tuple[int, int]]()
     while not (answer := api().cuFuncGetParamInfo(function, len(taken)))[0]:
         taken.append(answer[1:])
-    if answer[0] != api().CUresult.CUDA_ERROR_INVALID_VALUE:  # which is the answer for one past the last
+    if answer[0] != api().CUresult.CUDA_ERROR_INVALID_VALUE:  # That is the answer for one past the last.
         raise error("cuFuncGetParamInfo", answer[0])
     return taken
 
@@ -121,7 +121,7 @@ def has_edge_data() -> bool:
 
 
 def last_nodes(stream: int) -> list[int]:
-    """The nodes that the next one captured on this stream will depend on."""
+    """Return the nodes that the next one captured on this stream will depend on."""
     status, _, _, found, *_ = call("cuStreamGetCaptureInfo_v3", stream or LEGACY_STREAM)
     return list(map(int, found)) if status == api().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE else []
 

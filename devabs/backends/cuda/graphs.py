@@ -11,8 +11,8 @@ from devabs.backends.cuda import driver, synchronizes, workspaces
 from devabs.backends.torch_device import capture_with, pool_segments
 from devabs.compat import versions
 
-USE_TORCH_GRAPH = not versions.CUDA_GRAPH_HOLDS_THE_GENERATOR  # or else we capture through the driver
-_WORTH_EMPTYING = 128 << 20  # bytes in the allocator's cache; to free them is to wait for the device
+USE_TORCH_GRAPH = not versions.CUDA_GRAPH_HOLDS_THE_GENERATOR  # Otherwise we capture through the driver.
+_WORTH_EMPTYING = 128 << 20  # To free the allocator's cache is to wait for the device, which pays above so many bytes.
 
 
 class Pool:
@@ -22,7 +22,7 @@ class Pool:
         self.index, self.id = index, torch.cuda.graph_pool_handle()
         torch._C._cuda_beginAllocateCurrentThreadToPool(index, self.id)
         torch._C._cuda_endAllocateToPool(index, self.id)
-        self._mapped: set[int] = set()  # its expandable segments
+        self._mapped: set[int] = set()  # These are its expandable segments.
         weakref.finalize(self, _release, index, self.id, self._mapped).atexit = False
         # Only a CUDAGraph holds the pool's twin for pinned memory, which torch refuses to use again once none does.
         self.holder: torch.cuda.CUDAGraph | None = None
@@ -60,7 +60,7 @@ class TorchGraph:
         pool.holder = pool.holder or self.graph
 
     def capture_begin(self) -> None:
-        with torch.inference_mode(False):  # each replay writes the generator's tensors, which this makes
+        with torch.inference_mode(False):  # Each replay writes the generator's tensors, which this makes.
             self.graph.capture_begin(pool=self._pool.id, capture_error_mode="thread_local")
 
     def capture_end(self) -> None:
@@ -70,7 +70,7 @@ class TorchGraph:
             if versions.FAILED_CAPTURE_KEEPS_ALLOCATING:
                 try:
                     torch._C._cuda_endAllocateToPool(self._pool.index, self._pool.id)
-                except RuntimeError as refusal:  # torch had got past that point
+                except RuntimeError as refusal:  # torch had got past that point.
                     error.add_note(str(refusal))
             if versions.FAILED_CAPTURE_KEEPS_ITS_POOL:
                 torch._C._cuda_releasePool(self._pool.index, self._pool.id)
@@ -128,7 +128,7 @@ def start_early(stream: int) -> Iterator[None]:
     if chained := len(before) == 1 and driver.is_kernel(before[0]):
         driver.depend_on(stream, before[0], programmatic=True)
     yield
-    if chained and driver.last_nodes(stream) == before:  # an empty grid launches nothing, and the next may not wait
+    if chained and driver.last_nodes(stream) == before:  # An empty grid launches nothing, and the next may not wait.
         driver.depend_on(stream, before[0], programmatic=False)
 
 

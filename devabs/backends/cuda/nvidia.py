@@ -35,7 +35,7 @@ class Nvidia(TorchCuda):
 
     @hookimpl
     def load_kernel(self, image: bytes, name: str, sizes: Sequence[int], shared: int, index: int) -> tuple[int, int]:
-        synchronizes.watch()  # and this of a loaded export
+        synchronizes.watch()  # This is the first that a backend hears of a loaded export.
         with driver.bound_to(index):
             return driver.load_kernel(image, name, sizes, shared)
 
@@ -45,7 +45,7 @@ class Nvidia(TorchCuda):
 
     @hookimpl
     def kernel_prologue(self, index: int) -> str:
-        workspaces.start_building()  # this is the first that a backend hears of a compile
+        workspaces.start_building()  # This is the first that a backend hears of a compile.
         synchronizes.watch()
         return "tl.extra.cuda.gdc_wait()\ntl.extra.cuda.gdc_launch_dependents()" if _is_hopper(index) else ""
 
@@ -55,9 +55,9 @@ class Nvidia(TorchCuda):
 
     @hookimpl
     def own_kernel(self, operator: str, calls: Any, options: Any, index: int) -> Callable[..., None] | None:
-        if (device := torch.cuda.get_device_properties(index)).major < 8:  # before Ampere, Triton has no bfloat16
+        if (device := torch.cuda.get_device_properties(index)).major < 8:  # Before Ampere, Triton has no bfloat16.
             return None
-        from devabs.kernels.choice import choose  # it imports Triton
+        from devabs.kernels.choice import choose  # It imports Triton.
 
         ptxas.install()
         return choose(operator, calls, options, device.multi_processor_count)

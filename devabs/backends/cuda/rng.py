@@ -20,7 +20,7 @@ class RngGraph:
     def __init__(self, index: int) -> None:
         self._default = torch.cuda.default_generators[index]
         self._own = self._default.clone_state()
-        self._increment: int | None = None  # known after a replay
+        self._increment: int | None = None  # This is known after a replay.
         self.graph: Any = None
 
     @contextlib.contextmanager
@@ -33,7 +33,7 @@ class RngGraph:
             yield
         finally:
             self._default.graphsafe_set_state(state)
-            if not versions.CUDA_GRAPH_HOLDS_THE_GENERATOR:  # other threads may have drawn
+            if not versions.CUDA_GRAPH_HOLDS_THE_GENERATOR:  # Other threads may have drawn.
                 self._shared_state().set_state(self._own.get_state())
 
     def _shared_state(self) -> torch.Generator:
@@ -43,7 +43,8 @@ class RngGraph:
     def replay(self) -> None:
         default, is_known = self._shared_state(), self._increment is not None
         seed, offset = default.initial_seed(), default.get_offset()
-        default.set_offset(offset + (self._increment or 0))  # first, since other threads run during the launch
+        # This goes first, since other threads run during the launch.
+        default.set_offset(offset + (self._increment or 0))
         increment = self._replay_at(seed, offset)
         if not is_known:
             default.set_offset(default.get_offset() + increment)

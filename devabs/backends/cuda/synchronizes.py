@@ -12,7 +12,7 @@ from typing import Any
 from devabs.compat import patches
 
 _changed = threading.Condition()
-_capturing: set[int] = set()  # threads
+_capturing: set[int] = set()  # These are the ids of threads.
 _synchronizing: set[int] = set()
 
 

@@ -39,7 +39,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.id = torch.xpu.graph_pool_handle()
-        self.holder: Any = None  # the first graph, since torch refuses to use a pool again once none holds it
+        self.holder: Any = None  # This is the first graph, since torch refuses to use a pool again once none holds it.
 
 
 class _Capture:
@@ -77,7 +77,7 @@ class XpuGraphs(XpuStreams):
 
     @hookimpl
     def memory_info(self, index: int) -> tuple[int, int]:
-        total = torch.xpu.get_device_properties(index).total_memory  # not every device can say what is free
+        total = torch.xpu.get_device_properties(index).total_memory  # Not every device can say what is free.
         return total - torch.xpu.memory_allocated(index), total
 
     @hookimpl

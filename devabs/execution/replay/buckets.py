@@ -19,20 +19,21 @@ from devabs.execution.work import ResizableWork
 from devabs.passes.arena import aligned
 from devabs.pipeline.formulas import Formulas, PlanFormulas
 
-REMEMBERED = 2048  # sets of sizes
+REMEMBERED = 2048  # So many sets of sizes are remembered.
 _HEADROOM, _MOST_HEADROOM = 1.4, 16
-_SMALL = 8  # a buffer that is so many times smaller than the largest gets its headroom twice
+_SMALL = 8  # A buffer that is so many times smaller than the largest gets its headroom twice.
 _FEWEST_ROWS = 16
+# Fewer operations on padding than the first are not worth a bucket. More than the second are worth a late capture.
 _NEGLIGIBLE, _WASTEFUL = (
     5e8,
     2e10,
-)  # operations on padding: not worth a bucket, and worth a capture in the midst of calls
+)
 
 
 def key_of(value: Any) -> object:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride()
-    return value.hex() if isinstance(value, float) else value  # 0.0 equals -0.0, and NaN nothing
+    return value.hex() if isinstance(value, float) else value  # 0.0 equals -0.0, and NaN nothing.
 
 
 class Bucket(NamedTuple):
@@ -79,18 +80,21 @@ class Buckets:
         self._plan: PlanFormulas
         self._works: Sequence[ResizableWork] = ()
         self._known: OrderedDict[object, Sizes | None] = OrderedDict()
-        self._peaks: list[tuple[Any, ...]] = []  # the symbols of each call that has outgrown the buffers
+        self._peaks: list[tuple[Any, ...]] = []  # These are the symbols of each call that has outgrown the buffers.
         self._limits: dict[int, tuple[list[int], list[int]]] = {}
         self._buckets: list[tuple[float, Bucket]] = []
-        self._unknown: dict[int, list[object]] = {}  # the first layouts of the inputs that have no formulas
+        self._unknown: dict[int, list[object]] = {}  # These are the first layouts of the inputs that have no formulas.
         self._first_key: object = None
         self._arena_bytes = 0
-        self._peak = 0  # their greatest row count
+        self._peak = 0  # This is their greatest row count.
         self._too_large, self._refusal = math.inf, ""
         self.generation = 0
 
     def fit(self, args: list[Any]) -> Sizes | None:
-        """None if these sizes need a graph of their own. If the ``generation`` changes, the old graphs must go."""
+        """Return None if these sizes need a graph of their own.
+
+        If the ``generation`` changes, the old graphs must go.
+        """
         key = tuple(map(key_of, map(args.__getitem__, self._keyed)))
         if key in self._known:
             self._known.move_to_end(key)
@@ -110,7 +114,8 @@ class Buckets:
     def _set_up(self, args: list[Any]) -> None:
         try:
             self._plan, self._works = self._prepare(args)
-        except (ArithmeticError, TypeError, AttributeError, OSError) as error:  # a formula, or a backend's launcher
+        # A formula or a backend's launcher has failed.
+        except (ArithmeticError, TypeError, AttributeError, OSError) as error:
             self.refuse(f"building for other sizes failed with {type(error).__name__}: {error}".partition("\n")[0])
         else:
             self._first = self._plan.symbols(args)
@@ -166,11 +171,11 @@ class Buckets:
         return sizes
 
     def _limits_of(self, variant: int) -> tuple[list[int], list[int]]:
-        """Its buffers' capacities, and the most rows that they can be padded to."""
+        """Return its buffers' capacities, and the most rows that they can be padded to."""
         if variant not in self._limits:
             formulas = self._plan.each[variant]
             extents, most = (list(map(max, zip(*map(of, self._peaks)))) for of in (formulas.extents, formulas.rows))
-            small = max(extents, default=0) / _SMALL  # such as masks, which grow with the square of a length
+            small = max(extents, default=0) / _SMALL  # Masks are among them, and grow with the square of a length.
             capacities = [math.ceil(each * self._headroom * (_HEADROOM if each < small else 1)) for each in extents]
             rows = [math.ceil(each * self._headroom) for each in most]
             for peak in self._peaks:
@@ -205,7 +210,7 @@ class Buckets:
         return _placed(self._works[variant], self._plan.each[variant], self._limits_of(variant)[0], args)[1] or 1
 
     def others(self, args: list[Any]) -> Iterator[Sizes]:
-        """The buckets to capture beside this call's, with its sizes. Their replays will set their own."""
+        """Yield the buckets to capture beside this call's, with its sizes. Their replays will set their own."""
         plan, symbols = self._plan, self._plan.symbols(args)
         for _, bucket in self._buckets:
             formulas = plan.each[bucket.variant]
@@ -231,7 +236,10 @@ class Buckets:
 def _placed(
     work: ResizableWork, formulas: Formulas, bounds: list[int], args: Sequence[Any]
 ) -> tuple[dict[Any, int], int]:
-    """Where in the arena its buffers lie, by name, and its inputs' copies, by position. Also the bytes of all."""
+    """Return where in the arena its buffers lie, by name, and its inputs' copies, by position.
+
+    Also the bytes of all.
+    """
     capacities = formulas.resizable.capacities
     offsets, end = work.placed({name: size * bounds[capacities[name]] for name, size in formulas.itemsizes.items()})
     found = dict[Any, int](offsets)
@@ -241,7 +249,7 @@ def _placed(
 
 
 def _levels(top: float) -> Iterator[int]:
-    """Powers of two and, from 128 on, the halves between them, until one is no less than ``top``."""
+    """Yield powers of two and, from 128 on, the halves between them, until one is no less than ``top``."""
     level = _FEWEST_ROWS
     yield level
     while level < top:
@@ -250,6 +258,6 @@ def _levels(top: float) -> Iterator[int]:
 
 
 def _finely(rows: int) -> int:
-    """Rounded up by an eighth at most."""
+    """Round up by an eighth at most."""
     step = 1 << max(rows.bit_length() - 4, 0)
     return -(-rows // step) * step

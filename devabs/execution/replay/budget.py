@@ -17,11 +17,11 @@ from devabs.overrides import DeviceOpOverrides
 
 Device = tuple[DeviceOpOverrides, int]
 
-GRAPH_BYTES = 256 << 10  # counted for each graph, which takes memory in the driver and on the host too
+GRAPH_BYTES = 256 << 10  # Each graph counts for these, since it takes memory in the driver and on the host too.
 SHORT = "the device is short of memory"
-_SHARE = 8  # by default, graphs may hold one part in so many of a device's memory
-_UNKNOWN_SIZE = 64 << 30  # for a device that does not say
-_FIRST_REVIEW = 1024  # refusals; it doubles with each eviction, since refilling costs time
+_SHARE = 8  # By default, graphs may hold one part in so many of a device's memory.
+_UNKNOWN_SIZE = 64 << 30  # This stands for a device that does not say.
+_FIRST_REVIEW = 1024  # So many refusals bring a review. That doubles with each eviction, since refilling costs time.
 
 
 def default_limit(device: Device) -> int:
@@ -33,9 +33,10 @@ class Budget:
     def __init__(self) -> None:
         self._chosen: int | None = None
         self._lock = threading.RLock()
-        self._pools: weakref.WeakKeyDictionary[Pool, int] = weakref.WeakKeyDictionary()  # replays at the last review
+        # This has each pool's replays at the last review.
+        self._pools: weakref.WeakKeyDictionary[Pool, int] = weakref.WeakKeyDictionary()
         self._defaults: dict[Device, int] = {}
-        self._wanted: dict[Device, int] = {}  # the largest allocation that failed because of graphs
+        self._wanted: dict[Device, int] = {}  # This is the largest allocation that failed because of graphs.
         self._refusals, self._review_at = 0, _FIRST_REVIEW
         self._reliefs = 0
 
@@ -88,7 +89,8 @@ class Budget:
             return previous
 
     def has_room(self, device: Device, more: int = 0) -> bool:
-        """Whether graphs that grow by so many bytes leave as much free as they hold, which the program may need again.
+        """Say whether graphs that grow by so many bytes leave as much free as they hold, which the program may need
+        again.
 
         Without replay a call's scratch memory goes back to the allocator, for any other work to use.
         """

@@ -64,7 +64,7 @@ class Replay:
         self._observed = "observe" in ops.capabilities
         self._places = addresses.reader(static)
         self._captured_at = self._places(args)
-        self._homes: list[list[Any]] = []
+        self._lists: list[list[Any]] = []
         self._lease: Lease | None = None
         self._outputs: tuple[Any, Outputs] | None = None
         self._has_fresh = False
@@ -218,14 +218,14 @@ class Replay:
             storages |= {tensor.untyped_storage() for tensor in stage.copies.buffers.values()}
         return sum(storage.nbytes() for storage in storages)
 
-    def file_in(self, *homes: list[Any]) -> None:
-        self._homes = list(homes)
-        for home in homes:
-            home.insert(0, self)
+    def file_in(self, *lists: list[Any]) -> None:
+        self._lists = list(lists)
+        for each in lists:
+            each.insert(0, self)
 
     def drop(self) -> None:
-        if self._homes and self.arena is not None:
+        if self._lists and self.arena is not None:
             self._ops.record_stream(self.arena, self.pool.stream)
-        for home in self._homes:
-            home.remove(self)
-        self._homes = []
+        for each in self._lists:
+            each.remove(self)
+        self._lists = []

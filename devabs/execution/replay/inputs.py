@@ -14,10 +14,10 @@ from devabs.execution.replay.leases import is_leased
 from devabs.execution.replay.outputs import NotReplayable, check_memory
 from devabs.execution.work import Signature
 
-LARGE = 16 << 20  # bytes; below this a copy costs less than the risk of capturing again
-MAX_CAPTURES = 64  # of one shape: one for each layer that shares the code
-_WEIGHT_MOVES = 4  # offloading rotates weights through a few slots
-_SETTLED = 32  # calls
+LARGE = 16 << 20  # Below so many bytes, a copy costs less than the risk of capturing again.
+MAX_CAPTURES = 64  # One key may have so many, since each layer that shares the code has its own.
+_WEIGHT_MOVES = 4  # Offloading rotates weights through a few slots.
+_SETTLED = 32  # An address has settled after so many calls.
 _weight_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -48,7 +48,7 @@ class Placement:
         self._seen = now
 
     def may_learn(self, args: list[Any], varying: Container[int]) -> bool:
-        """Whether a second call could show that an input stays where it is."""
+        """Say whether a second call could show that an input stays where it is."""
         others = (p for p in self._seen.keys() - self._weights if p not in varying)
         return any(self._is_worth_reading_in_place(position, args[position]) for position in others)
 
@@ -107,7 +107,7 @@ class Placement:
                 self._moves[position] += 1
 
     def has_settled(self, graph: Replay, args: list[Any]) -> bool:
-        """Whether the weights that this graph copies have been at these addresses often enough to be read there."""
+        """Say whether the weights that this graph copies have been at these addresses often enough to be read there."""
         if not self._moves:
             return False
         if graph not in self._readers:

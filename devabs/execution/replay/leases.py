@@ -14,7 +14,7 @@ import torch
 from devabs.compat.addresses import reference_counter
 from devabs.compat.tensors import reinterpret
 
-MAX_LEASES = 4  # graphs of one shape, each with its own saved tensors; further forwards in flight get copies
+MAX_LEASES = 4  # So many graphs of one key have saved tensors of their own. Further forwards in flight get copies.
 
 leased_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 

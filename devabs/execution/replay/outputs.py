@@ -10,7 +10,7 @@ from devabs.errors import UsageError
 
 # For each storage among a graph's inputs, the arguments in it: first byte, position and layout.
 InputStorages = dict[int, list[tuple[int, int, object]]]
-Build = Callable[[Sequence[Any], list[torch.Tensor]], Any]  # a result, from a call's arguments and copies
+Build = Callable[[Sequence[Any], list[torch.Tensor]], Any]  # It makes a result from a call's arguments and copies.
 _CONSTANT = int | float | torch.dtype | torch.device | None
 
 
@@ -78,7 +78,7 @@ class Outputs:
         self.sources: list[torch.Tensor] = []
         self._copied: dict[int, int] = {}
         builders = {p: self._builder(result) for p, result in enumerate(results) if p not in saved}
-        self.leased: dict[int, torch.Tensor] = {}  # left for the caller to put in
+        self.leased: dict[int, torch.Tensor] = {}  # The caller puts these in.
         for position, result in enumerate(results):
             if position not in builders:
                 if self._is_own(result, copied):
@@ -111,14 +111,14 @@ class Outputs:
         return results
 
     def owned(self, results: list[Any]) -> list[torch.Tensor]:
-        """Those of a call's results that are no views of its inputs."""
+        """Return those of a call's results that are no views of its inputs."""
         return device_tensors([results[position] for position in self._own_at])
 
     def _is_own(self, value: Any, copied: Container[int]) -> bool:
         if type(value) is not torch.Tensor or value.layout != torch.strided or value.device.type != self._device_type:
             return False
         address = value.untyped_storage().data_ptr()
-        if sharing := self._inputs.get(address):  # the input itself stays the caller's, whose version autograd checks
+        if sharing := self._inputs.get(address):  # The input itself stays the caller's, whose version autograd checks.
             (_, position, layout), *_ = sharing
             return bool(value.numel()) and position in copied and layout != (value.shape, value.stride(), value.dtype)
         return bool(value.numel()) and address not in self._copied
@@ -166,7 +166,7 @@ def _build(part: _Item | Build, args: Sequence[Any], copies: list[torch.Tensor])
 
 
 def _view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], skip: int, dtype: Any) -> torch.Tensor:
-    """A tensor that starts ``skip`` bytes after ``base`` does."""
+    """Return a tensor that starts ``skip`` bytes after ``base`` does."""
     if base.dtype == dtype:
         return reinterpret(base, shape, strides, skip // dtype.itemsize)
     offset = (base.storage_offset() * base.element_size() + skip) // dtype.itemsize

@@ -17,17 +17,17 @@ from devabs.execution.status import Status
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.device import name_of
 
-_LITTLE = 1 << 20  # bytes, beside a pool, which takes them 2 MiB at a time
-_MAX_POOLS = 4  # calls in flight on more streams than this take turns
+_LITTLE = 1 << 20  # So many bytes are little beside a pool, which takes them 2 MiB at a time.
+_MAX_POOLS = 4  # Calls in flight on more streams than this take turns.
 
 
 class Resident(Protocol):
     """A graph in a pool."""
 
-    serial: int  # later captures have higher ones
+    serial: int  # Later captures have higher ones.
     replays: int
-    status: Status  # its function's
-    arena: Any  # the one that it uses, if any
+    status: Status  # This is its function's.
+    arena: Any  # This is the one that it uses, if any.
 
     def is_leased(self) -> bool: ...
     def own_bytes(self) -> int: ...
@@ -38,17 +38,18 @@ class Pool:
     def __init__(self, pools: Pools, stream: Any) -> None:
         self.device = self._ops, self._index = ops, index = pools.ops, pools.index
         self._pools, self._lock = weakref.ref(pools), pools.lock
-        self.size = 0  # bytes, as of its last capture
+        self.size = 0  # It held so many bytes at its last capture.
         self.handle = ops.new_pool(index)
-        self.stream = stream  # where it last ran
+        self.stream = stream  # This is where it last ran.
         self.done, self.joined = ops.new_event(index, False), ops.new_event(index, False)
         self.graphs: list[Resident] = []
-        self.speculating: object = None  # the speculative launch that is its latest work, which `done` does not cover
-        self.leased: list[Resident] = []  # those whose memory may be leased, by their serials
-        self.has_leased = False  # then `done` does not cover all that reads its memory
+        # This is the speculative launch that is its latest work, which `done` does not cover.
+        self.speculating: object = None
+        self.leased: list[Resident] = []  # These are those whose memory may be leased, by their serials.
+        self.has_leased = False  # Then `done` does not cover all that reads its memory.
 
     def leased_up_to(self) -> int:
-        """The serial of the latest graph whose memory is leased, or -1."""
+        """Return the serial of the latest graph whose memory is leased, or -1."""
         while self.leased and not self.leased[-1].is_leased():
             self.leased.pop()
         return self.leased[-1].serial if self.leased else -1
@@ -83,7 +84,10 @@ class Pool:
         return {graph.arena for graph in self.graphs if graph.arena is not None}
 
     def arena_of(self, size: int) -> torch.Tensor:
-        """Scratch for resizable graphs. It is not of the pool itself, which could never give an outgrown one back."""
+        """Return scratch for resizable graphs.
+
+        It is not of the pool itself, which could never give an outgrown one back.
+        """
         if fitting := [arena for arena in self.arenas() if arena.nbytes >= size]:
             return max(fitting, key=len)
         place = name_of(self._ops, self._index).torch_device
@@ -119,7 +123,7 @@ class Pool:
         return True
 
     def is_in_use_here(self) -> bool:
-        """Whether this thread is in the middle of finding, making or launching one of its functions' graphs."""
+        """Say whether this thread is in the middle of finding, making or launching one of its functions' graphs."""
         return self._lock._is_owned()  # type: ignore[attr-defined]
 
 
@@ -129,7 +133,7 @@ class Pools:
     def __init__(self, ops: DeviceOpOverrides, index: int, lock: threading.RLock) -> None:
         self.ops, self.index, self.lock = ops, index, lock
         self._pools: list[Pool] = []
-        self.abandoned: list[Status] = []  # functions that went while the lock was held
+        self.abandoned: list[Status] = []  # These are functions that went while the lock was held.
 
     def room_for(self, stream: Any, status: Status) -> Pool | None:
         """Return the pool for a function's new capture on the stream, if the stream can have one to itself."""
@@ -140,7 +144,7 @@ class Pools:
         return pool
 
     def free_bytes(self) -> int:
-        """How large an arena can be without adding much: as one that there is, or as a part of a pool."""
+        """Return how large an arena can be without adding much: as one that there is, or as a part of a pool."""
         arenas = [arena.nbytes for pool in self._pools for arena in pool.arenas()]
         pools = [self.ops.pool_bytes(pool.handle) // 4 for pool in self._pools]
         return max([_LITTLE, *arenas, *pools])
@@ -170,7 +174,7 @@ class Pools:
     def drop(self, pool: Pool) -> None:
         for graph in list(pool.graphs):
             graph.drop()
-        pool.leased.clear()  # what is leased is now its holder's
+        pool.leased.clear()  # What is leased is now its holder's.
         self._pools = [other for other in self._pools if other is not pool]
 
     def release(self, status: Status) -> None:
@@ -211,7 +215,10 @@ class Memory:
                 pools.release(status)
 
     def abandon(self, status: Status) -> None:
-        """The same from a finalizer, which may interrupt another function here. The next capture then does it."""
+        """This is the same from a finalizer, which may interrupt another function here.
+
+        The next capture then does it.
+        """
         if self.lock._is_owned() or not self.lock.acquire(blocking=False):  # type: ignore[attr-defined]
             for pools in list(self._on.values()):
                 pools.abandoned.append(status)

@@ -12,10 +12,10 @@ class CallStack(NamedTuple):
     codes: tuple[CodeType, ...]
 
     def is_taken(self, top: int) -> bool:
-        """Whether the frame that called the ``Speculator`` was reached this way from the frame with this id."""
+        """Say whether the frame that called the ``Speculator`` was reached this way from the frame with this id."""
         try:
             frame: FrameType | None = sys._getframe(self.depth + 2)
-        except ValueError:  # the stack is not that deep
+        except ValueError:  # The stack is not that deep.
             return False
         for code in self.codes:
             if frame is None or frame.f_code is not code:

@@ -25,7 +25,7 @@ class Joins:
         return None if any(stream is None for stream in found) else [streams.locate(stream)[2] for stream in found]
 
     def arguments(self, args: Sequence[Any]) -> list[Any] | None:
-        """The fork-join's arguments, if the call has the streams that the launch waited for."""
+        """Return the fork-join's arguments, if the call has the streams that the launch waited for."""
         for position in self._callers:
             ops, index, handle = streams.locate(args[position])
             if handle != ops.current_stream(index):

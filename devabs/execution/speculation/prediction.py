@@ -21,7 +21,7 @@ from devabs.execution.speculation.joins import Joins
 from devabs.runtime.device import chosen_backend
 
 _CONTAINERS = tuple, list, dict
-_DEPTH, _WIDTH = 3, 256  # of the containers that are searched for a graph's inputs
+_DEPTH, _WIDTH = 3, 256  # These bound the containers that are searched for a graph's inputs.
 
 
 class Shortcut(NamedTuple):
@@ -29,7 +29,7 @@ class Shortcut(NamedTuple):
 
     entry: object
     stack: CallStack
-    written: list[int]  # the arguments whose versions they count up
+    written: list[int]  # These are the arguments whose versions they count up.
 
 
 @dataclass
@@ -47,10 +47,11 @@ class Launched:
 
     def __init__(self, prediction: "Prediction", inputs: list[Any], others: Sequence[Any]) -> None:
         self.prediction = prediction
-        self.inputs = inputs  # those that it copied in
-        self.others = others  # the user's streams that it waited for
+        self.inputs = inputs  # These are those that it copied in.
+        self.others = others  # These are the user's streams that it waited for.
         self.confirmed = False
-        self.passed: tuple[list[Any], list[Any]] | None = None  # once confirmed, the graph's arguments and results
+        # Once it is confirmed, these are the graph's arguments and results.
+        self.passed: tuple[list[Any], list[Any]] | None = None
 
 
 class Prediction:
@@ -195,7 +196,7 @@ def _number(value: Any) -> object:
 
 
 def arguments_at(call: Call, keys: Sequence[Any]) -> list[Any] | None:
-    """None if the call is spelled differently."""
+    """Return None if the call is spelled differently."""
     try:
         return [call.args[k] if type(k) is int else call.kwargs[k] if type(k) is str else _at(call, k) for k in keys]
     except LookupError:
@@ -203,7 +204,7 @@ def arguments_at(call: Call, keys: Sequence[Any]) -> list[Any] | None:
 
 
 def places_in(call: Call) -> dict[int, Any]:
-    """By the id of each argument, its position or keyword. One inside a plain container has a path of those."""
+    """Return each argument's position or keyword, by its id. One inside a plain container has a path of those."""
     found: dict[int, Any] = {}
     level: list[Any] = [((key,), value) for key, value in (*enumerate(call.args), *call.kwargs.items())]
     for _ in range(_DEPTH):
@@ -225,7 +226,7 @@ def _at(call: Call, path: tuple[Any, ...]) -> Any:
 
 
 def _waiter(pool: Pool) -> Any:
-    """What blocks until a speculative launch has finished, unless that would break the thread's own capture."""
+    """Return what blocks until a speculative launch has finished, unless that would break the thread's own capture."""
     (ops, index), reference = pool.device, weakref.ref(pool)
 
     def wait() -> None:

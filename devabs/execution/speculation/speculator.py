@@ -24,7 +24,7 @@ from devabs.execution.speculation.call_stack import CallStack
 from devabs.execution.speculation.joins import Joins
 from devabs.execution.speculation.prediction import Launched, Prediction, Shortcut, arguments_at, places_in
 
-_MAX_PATIENCE = 1024  # calls
+_MAX_PATIENCE = 1024  # A prediction never waits for more equal calls than these.
 _NUMBERS = int, float, bool
 _TENSORS = torch.Tensor, torch.nn.Parameter
 
@@ -76,7 +76,7 @@ class Speculator:
         call.graphs += 1
         if not call.launched or call.graphs > 1 or (prediction := call.launched.prediction).site != id(site):
             return None
-        if prediction.stack and not prediction.stack.is_taken(call.frame):  # it names the graph, and changes no stream
+        if prediction.stack and not prediction.stack.is_taken(call.frame):  # It names the graph, and changes no stream.
             return None
         if (joins := prediction.joins) is None:
             return prediction.results(call, args)
@@ -85,7 +85,9 @@ class Speculator:
 
     @staticmethod
     def confirm_at_entry(call: Call, entry: object, args: list[Any]) -> list[Any] | None:
-        """``confirm`` for a call's first graph after a launch, without a trip through AOTAutograd's wrappers."""
+        """This is ``confirm`` for a call's first graph after a launch, without a trip through AOTAutograd's
+        wrappers.
+        """
         shortcut = (prediction := call.launched.prediction).entrance.shortcut
         if not shortcut or shortcut.entry is not entry or not shortcut.stack.is_taken(call.frame):
             return None
@@ -168,7 +170,7 @@ class Speculator:
         """Say whether a launch was confirmed. Each that is not doubles the run of equal calls that the next needs."""
         launched: Launched | None = call.launched
         learnt = call.learnt
-        call.__dict__ = {"state": call.state}  # queued launches may hold it on, in a copy of the context
+        call.__dict__ = {"state": call.state}  # Queued launches may hold it on, in a copy of the context.
         if launched is None:
             if learnt:
                 learnt()

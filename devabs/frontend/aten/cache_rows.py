@@ -33,7 +33,7 @@ declarations.declare("devabs::store_row", declarations.Declaration(overlap=True,
 
 
 def store_rows_apart(graph: Graph) -> None:
-    """Only if those are all of its writes by index, since any other would be made at a clamped place."""
+    """Do this only if those are all of its writes by index, since any other would be made at a clamped place."""
     puts: list[Any] = [
         node for node in graph.nodes if node.target in (aten.index_put.default, aten.scatter_add.default)
     ]
@@ -70,7 +70,7 @@ def _store_rotations(graph: Graph) -> None:
 
 
 def _extends_a_cache(put: Any) -> bool:
-    """Whether it sets one position of an input, which only attention then reads."""
+    """Say whether it sets one position of an input, which only attention then reads."""
     match put.args:
         case (Node(op="placeholder") as cache, [None, None, Node() as index], Node() as row, *rest) if not any(rest):
             whole, new, place = (node.meta["val"] for node in (cache, row, index))
@@ -94,7 +94,7 @@ def _is_attended(source: Node, user: Any) -> bool:
 
 
 def _refuses_negatives(index: Any) -> bool:
-    """Whether it is the choice that our decomposition of ``index_copy`` makes."""
+    """Say whether it is the choice that our decomposition of ``index_copy`` makes."""
     origin = getattr(index.meta.get("original_aten"), "overloadpacket", None)
     return origin in (aten.index_copy, aten.index_copy_) and index.target is aten.where.self
 

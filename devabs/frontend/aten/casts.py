@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 from devabs.frontend.aten.editing import add_call, has_fixed_sizes, replace_with_items
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_LIBRARY = aten.mm.default, aten.addmm.default, aten.bmm.default  # a convolution's cast also changes the layout
+_LIBRARY = aten.mm.default, aten.addmm.default, aten.bmm.default  # A convolution's cast also changes the layout.
 _VIEWS = aten.permute.default, aten.view.default, aten.reshape.default, aten.expand.default
 
 
@@ -24,7 +24,7 @@ def cast_inputs_together(graph: Graph) -> None:
 
 
 def _is_stored(cast: Node) -> bool:
-    """Whether it is of an input, and would be a kernel of its own."""
+    """Say whether it is of an input, and would be a kernel of its own."""
     source, value = cast.all_input_nodes[0], cast.meta["val"]
     if source.op != "placeholder" or value.is_cpu or not (has_fixed_sizes(value) and value.is_contiguous()):
         return False

@@ -38,7 +38,7 @@ def _refusing_negatives(
     op: Any, decompose: Decomposition, x: Any, dim: int, index: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """A negative index becomes one past the end, for the kernel's own check to find."""
-    if get_current_meta().get("original_aten", op) is op:  # and not, say, an index_fill, which allows one
+    if get_current_meta().get("original_aten", op) is op:  # An index_fill, say, allows a negative one.
         index = torch.where(index < 0, x.shape[dim] if x.dim() else 1, index)
     return decompose(x, dim, index, *args, **kwargs)
 
@@ -52,7 +52,7 @@ def _unpooling_in_range(decompose: Decomposition, x: Any, index: Any, size: list
 
 def _in_new_memory(op: Any, decompose: Decomposition, x: Any, *args: Any, **kwargs: Any) -> Any:
     result = decompose(x, *args, **kwargs)
-    if result is NotImplemented or (op is aten.channel_shuffle.default and not x.is_cpu):  # there eager's is a view
+    if result is NotImplemented or (op is aten.channel_shuffle.default and not x.is_cpu):  # There eager's is a view.
         return result
     first, *rest = result if isinstance(result, tuple) else (result,)
     if buffer_of(first) == buffer_of(x):
@@ -75,9 +75,9 @@ def check_classes(module: GraphModule) -> None:
 
 
 def refuse_negative_rows(graph: Graph) -> None:
-    """The same for an embedding, which is lowered and not decomposed."""
+    """This is the same for an embedding, which is lowered and not decomposed."""
     for node in graph.find_nodes(op="call_function", target=aten.embedding.default) * versions.LOOKUPS_MISS_BAD_INDICES:
-        if _is_never_negative(index := node.args[1]):  # and Inductor can then still prove that it is in range
+        if _is_never_negative(index := node.args[1]):  # Inductor can then still prove that it is in range.
             continue
         with graph.inserting_before(node):
             negative = add_call(graph, aten.lt.Scalar, index, 0)
@@ -86,7 +86,7 @@ def refuse_negative_rows(graph: Graph) -> None:
 
 
 def _is_never_negative(index: Any) -> bool:
-    """Whether it is a whole number from zero, or counts up from one, as positions do."""
+    """Say whether it is a whole number from zero, or counts up from one, as positions do."""
     if not isinstance(index, Node):
         return type(index) is int and index >= 0
     if index.target is torch.ops.prims.iota.default:

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from devabs.frontend.aten.editing import add_call
 
-_COPY = torch.ops.aten.lift_fresh_copy.default  # a clone that no pass takes out
+_COPY = torch.ops.aten.lift_fresh_copy.default  # No pass takes this clone out.
 _OURS = "devabs_fresh"
 
 
@@ -24,7 +24,7 @@ def is_view(node: Node) -> bool:
 
 
 def bases_of(node: Any) -> list[Node]:
-    """The node, what it is a view of, and so on to the owner of the memory."""
+    """Return the node, what it is a view of, and so on to the owner of the memory."""
     return [node, *bases_of(node.args[0])] if is_view(node) else [node]
 
 

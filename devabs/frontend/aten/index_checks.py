@@ -51,12 +51,12 @@ def defer_checks_of_a_step(graph: Graph) -> dict[Node, Node]:
 
 
 def defer_checks(graph: Graph, writes: Container[Any] = ()) -> dict[Node, Node]:
-    """Returns the node that has taken the place of each one with indices."""
+    """Return the node that has taken the place of each one with indices."""
     calls = [node for node in graph.nodes if node.op == "call_function" and node.target not in writes]
     if not is_whole(graph) or not all(map(_is_pure, calls)):
         return {}
     from_data, replaced = set(graph.find_nodes(op="placeholder")), dict[Node, Node]()
-    faults: dict[str, Node] = {}  # by shape, so that indices of one shape share a reduction
+    faults: dict[str, Node] = {}  # These go by shape, so that indices of one shape share a reduction.
     for node in list(graph.nodes):
         # Inductor proves indices by itself only if they follow from sizes in whole numbers, with no choice on the way.
         if not from_data.isdisjoint(node.all_input_nodes) or _has_floats(node) or node.target is aten.where.self:
@@ -132,7 +132,7 @@ def _indices(node: Node, writes: Container[Any]) -> list[Node | None] | None:
             is_held = size < 2**31 if isinstance(size, int) else value.dtype == torch.int64
             if not (is_held and statically_known_true(size > 0)):
                 return None
-    if node.target is aten.scatter_add.default:  # on the CPU that is torch's own kernel, which raises
+    if node.target is aten.scatter_add.default:  # On the CPU that is torch's own kernel, which raises.
         if source.is_cpu or str(args[2].meta["val"].shape) != str(args[3].meta["val"].shape):
             return None
     if node.target in _ALONG and not _fits(args[2].meta["val"].shape, source.shape, len(indices) - 1):
@@ -146,7 +146,7 @@ def _fits(index: torch.Size, source: torch.Size, dim: int) -> bool:
 
 
 def _ranges(graph: Graph, node: Node, indices: list[Node | None]) -> list[tuple[Node, Size, Size] | None]:
-    """Each index, with the least value and the size that eager allows it."""
+    """Return each index, with the least value and the size that eager allows it."""
 
     def of(dim: int, index: Node) -> tuple[Node, Size, Size]:
         size = _size(graph, node.all_input_nodes[0], dim)
@@ -173,7 +173,7 @@ def _clamped(graph: Graph, index: Node, low: Size, size: Size) -> Node:
 
 def _unchecked(graph: Graph, node: Node, indices: list[Any]) -> Node:
     source = node.all_input_nodes[0]
-    if node.target in _ALONG:  # its other dimensions are read in order
+    if node.target in _ALONG:  # Its other dimensions are read in order.
         given, like = dict(enumerate(indices)), indices[-1].meta["val"]
         ramp = {"start": 0, "step": 1, "dtype": like.dtype, "device": like.device, "requires_grad": False}
         index, indices = indices[-1], []

@@ -27,7 +27,7 @@ def share_biases(graph: Graph) -> None:
     for pairs in (each for each in uses.values() if len(each) > 1):
         (first, shared), value = pairs[0], pairs[0][1].meta["val"]
         if shared.target is aten.where.self and has_fixed_sizes(value):
-            with graph.inserting_before(first):  # or Inductor would compute it again for each
+            with graph.inserting_before(first):  # Inductor would otherwise compute it again for each.
                 shared = add_call(graph, torch.ops.prims.inductor_force_stride_order.default, shared, value.stride())
         for call, bias in pairs:
             call.replace_input_with(bias, shared)

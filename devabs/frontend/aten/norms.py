@@ -22,7 +22,10 @@ _SAME_ELEMENTS = aten.permute.default, aten.view.default, aten.reshape.default, 
 
 
 def _square_sums(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    """Numbers that add up to the sum of the squares of all elements. A wrapper would not tell the dtype otherwise."""
+    """Return numbers that add up to the sum of the squares of all elements.
+
+    A wrapper would not tell the dtype otherwise.
+    """
     norms = torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float32))  # type: ignore[call-arg]
     return torch.nn.functional.pad(norms.square(), (0, _PARTS - len(tensors)))
 
@@ -40,7 +43,7 @@ def sum_squares_in_place(graph: Graph) -> None:
             continue
         groups: dict[torch.dtype, list[Node]] = {}
         place = {node: number for number, node in enumerate(graph.nodes)}
-        for source in sorted(map(_source, tensors), key=place.__getitem__):  # so the first can start early
+        for source in sorted(map(_source, tensors), key=place.__getitem__):  # In this order the first can start early.
             groups.setdefault(source.meta["val"].dtype, []).append(source)
         with graph.inserting_before(total):
             parts = [
@@ -58,7 +61,7 @@ def _is_call(node: Any, op: Any, *rest: Any) -> bool:
 
 
 def _normed(total: Any) -> list[Node] | None:
-    """The tensors, if this is the sum of their squared 2-norms."""
+    """Return the tensors, if this is the sum of their squared 2-norms."""
     if not _is_call(squares := total.args[0], aten.pow.Tensor_Scalar, 2):
         return None
     stacked = (
@@ -76,7 +79,7 @@ def _normed(total: Any) -> list[Node] | None:
 
 
 def _source(node: Any) -> Node:
-    """The earliest dense tensor that has the same values, in any order."""
+    """Return the earliest dense tensor that has the same values, in any order."""
     found = node
     while True:
         if node.target is aten.copy.default:

@@ -27,7 +27,7 @@ _RESHAPES = aten.reshape, aten.view, aten._unsafe_view, aten.squeeze, aten.unsqu
 _PUTS = aten.index_put, aten.index_put_, aten._unsafe_index_put
 _SCATTERS = aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_, aten.scatter_reduce, aten.scatter_reduce_
 
-Step = tuple[Any, ...]  # an operator that makes a view, and its arguments after the first
+Step = tuple[Any, ...]  # A step is an operator that makes a view, and its arguments after the first.
 
 
 class _Part(NamedTuple):
@@ -83,7 +83,7 @@ def _pending_at(graph: Graph, store: Node) -> list[Node]:
 
 
 def _values(graph: Graph, whole: Node, part: _Part) -> tuple[Node, list[Any], int | None]:
-    """A part's new values, with its indices and their dimension."""
+    """Return a part's new values, with its indices and their dimension."""
     view = functools.reduce(lambda of, step: add_call(graph, step[0], of, *step[1:]), part.steps, whole)
     if (by := part.chosen_by) is None:
         return add_call(graph, aten.clone.default, view), [], None
@@ -96,7 +96,7 @@ class _Changes:
     """Follows a value back to the input that it is a later state of. A place is a fake view of that input."""
 
     def __init__(self) -> None:
-        self._places: dict[Node, torch.Tensor] = {}  # of the states that have been followed
+        self._places: dict[Node, torch.Tensor] = {}  # These are the places of the states that have been followed.
         self._steps: dict[Node, tuple[Step, ...]] = {}
 
     def place_of(self, node: Any) -> torch.Tensor | None:
@@ -108,7 +108,7 @@ class _Changes:
         return _viewed(base, (node.target, *node.args[1:]))
 
     def of(self, node: Any, place: torch.Tensor, steps: tuple[Step, ...]) -> list[_Part]:
-        """The parts in which a node's value may differ from what its place holds."""
+        """Return the parts in which a node's value may differ from what its place holds."""
         if _geometry(self.place_of(node)) == _geometry(place):
             return []
         value, packet = node.meta["val"], getattr(node.target, "overloadpacket", None)
@@ -134,7 +134,7 @@ class _Changes:
         return parts
 
     def made_in_place(self, node: Any) -> list[_Part]:
-        """What a node changes in one of those states, which Inductor has had it write where it is."""
+        """Return what a node changes in one of those states, which Inductor has had it write where it is."""
         is_plain = isinstance(node.target, OpOverload)
         may_write = node.target._schema.is_mutable if is_plain else isinstance(node.target, HigherOrderOperator)
         if node in self._places or not may_write:
@@ -160,7 +160,7 @@ class _Changes:
 
 
 def _viewed(place: Any, step: Step) -> torch.Tensor | None:
-    """None where that would be a copy."""
+    """Return None where that would be a copy."""
     with place.fake_mode:
         view = step[0](place, *torch.fx.node.map_arg(step[1:], lambda size: size.meta["val"]))
     return view if view.untyped_storage() is place.untyped_storage() else None

@@ -18,42 +18,47 @@ from devabs.frontend.fx import facts
 from devabs.frontend.reader.operators import behaviour
 from devabs.runtime import declarations
 
-_is_on = ContextVar("devabs_saving_draws", default=False)
+_is_on = ContextVar("devabs_saving_random_results", default=False)
 
 
-def saving_draws() -> contextlib.AbstractContextManager[None]:
-    patches.install(save_draws=_choose_saved_values, repeats_draws=_repeats_draws, recompute=_recompute_checkpoints)
+def saving_random_results() -> contextlib.AbstractContextManager[None]:
+    patches.install(
+        save_random_results=_choose_saved_values, recomputes_random=_recomputes_random, recompute=_recompute_checkpoints
+    )
     return patches.holding(_is_on, True)
 
 
-def keep_draws(graph: Graph) -> None:
-    """Also in a checkpoint. torch would repeat them from a generator that it clones once, and that no seed reaches."""
-    for node in filter(_is_drawn, graph.nodes):
+def keep_random_results(graph: Graph) -> None:
+    """Do this also in a checkpoint.
+
+    torch would repeat them from a generator that it clones once, and that no seed reaches.
+    """
+    for node in filter(_is_random, graph.nodes):
         if partitioners.must_recompute(node):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def _is_drawn(node: Any) -> bool:
+def _is_random(node: Any) -> bool:
     if node.target is operator.getitem:
-        return _is_drawn(node.args[0])
+        return _is_random(node.args[0])
     is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return is_seeded and behaviour(node.target, node.args, node.kwargs, "cpu").random
 
 
-def _repeats_draws(original: Any, module: GraphModule) -> bool:
+def _recomputes_random(original: Any, module: GraphModule) -> bool:
     if not _is_on.get():
         return bool(original(module))
-    return any(partitioners.must_recompute(node) and _is_drawn(node) for node in module.graph.nodes)
+    return any(partitioners.must_recompute(node) and _is_random(node) for node in module.graph.nodes)
 
 
 def _recompute_checkpoints(original: Any, module: GraphModule) -> GraphModule:
-    """For a graph that holds a forward and its backward. What is drawn is kept."""
+    """Do this for a graph that holds a forward and its backward. What is drawn is kept."""
     if not _is_on.get() or not any(map(facts.is_backward, module.graph.nodes)):
         return original(module)
     if not partitioners.has_recomputable_ops(module):
         return module
     graph, again = partitioners.cleanup_recompute_tags(module, is_default_partition=True).graph, dict[Node, Node]()
-    keep_draws(graph)
+    keep_random_results(graph)
     place = {node: number for number, node in enumerate(graph.nodes)}
 
     def is_dropped(node: Node) -> bool:
@@ -83,7 +88,7 @@ def _choose_saved_values(original: Any, graph: torch.fx.Graph, node_info: Any, *
 
 
 def _unrepeatable(graph: torch.fx.Graph, node_info: Any, saved: set[Node]) -> list[Node]:
-    """Such values of the forward that the backward would come to recompute."""
+    """Return such values of the forward that the backward would come to recompute."""
     needed, found = set(node_info.required_bw_nodes), []
     for node in reversed(graph.nodes):
         if node not in needed or node in saved or node.op != "call_function":

@@ -14,7 +14,7 @@ from devabs.frontend.fx import facts
 from devabs.runtime import declarations
 
 aten = torch.ops.aten
-_SMALL = 1 << 16  # elements
+_SMALL = 1 << 16  # This counts elements.
 
 
 def _store(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
@@ -29,7 +29,7 @@ declarations.declare("devabs::store_all", declarations.Declaration(overlap=True,
 
 
 def store_statistics_last(graph: Graph) -> None:
-    updates: set[Node] = set()  # an optimizer's all follow a foreach operator
+    updates: set[Node] = set()  # An optimizer's updates all follow a foreach operator.
     for node in graph.nodes:
         if facts.name_of(node).startswith("_foreach") or not updates.isdisjoint(node.all_input_nodes):
             updates.add(node)
@@ -49,9 +49,9 @@ def store_statistics_last(graph: Graph) -> None:
 
 
 def _counts(store: Node) -> bool:
-    """Whether it adds 1 to an input, for nothing else to read. One kernel can do all of those."""
+    """Say whether it adds 1 to an input, for nothing else to read. One kernel can do all of those."""
     target, source = store.all_input_nodes
-    if target.meta["val"].is_cpu:  # where Inductor would put that kernel and the forward's first in one function
+    if target.meta["val"].is_cpu:  # There Inductor would put that kernel and the forward's first in one function.
         return False
     return (
         source.target is aten.add.Tensor and source.args == (target, 1) and not source.kwargs and len(source.users) == 1

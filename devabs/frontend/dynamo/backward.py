@@ -20,7 +20,7 @@ from devabs.frontend.guards.conditions import guard
 
 _CALL = "backward()"
 _UNSET = "_backward_hooks", "_post_accumulate_grad_hooks", "grad_fn"
-_SPARSE = {  # where the flag is among the arguments of each function that can give a sparse gradient
+_SPARSE = {  # This says where the flag is among the arguments of each function that can give a sparse gradient.
     torch.nn.functional.embedding: 6,
     torch.nn.functional.embedding_bag: 7,
     torch.embedding: 4,

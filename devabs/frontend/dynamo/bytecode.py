@@ -12,7 +12,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.parallel import DistributedDataParallel
 
 from devabs.compat import patches
-from devabs.frontend.dynamo import as_eager, backward, data_parallel, spent, traced_api, training, weights
+from devabs.frontend.dynamo import as_eager, backward, consumed_loss, data_parallel, traced_api, training, weights
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant, function_of
 from devabs.frontend.fx import facts, positions
 from devabs.frontend.guards import hooks, state_guards
@@ -23,7 +23,7 @@ from devabs.runtime import device, streams
 
 
 def _is_traced(value: object) -> bool:
-    kind = type(value)  # not isinstance, which would run a lazy object's __class__
+    kind = type(value)  # isinstance would run a lazy object's __class__.
     if issubclass(kind, streams.Stream | streams.Event | torch.Event):
         return True
     return issubclass(kind, torch.Stream) and registry.backend_of(value.device.type) is not None  # type: ignore[attr-defined]
@@ -86,7 +86,7 @@ def _call_builtin(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any)
 
 
 def _holds_object(variable: Any) -> bool:
-    """Without realising a lazy variable of anything else, which would guard on it."""
+    """Say so without realising a lazy variable of anything else, which would guard on it."""
     return (
         isinstance(variable.unwrap(), ObjectVariable) if variable.is_realized() else _is_traced(variable.peek_value())
     )
@@ -110,7 +110,7 @@ def _tensor_attribute(original: Any, tensor: Any, tx: Any, name: str) -> Any:
 
 
 def _entered(tx: Any) -> Any:
-    """The context for a ``with`` on what is at the top of the stack. Each has one of its own."""
+    """Return the context for a ``with`` on what is at the top of the stack. Each has one of its own."""
     subject = tx.stack[-1].realize()
     if isinstance(subject, ContextVariable):
         return subject.copy()
@@ -134,7 +134,7 @@ def _load_special(original: Any, tx: Any, instruction: Any) -> Any:
 
 
 def _jump_on_truth(original: Any, tx: Any, instruction: Any) -> Any:
-    """``if stream:``. Dynamo knows the truth of its own variables only."""
+    """Trace ``if stream:``. Dynamo knows the truth of its own variables only."""
     if tx.stack and is_ours(tx.output) and _holds_object(tx.stack[-1]):
         if instruction.opname.endswith("OR_POP"):
             return tx.jump(instruction) if "TRUE" in instruction.opname else tx.pop() and None
@@ -144,7 +144,10 @@ def _jump_on_truth(original: Any, tx: Any, instruction: Any) -> Any:
 
 
 def _jump_on_data(original: Any, tx: Any, instruction: Any) -> Any:
-    """``if tensor:``. Dynamo leaves every context before it reads the tensor, which it then does on another stream."""
+    """Trace ``if tensor:``.
+
+    Dynamo leaves every context before it reads the tensor, which it then does on another stream.
+    """
     if tx.stack and is_ours(tx.output) and (state := Tracing.of(tx)).contexts and _is_tensor(tx.stack[-1]):
         for stream in filter(None, state.streams.values()):
             state.emit("synchronize_stream", stream)
@@ -177,7 +180,7 @@ def _call_graph(entry: Callable[..., Any], original: Any, codegen: Any, name: st
         return original(codegen, name)
     paths = weights.Paths(output.graphargs, patches.is_made("graphargs"))
     output.global_scope[name] = entry(output.global_scope[name], paths)
-    vars(output)[weights.GIVEN], paths.given = paths.given, []  # they hold the example inputs
+    vars(output)[weights.GIVEN], paths.given = paths.given, []  # They hold the example inputs.
     try:
         return original(codegen, name)
     finally:
@@ -206,6 +209,6 @@ def install(entry: Callable[..., Any]) -> None:
         run_node=_run_node,
         apply_function=_apply_function,
         call_graph=functools.partial(_call_graph, entry),
-        check_results=spent.check_results,
+        check_results=consumed_loss.check_results,
         graphargs=_graphargs,
     )

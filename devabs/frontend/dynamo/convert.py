@@ -27,14 +27,14 @@ class Watcher(Protocol):
         """Called before a frame is traced. If it answers False, the frame runs in eager."""
 
     def gave_up(self, reason: str) -> None:
-        """Called when a frame will run in eager."""
+        """It is called when a frame will run in eager."""
 
     def broke(self, reason: str) -> None:
-        """Called for a graph break."""
+        """It is called for a graph break."""
 
 
 def keywords() -> set[str]:
-    """Those that the installed ``torch.compile`` hands on to Dynamo under the same name."""
+    """Return those that the installed ``torch.compile`` hands on to Dynamo under the same name."""
     internal = {"rebuild_ctx", "nopython", "package", "error_on_graph_break", "guard_export_fn", "guard_fail_fn"}
     return inspect.signature(eval_frame._optimize).parameters.keys() - internal
 
@@ -42,7 +42,7 @@ def keywords() -> set[str]:
 def optimize(
     fn: Any, module: torch.nn.Module | None, backend: Any, settings: Mapping[str, Any], watcher: Watcher
 ) -> Callable[..., Any]:
-    """What ``torch.compile`` does, with a watcher. ``module`` is the one that ``fn`` is or calls, if any."""
+    """Do what ``torch.compile`` does, with a watcher. ``module`` is the one that ``fn`` is or calls, if any."""
     patches.install(delayed_compile=_delayed_compile)
     context = eval_frame.optimize(backend, **settings)
     if not hasattr(context, "callback"):
@@ -50,7 +50,7 @@ def optimize(
         return fn
     is_asked_for = getattr(fn, "__globals__", {}).get("__name__", "").startswith(_UNTRACED)
     context.callback = _Gate(context.callback, watcher, () if is_asked_for else _UNTRACED)
-    if isinstance(fn, eval_frame.OptimizedModule):  # Dynamo would go round its hooks
+    if isinstance(fn, eval_frame.OptimizedModule):  # Dynamo would go round its hooks.
         return context(wrap_inline(fn.__call__))
     if fn is module:
         return context(fn).forward
@@ -76,7 +76,10 @@ def _delayed_compile(original: Any, callback: Any, stance: str) -> Any:
 
 
 def whole(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
-    """``fn`` as one graph, whose sizes are fixed unless marked. It has a frame of its own, and so a cache too."""
+    """Return ``fn`` as one graph, whose sizes are fixed unless marked.
+
+    It has a frame of its own, and so a cache too.
+    """
     optimized = torch._dynamo.optimize(backend, nopython=True, dynamic=False)(
         eval("lambda fn: lambda *args, **kwargs: fn(*args, **kwargs)", {"__name__": "exported"})(fn)
     )
@@ -147,7 +150,10 @@ def _headline(reason: str) -> str:
 
 
 def why_not_compiled(error: Exception) -> str | None:
-    """The reason to run a graph in eager after an error of its compiler. None if Dynamo or the user must see that."""
+    """Return the reason to run a graph in eager after an error of its compiler.
+
+    None if Dynamo or the user must see that.
+    """
     is_dynamos = isinstance(error, TorchDynamoException) and not isinstance(error, ShortenTraceback)
     if is_dynamos or isinstance(error, (*exceptions_allowed_to_be_fallback, torch.OutOfMemoryError)):
         return None

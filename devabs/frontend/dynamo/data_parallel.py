@@ -27,12 +27,12 @@ _OPTIONS = (
     "_use_python_reducer",
     "_delay_all_reduce_params",
 )
-_OWNED = "_devabs_reduced"  # on Dynamo's output: the ids of their parameters
+_OWNED = "_devabs_reduced"  # Dynamo's output has the ids of their parameters under this name.
 collectives = torch.ops._c10d_functional
 
 
 def why_not_traced(ddp: Any) -> str | None:
-    """Of what can change between calls."""
+    """Give a reason among those that can change between calls."""
     if chosen := next((name for name in _OPTIONS if getattr(ddp, name)), None):
         return f"it was made with {chosen.removeprefix('_')}"
     if ddp._comm_hooks or hasattr(ddp, "buffer_hook") or ddp._join_config.enable:
@@ -41,7 +41,7 @@ def why_not_traced(ddp: Any) -> str | None:
 
 
 def is_traced(tx: Any, variable: Any) -> bool:
-    """For a call of a module's ``forward``."""
+    """Answer for a call of a module's ``forward``."""
     is_wanted = getattr(backend_of(tx.output), "traces_ranks", False) is True and torch.is_grad_enabled()
     return is_wanted and type(getattr(variable, "value", None)) is DistributedDataParallel and bool(variable.source)
 
@@ -69,7 +69,7 @@ def forward(tx: Any, variable: Any, args: Sequence[Any], kwargs: Mapping[str, An
 
 
 def owns(tx: Any, leaf: torch.Tensor) -> bool:
-    """Whether a reducer that this trace stands for is who holds the node that accumulates a gradient."""
+    """Say whether a reducer that this trace stands for is who holds the node that accumulates a gradient."""
     return id(leaf) in vars(tx.output).get(_OWNED, ())
 
 
@@ -91,13 +91,16 @@ def after_backward(tx: Any, reached: set[int]) -> None:
 
 
 def check_averaged() -> None:
-    """From the backend. The reducer has not been told of the forward, so a later backward would average nothing."""
+    """The backend calls this.
+
+    The reducer has not been told of the forward, so a later backward would average nothing.
+    """
     if any(syncs for _, syncs in _seen(InstructionTranslator.current_tx().output).values()):
         training.restart_without("its graph ends between the forward and the backward of DistributedDataParallel")
 
 
 def _seen(output: Any) -> dict[int, tuple[Any, bool]]:
-    """By id, each one's variable, and whether its next backward averages."""
+    """Return each one's variable by its id, and whether its next backward averages."""
     return vars(output).setdefault("_devabs_data_parallel", {})
 
 
@@ -118,7 +121,7 @@ def _buckets(ddp: Any) -> tuple[tuple[str, ...], ...]:
 
 
 def _buffers(ddp: Any) -> tuple[tuple[str, ...], ...] | None:
-    """By dtype, as they are broadcast. None if they would fill a bucket."""
+    """Return them by dtype, as they are broadcast. None if they would fill a bucket."""
     named = {name: each for name, each in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore}
     if sum(each.nbytes for each in named.values()) >= ddp.broadcast_bucket_size:
         return None

@@ -86,7 +86,7 @@ def _device(tx: Any, backend: str | None, device: Any = None) -> Device:
 
 
 def _native_backend(value: Any) -> str | None:
-    """The backend that one of torch's functions, classes or objects belongs to."""
+    """Return the backend that one of torch's functions, classes or objects belongs to."""
     owners = value.__mro__ if inspect.isclass(value) else [value]
     modules = [parts for owner in owners if (parts := str(getattr(owner, "__module__", "")).split("."))[0] == "torch"]
     named = registry.backend_of(modules[0][1]) if modules and modules[0][1:] not in ([], ["accelerator"]) else None
@@ -106,7 +106,7 @@ def _emit(tx: Any, operation: str, *operands: Any) -> VariableTracker:
 
 
 def _ask(tx: Any, operation: str, kind: str, *operands: Any) -> VariableTracker:
-    """An answer that only the device has. Like ``Tensor.item``, it breaks the graph unless that is forbidden."""
+    """Trace an answer that only the device has. Like ``Tensor.item``, it breaks the graph unless that is forbidden."""
     if not (tx.one_graph or torch._dynamo.config.capture_scalar_outputs):
         graph_break(f"{operation} gives a value that is only known at run time.")
     proxy, shapes = Tracing.of(tx).emit(operation, *operands), tx.output.shape_env
@@ -258,7 +258,7 @@ def _with(handler: Handler, *leading: Any) -> Handler:
 
 
 def _base_method(target: Any, name: Any) -> Handler | None:
-    """A method of a library class that is reached through ``super()`` or the class itself."""
+    """Trace a method of a library class that is reached through ``super()`` or the class itself."""
     owner = getattr(inspect.getmodule(target), target.__qualname__.partition(".")[0], None)
     kinds = streams.Stream | streams.Event | torch.Stream | torch.Event
     if not (inspect.isclass(owner) and issubclass(owner, kinds) and is_library(owner)):

@@ -26,14 +26,16 @@ from devabs.frontend.optim import nodes, schedulers
 from devabs.frontend.optim.rules import RULES
 from devabs.frontend.optim.step import Step, have_counts_apart, is_a_count, is_torchs, why_not_traced
 
-_REFUSED = "_devabs_refused"  # on Dynamo's log, which outlives a restart: by kind of call, why it runs apart
-_TAKEN = "_devabs_stepped"  # on its output: the variables that have stepped, in order
-_fixed = ExactWeakKeyDictionary()  # by code, the inputs' sizes in its latest graph of fixed sizes
+# Dynamo's log outlives a restart. Under this name it says why each kind of call runs apart.
+_REFUSED = "_devabs_refused"
+_TAKEN = "_devabs_stepped"  # Its output has the variables that have stepped under this name, in order.
+# For each code object, this has the inputs' sizes in its latest graph of fixed sizes.
+_fixed = ExactWeakKeyDictionary()
 _GETATTR = "var_getattr" if hasattr(UserDefinedObjectVariable, "var_getattr") else "tp_getattro_impl"
 
 
 def is_on(tx: Any) -> bool:
-    """Not in torch's own frames, which are traced only when the user compiles ``optimizer.step`` itself."""
+    """It is off in torch's own frames, which are traced only when the user compiles ``optimizer.step`` itself."""
     root = tx.output.root_tx
     is_torchs_frame = root.f_globals.get("__name__", "").startswith("torch.optim")
     return getattr(backend_of(tx.output), "traces_training", False) is True and not is_torchs_frame
@@ -43,7 +45,7 @@ def restart_without(reason: str, calls: Sequence[str] = ("backward", "optimizer"
     """Have Dynamo trace the frame again, with a graph break at each call of these kinds."""
     refused = vars(InstructionTranslator.current_tx().speculation_log).setdefault(_REFUSED, {})
     refused.update(dict.fromkeys(calls, reason))
-    raise TensorifyScalarRestartAnalysis(restart_reason=reason)  # the one kind that a backend may raise
+    raise TensorifyScalarRestartAnalysis(restart_reason=reason)  # This is the one kind that a backend may raise.
 
 
 def refuse(call: str, reason: str) -> NoReturn:
@@ -108,7 +110,7 @@ def note_old_gradient(tensor: Any) -> None:
 
 
 def variable_for(builder: Any, value: Any) -> Any:
-    """Ours for an optimizer, or for a scheduler whose step can join the graph. Otherwise None."""
+    """Return ours for an optimizer, or for a scheduler whose step can join the graph. Otherwise None."""
     is_scheduler = issubclass(type(value), LRScheduler) and type(vars(value).get("optimizer")) in RULES
     if not ((issubclass(type(value), Optimizer) or is_scheduler) and is_on(builder.tx)):
         return None
@@ -121,7 +123,7 @@ class _Stepped(UserDefinedObjectVariable):
     kind: str
     own: tuple[str, ...] = ("step",)
     asked: frozenset[str] = frozenset()
-    given: Any = None  # its placeholder
+    given: Any = None  # This is its placeholder.
 
     def _getattr(self, tx: Any, name: str) -> VariableTracker:
         if name in self.own:
@@ -153,7 +155,7 @@ def _is_modified(effects: Any, values: Iterable[Any]) -> bool:
 
 class _Optimizer(_Stepped):
     kind, own = "optimizer", ("step", "zero_grad")
-    traced: Any = None  # its ``Step``
+    traced: Any = None  # This is its ``Step``.
 
     def _with_weights(self, tx: Any, function: Any, *args: VariableTracker) -> Any:
         """Call a function with each group's list of weights. The groups stay unseen, so that ``why_seen`` can tell."""

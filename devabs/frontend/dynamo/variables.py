@@ -113,7 +113,7 @@ class Tracing:
     def made_ahead(self, function: Callable[..., Any], *constants: object) -> ObjectVariable:
         """Have bytecode ahead of the graph call a function, and pass its result in."""
         variable = self.output.synthetic_graph_input(function, constants)
-        variable.source = None  # or Dynamo would guard on a local that guards cannot see
+        variable.source = None  # Dynamo would otherwise guard on a local that guards cannot see.
         return variable
 
     def emit(self, operation: str, *operands: Any) -> Any:

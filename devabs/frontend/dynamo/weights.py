@@ -14,7 +14,7 @@ from torch._dynamo.variables.builder import GraphArg
 from devabs.compat.native import native
 
 _HOLDERS = ("_parameters", "_buffers")
-GIVEN = "_devabs_graphargs"  # set on Dynamo's output while it writes the call
+GIVEN = "_devabs_graphargs"  # This is set on Dynamo's output while it writes the call.
 
 
 class Paths:
@@ -27,7 +27,7 @@ class Paths:
         others = [argument for argument, path in zip(graphargs, found) if not path]
         self.given = [*(GraphArg(source, None, False, None, False) for source in roots.values()), *others]
         self.roots, self._first = len(roots), len(self.given)
-        self.picks: list[int] = []  # for each argument, its place among what is given and the steps' values
+        self.picks: list[int] = []  # For each argument, this has its place among what is given and the steps' values.
         steps: dict[tuple[int, str], int] = {}
         places, other = {name: place for place, name in enumerate(roots)}, iter(range(self.roots, self._first))
         for path in found:
@@ -53,7 +53,7 @@ class Paths:
 
 
 def path_of(argument: Any) -> tuple[Any, list[tuple[str, str]]] | None:
-    """For a parameter or a buffer, the source of its outermost module and the dicts and keys that lead from there."""
+    """Return the source of a weight's outermost module, and the dicts and keys that lead from there."""
     source = argument.source
     if source is None or argument.pass_arg_as_tensor or not source.name.endswith("']"):
         return None

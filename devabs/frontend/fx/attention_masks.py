@@ -37,7 +37,7 @@ def _is_plain_inference(node: Node) -> bool:
 
 
 def _is_all_true(module: GraphModule, mask: Node) -> bool:
-    """Whether it follows from fixed sizes alone, and is true everywhere."""
+    """Say whether it follows from fixed sizes alone, and is true everywhere."""
     sources, written, interpreter = [mask], facts.written_buffers(module), Interpreter(module)
     for node in sources:
         if not node.op.startswith("call_") or facts.name_of(node) not in _FROM_SIZES:
@@ -46,7 +46,7 @@ def _is_all_true(module: GraphModule, mask: Node) -> bool:
             return False
         sources += (each for each in node.all_input_nodes if each not in sources)
     with unset_fake_temporarily():
-        for node in sorted(sources):  # on the host, which then need not wait for the device
+        for node in sorted(sources):  # They are made on the host, which then need not wait for the device.
             args, options = interpreter.fetch_args_kwargs_from_env(node)
             options = {**options, "device": "cpu"} if "device" in options else options
             interpreter.env[node] = getattr(interpreter, node.op)(node.target, args, options)

@@ -41,7 +41,7 @@ def on_host(module: GraphModule, compile_body: Callable[[GraphModule, list[Any]]
     compiled = []
     for body in _bodies(node):
         output = body.graph.output_node()
-        if not isinstance(output.args[0], tuple | list):  # a loop's condition
+        if not isinstance(output.args[0], tuple | list):  # This is a loop's condition.
             output.args = (output.args,)
         compiled.append(compile_body(body, [value_of(given) for given in body.graph.find_nodes(op="placeholder")]))
     first, second = compiled

@@ -45,10 +45,10 @@ class Part:
     kind: Literal["marker", "state", "compiled", "eager"]
     nodes: list[Node] = field(default_factory=list)
     facts: list[Facts] = field(default_factory=list)
-    reason: str | None = None  # why eager operators are not compiled
-    needs_caller: bool = False  # it depends on state of the calling thread, so it can be neither queued nor captured
+    reason: str | None = None  # This is why eager operators are not compiled.
+    needs_caller: bool = False  # It depends on state of the calling thread, so it can be neither queued nor captured.
     on_callers_stream: bool = False
-    holds_streams: bool = False  # it is one branch or loop, with stream operations inside
+    holds_streams: bool = False  # It is one branch or loop, with stream operations inside.
 
 
 def has_markers(module: GraphModule) -> bool:
@@ -56,7 +56,7 @@ def has_markers(module: GraphModule) -> bool:
 
 
 def has_native_streams(module: GraphModule) -> bool:
-    """Whether Dynamo's own tracing of streams got in, which Inductor can reorder."""
+    """Say whether Dynamo's own tracing of streams got in, which Inductor can reorder."""
     return (
         any(
             getattr(node.target, "namespace", None) == "streams"
@@ -84,7 +84,7 @@ def needs_cutting(module: GraphModule, inputs: list[object]) -> bool:
 
 
 def partly_written(module: GraphModule) -> set[str]:
-    """The buffers of which a graph writes some elements, and never all at once."""
+    """Return the buffers of which a graph writes some elements, and never all at once."""
     whole, parts = set[str](), set[str]()
     for node in filter(lambda node: WRITTEN in node.meta, module.graph.nodes):
         facts = facts_of(node)
@@ -103,12 +103,12 @@ def cut(module: GraphModule, inputs: list[object]) -> list[Part]:
 
 
 def is_copied(node: Node) -> bool:
-    """Whether a node costs nothing, so that every segment computes it for itself from the graph's inputs."""
+    """Say whether a node costs nothing, so that every segment computes it for itself from the graph's inputs."""
     if node.op == "get_attr":
         return True
     if node.op == "placeholder" or not isinstance(value_of(node), _SCALARS) or is_marker(node):
         return False
-    if name_of(node) == "item":  # how Dynamo passes a Python float
+    if name_of(node) == "item":  # This is how Dynamo passes a Python float.
         return all(
             source.op == "placeholder" and not free_unbacked_symbols(value_of(node)) for source in node.all_input_nodes
         )
@@ -143,7 +143,7 @@ class _Cutter:
     def close(self) -> None:
         self.open: Part | None = None
         self.members: set[Node] = set()
-        self.taken: dict[str, set[Node]] = {}  # the open segment's inputs, by buffer
+        self.taken: dict[str, set[Node]] = {}  # These are the open segment's inputs, by buffer.
         self.created: set[str] = set()
         self.mutated: set[str] = set()
         self.devices: set[torch.device] = set()
@@ -154,8 +154,8 @@ class _Cutter:
             self.eagerly(nodes, f"{source_line(reshaper)} changes a tensor's metadata in place")
             return self.parts
         span: list[Node] = []
-        between: list[Node] = []  # those of the span that no transform is open around
-        depth, awaited = 0, set[Node]()  # a transform's tensors can be used after it has ended, as vjp's are
+        between: list[Node] = []  # These are those of the span that no transform is open around.
+        depth, awaited = 0, set[Node]()  # A transform's tensors can be used after it has ended, as vjp's are.
         for node in nodes:
             awaited = awaited - {node} | (node.users.keys() if is_inside_transform(node) else set())
             depth += name_of(node).endswith(_OPENS) - name_of(node).endswith(_CLOSES)
@@ -208,7 +208,7 @@ class _Cutter:
                 self.alone(Part("eager", [node], [facts_of(node)], reason, needs_caller=True))
 
     def writes_part(self, node: Node, facts: Facts, among: set[str]) -> bool:
-        """Whether the node writes less than all of a tensor that the segment is given, in one of these buffers."""
+        """Say whether the node writes less than all of a tensor that the segment is given, in one of these buffers."""
         for target in facts.written:
             for buffer in among.intersection(map(buffer_of, tensors_of(target))):
                 if facts.by_index and (self.streamed or not self.stores_in_place(node, buffer)):
@@ -218,7 +218,7 @@ class _Cutter:
         return False
 
     def stores_in_place(self, node: Node, buffer: str) -> bool:
-        """Whether compiled code stores just the elements that a node's indices choose in an input."""
+        """Say whether compiled code stores just the elements that a node's indices choose in an input."""
         if buffer in self.persistent:
             return True
         has_mask = any(t.dtype in (torch.bool, torch.uint8) for s in node.all_input_nodes[1:] for t in tensors_of(s))
@@ -307,7 +307,7 @@ class _Cutter:
 
 
 def through_writes(node: Node) -> Node:
-    """The node whose tensor an in-place operator, or a chain of them, returns."""
+    """Return the node whose tensor an in-place operator, or a chain of them, returns."""
     while node.args and isinstance(first := node.args[0], Node) and WRITTEN in node.meta:
         if value_of(node) is not value_of(first):
             break
@@ -316,7 +316,7 @@ def through_writes(node: Node) -> Node:
 
 
 def _origin(node: Node) -> Node:
-    """The same, also through operators that have nothing to do, such as ``to`` a tensor's own device."""
+    """This is the same, also through operators that have nothing to do, such as ``to`` a tensor's own device."""
     while node.args and isinstance(first := node.args[0], Node) and value_of(node) is value_of(first) is not None:
         node = first
     return node

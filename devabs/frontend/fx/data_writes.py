@@ -9,7 +9,7 @@ _AFTER_SET = "_lower_version_count_by_1"
 
 
 def assignments(module: GraphModule) -> list[Node]:
-    """As torch 2.13 and earlier trace them, and as later releases do."""
+    """Find them as torch 2.13 and earlier trace them, and as later releases do."""
     nodes = [node for node in module.graph.nodes if node.op == "call_function"]
     return [node for node in nodes if _AFTER_SET in map(name_of, node.users) or name_of(node) == "shallow_copy_data_"]
 
@@ -26,7 +26,10 @@ def drop_idle_assignments(module: GraphModule) -> None:
 
 
 def as_written(module: GraphModule) -> None:
-    """For a graph that runs in eager. After Dynamo's ``set_``, earlier forwards would give the weight no gradient."""
+    """Do this for a graph that runs in eager.
+
+    After Dynamo's ``set_``, earlier forwards would give the weight no gradient.
+    """
     for node in assignments(module):
         with module.graph.inserting_before(node):
             module.graph.call_function(setattr, (node.args[0], "data", node.args[1]))

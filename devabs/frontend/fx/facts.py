@@ -87,14 +87,14 @@ def _uncounted_writes(node: Node) -> list[Node]:
 
 
 def written_buffers(module: torch.fx.GraphModule) -> set[str]:
-    """The buffers that tracing saw a graph, or any graph inside it, write in place."""
+    """Return the buffers that tracing saw a graph, or any graph inside it, write in place."""
     nodes = [n for inner in module.modules() if isinstance(inner, torch.fx.GraphModule) for n in inner.graph.nodes]
     targets = [n.all_input_nodes[p] for n in nodes for p in n.meta.get(WRITTEN, ()) if p < len(n.all_input_nodes)]
     return {buffer_of(tensor) for target in targets for tensor in tensors_of(target)}
 
 
 def returns_a_view(module: torch.fx.GraphModule) -> bool:
-    """Whether a result of a graph lies in one of its inputs."""
+    """Say whether a result of a graph lies in one of its inputs."""
     given = {buffer_of(tensor) for node in module.graph.find_nodes(op="placeholder") for tensor in tensors_of(node)}
     return any(buffer_of(t) in given for node in module.graph.output_node().all_input_nodes for t in tensors_of(node))
 
@@ -131,7 +131,7 @@ def hint_of(size: Any) -> int | None:
 
 
 def _region(tensor: torch.Tensor) -> Region | None:
-    """In bytes, at the sizes of the traced call. None where that is not known."""
+    """Return it in bytes, at the sizes of the traced call. None where that is not known."""
     if tensor.layout != torch.strided or tensor.is_nested or type(tensor).__name__ != "FakeTensor":
         return None
     numbers = [hint_of(n) for n in (tensor.storage_offset(), *tensor.shape, *tensor.stride())]
@@ -145,17 +145,17 @@ def _region(tensor: torch.Tensor) -> Region | None:
 
 @dataclass(frozen=True)
 class Facts:
-    accesses: tuple[Access, ...]  # only those that are certain
+    accesses: tuple[Access, ...]  # Only those that are certain are here.
     written: tuple[Node, ...]
     creates: frozenset[str]
-    by_index: bool  # it writes elements that its data chooses
-    by_slice: bool  # it writes a slice of its argument
-    reshapes: bool  # it changes a tensor's metadata in place
-    is_view: bool  # it launches nothing
+    by_index: bool  # It writes elements that its data chooses.
+    by_slice: bool  # It writes a slice of its argument.
+    reshapes: bool  # It changes a tensor's metadata in place.
+    is_view: bool  # It launches nothing.
     crosses_devices: bool
-    waits: bool  # the host waits for its stream
+    waits: bool  # The host waits for its stream.
     hidden_state: bool
-    is_plain: bool  # it draws no random numbers and calls no unknown code
+    is_plain: bool  # It draws no random numbers and calls no unknown code.
     devices: frozenset[torch.device]
 
 
@@ -209,7 +209,8 @@ def facts_of(node: Node) -> Facts:
 
 
 def addressed_buffer(node: Node, stays: set[str]) -> str | None:
-    """The buffer of which a node needs more than a copy of its argument would hold, or needs the argument's place in.
+    """Return the buffer of which a node needs more than a copy of its argument would hold, or needs the argument's
+    place in.
 
     Tensors in the buffers of ``stays`` keep their places from call to call.
     """
@@ -226,7 +227,7 @@ def addressed_buffer(node: Node, stays: set[str]) -> str | None:
 
 
 def names_an_offset(node: Node) -> bool:
-    """For an ``as_strided``."""
+    """Answer for an ``as_strided``."""
     position = 4 if name_of(node) == "as_strided_scatter" else 3
     return node.kwargs.get("storage_offset", node.args[position] if len(node.args) > position else None) is not None
 
@@ -248,7 +249,10 @@ def _is_everything(subscript: object) -> bool:
 
 
 def _sliced(region: Region, subscript: Any) -> Region | None:
-    """The part that a subscript of constants and sizes selects. It is taken on a stand-in, so as to add no guard."""
+    """Return the part that a subscript of constants and sizes selects.
+
+    It is taken on a stand-in, so as to add no guard.
+    """
     sizes: list[Node] = []
     index = torch.fx.node.map_arg(subscript, lambda size: sizes.append(size) or hint_of(value_of(size)))  # type: ignore[func-returns-value]
     if region.offset is None or any(hint_of(value_of(size)) is None for size in sizes):
@@ -265,11 +269,11 @@ def _operator_name(node: Node) -> str | None:
 
 
 def variable_name(node: Node) -> str:
-    """What the user calls a node's tensor. Dynamo names nodes after variables, and inputs after their paths."""
+    """Return what the user calls a node's tensor. Dynamo names nodes after variables, and inputs after their paths."""
     while node.op != "placeholder" and (sources := node.all_input_nodes) and node.name.startswith(name_of(node) or "?"):
         if not set(map(buffer_of, tensors_of(node))) & set(map(buffer_of, tensors_of(sources[0]))):
             break
-        node = sources[0]  # an unnamed view, so name its base
+        node = sources[0]  # The view has no name, so its base is named.
     source = getattr(node, "_dynamo_source", None)
     if source is None:
         return node.name

@@ -30,7 +30,7 @@ def read_in_place(module: GraphModule) -> None:
 
 
 def _only_repeats(copy: Node, user: Node) -> bool:
-    """Whether it lays each head down several times in a row, from memory that is the same when ``user`` runs."""
+    """Say whether it lays each head down several times in a row, from memory that is the same when ``user`` runs."""
     if facts.name_of(copy) not in ("reshape", "flatten") or len(copy.users) > 1 or not copy.args:
         return False
     source, value = facts.value_of(copy.all_input_nodes[0]), facts.value_of(copy)
@@ -49,13 +49,13 @@ def _only_repeats(copy: Node, user: Node) -> bool:
 
 
 def _has_a_kernel(node: Any, shared: list[torch.Tensor]) -> bool:
-    """For inference. Without one, torch would make the copies itself, and the whole matrix of scores too."""
+    """Answer for inference. Without one, torch would make the copies itself, and the whole matrix of scores too."""
     (query, _, _, *rest), options = torch.fx.map_arg((node.args, node.kwargs), facts.value_of)
     if facts.value_of(node).requires_grad or facts.is_inside_transform(node) or query.dim() != 4:
         return False
-    if not statically_known_true(query.shape[1] == facts.value_of(node.args[1]).shape[1]):  # it is broadcast
+    if not statically_known_true(query.shape[1] == facts.value_of(node.args[1]).shape[1]):  # It is broadcast.
         return False
-    if len({tensor.dtype for tensor in (query, *shared, facts.value_of(node))}) > 1:  # under autocast
+    if len({tensor.dtype for tensor in (query, *shared, facts.value_of(node))}) > 1:  # Autocast can cause that.
         return False
     with query.fake_mode, torch.no_grad(), _Operators() as seen:
         attention(query, shared[0], shared[1], *rest, **{**options, "enable_gqa": True})

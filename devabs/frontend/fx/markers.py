@@ -12,7 +12,7 @@ import torch
 from devabs.runtime import device, streams
 from devabs.runtime.opaque import opaque
 
-SLOT = "devabs_slot"  # the key of a Slot in a placeholder's meta
+SLOT = "devabs_slot"  # This is the key of a Slot in a placeholder's meta.
 
 
 @dataclass(frozen=True)

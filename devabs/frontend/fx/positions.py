@@ -23,7 +23,7 @@ def keep_symbolic(node: Node) -> bool:
 
 
 def _place(node: Any) -> tuple[int, int] | None:
-    """Which item of a plain subscript varies, if just one does, and its dimension."""
+    """Return which item of a plain subscript varies, if just one does, and its dimension."""
     like, items = map_arg(node.args[0], value_of), _items(node)
     if type(like).__name__ != "FakeTensor" or like.layout != torch.strided or like.is_nested:
         return None
@@ -39,7 +39,7 @@ def _items(node: Node) -> list[Any]:
 
 
 def _symbols(item: Any) -> list[Node] | None:
-    """None unless it is an integer, a slice of those, or an ellipsis."""
+    """Return None unless it is an integer, a slice of those, or an ellipsis."""
     parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
     values = [value_of(part) if isinstance(part, Node) else part for part in parts]
     allowed = (int, torch.SymInt, type(None)) if isinstance(item, slice) else (int, torch.SymInt, type(...))
@@ -55,7 +55,7 @@ def _read(node: Any, at: int, dim: int) -> bool:
 
 
 def _can_index(node: Any) -> bool:
-    """Whether it writes an input, with no streams about, a value that ``index_put_`` takes in the same way."""
+    """Say whether it writes an input, with no streams about, a value that ``index_put_`` takes in the same way."""
     target, _, value = map_arg(node.args, value_of)
     inputs = (tensor for each in node.graph.find_nodes(op="placeholder") for tensor in tensors_of(each))
     if buffer_of(target) not in map(buffer_of, inputs) or any(map(is_marker, node.graph.nodes)):
@@ -81,7 +81,7 @@ def _write(node: Any, at: int, dim: int) -> bool:
         later = like.dim() - dim - 1 - sum(type(each) is int for each in items[at + 1 :])
         if isinstance(value, Node) and value_of(value).dim() > later:
             value = _call(graph, torch.unsqueeze, value, -later - 1)
-    index = _call(graph, torch.abs, index)  # no longer a view, whose offset would vary
+    index = _call(graph, torch.abs, index)  # It is then no longer a view, whose offset would vary.
     node.args = target, (*items[:at], index, *items[at + 1 :]), value
     return True
 

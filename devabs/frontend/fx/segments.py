@@ -21,9 +21,9 @@ Compile = Callable[[GraphModule, list[Any]], Any]
 @dataclass(frozen=True)
 class Segmented:
     trace: Trace
-    functions: dict[str, Any]  # by the name of each Work: a compiled segment, or a graph to run as it is
+    functions: dict[str, Any]  # For the name of each Work, this has a compiled segment, or a graph to run as it is.
     eager_reasons: tuple[str, ...]
-    stream_names: dict[str, str]  # what the user calls each stream
+    stream_names: dict[str, str]  # These are what the user calls each stream.
 
 
 def segment(module: GraphModule, inputs: list[Any], compile_segment: Compile, compile_body: Compile) -> Segmented:
@@ -74,7 +74,7 @@ def segment(module: GraphModule, inputs: list[Any], compile_segment: Compile, co
 
 
 def _name(node: Node) -> str:
-    """A variable of the wrapper. The prefix keeps the user's names apart from ours."""
+    """Return a variable of the wrapper. The prefix keeps the user's names apart from ours."""
     return f"v_{node.name}"
 
 
@@ -116,7 +116,7 @@ def _compile_all(
     failure: BaseException | None = None
     for part, name, given, outputs in jobs:
         if part.kind == "state" and not name_of(part.nodes[0]).endswith("_nesting"):
-            if all(node in values for node in given):  # also after a failure, so that every context is left
+            if all(node in values for node in given):  # This also runs after a failure, so that every context is left.
                 values.update(zip(outputs, functions[name](*(values[node] for node in given))))
         elif (part.kind == "compiled" or part.holds_streams) and failure is None:
             examples = [_example(node, real, context.fake_mode) for node in given]

@@ -18,7 +18,7 @@ def backend_of(output: Any) -> Any:
 
 
 def is_ours(output: Any) -> bool:
-    """Whether devabs is the backend of a trace."""
+    """Say whether devabs is the backend of a trace."""
     return getattr(backend_of(output), "traces_devabs_streams", False) is True
 
 
@@ -113,4 +113,4 @@ def install() -> None:
         make_guards=_make_guards,
         build_guards=_build_guards,
     )
-    VariableBuilder._type_dispatch_impl.cache_clear()  # it holds wrap_listlike
+    VariableBuilder._type_dispatch_impl.cache_clear()  # It holds wrap_listlike.

@@ -34,11 +34,11 @@ _ON_CONSTANTS = {"TYPE_MATCH", "SEQUENCE_LENGTH", "CONSTANT_MATCH", "EQUALS_MATC
 _ON_TENSORS = {"TYPE_MATCH", "TENSOR_MATCH"}
 _ON_NO_HOOKS = {"EMPTY_NN_MODULE_HOOKS_DICT"}
 _KINDS = _ON_NO_HOOKS | _ON_MODULES | _ON_DICTS | _ON_CONSTANTS | _ON_TENSORS
-_RETRY = 64  # calls between snapshots of a module that keeps changing
+_RETRY = 64  # A module that keeps changing gets a snapshot after so many calls.
 
 
 def exact() -> Any:
-    """A context in which Dynamo builds guards without its own shortcuts, which would skip ours too.
+    """Return a context in which Dynamo builds guards without its own shortcuts, which would skip ours too.
 
     Before torch 2.13 they also miss ``w.data = w.data.T``, after which a replay would read the old layout. Another
     leaves out the guards that a module has no hooks.
@@ -50,7 +50,7 @@ def exact() -> Any:
 def build(guards: list[Any], output: Any, dynamos: Callable[[list[Any]], tuple[Any, Any]]) -> tuple[Any, Any]:
     """Return a builder and its tree of guards, as ``dynamos`` does."""
     names = {guard.name for guard in guards if guard.create_fn_name() in _ON_NO_HOOKS}
-    needless = names & {f"{name}_with_kwargs" for name in names}  # they say how to call hooks that are not there
+    needless = names & {f"{name}_with_kwargs" for name in names}  # They say how to call hooks that are not there.
     guards = [guard for guard in guards if guard.name not in needless]
     if not snapshots.available():
         return dynamos(guards)
@@ -60,7 +60,8 @@ def build(guards: list[Any], output: Any, dynamos: Callable[[list[Any]], tuple[A
     for group in filter(lambda group: group.guards, finder.groups):
         builder, tree = dynamos(group.guards)
         guards_log.debug("While %s is unchanged, devabs skips %s", group.source.name, tree)
-        compared = set(builder.no_tensor_aliasing_names)  # with the frame's other tensors, so they stay there too
+        # These are compared with the frame's other tensors, so they stay there too.
+        compared = set(builder.no_tensor_aliasing_names)
         rest += [guard for guard in group.guards if guard.name in compared]
         trees.append((group, tree.root))
     builder, whole = dynamos(rest)
@@ -73,7 +74,7 @@ def build(guards: list[Any], output: Any, dynamos: Callable[[list[Any]], tuple[A
 
 
 def _first_failure(roots: Iterable[Any], frame: dict[str, Any]) -> Any:
-    """The reason that Dynamo gives for a recompile."""
+    """Return the reason that Dynamo gives for a recompile."""
     for root in roots:
         if not (found := root.check_verbose(frame)).result:
             break
@@ -92,7 +93,7 @@ class _Group:
         return self.steps.setdefault((parent, key), len(self.steps) + 1)
 
 
-_Found = tuple[_Group, int, Any] | None  # a value, after its place among a group's
+_Found = tuple[_Group, int, Any] | None  # This is a value, after its place among a group's.
 
 
 class _Finder:
@@ -104,7 +105,7 @@ class _Finder:
     def takes(self, guard: Any) -> bool:
         kind, source = guard.create_fn_name(), guard.originating_source
         attribute = getattr(guard.create_fn, "keywords", {}).get("attr", "")
-        if kind == "HASATTR" and not attribute and isinstance(source, AttrSource):  # as older versions put it
+        if kind == "HASATTR" and not attribute and isinstance(source, AttrSource):  # Older versions put it so.
             source, attribute = source.base, source.member
         if kind == "HASATTR" and isinstance(source, TypeSource):  # A snapshot has a module's classes too.
             source = source.base
@@ -153,10 +154,10 @@ class _Finder:
 
 
 def _covered(value: Any) -> set[str]:
-    """The kinds of guard on this value that read no more than a snapshot holds."""
+    """Return the kinds of guard on this value that read no more than a snapshot holds."""
     if _is_module(value):
         return _ON_MODULES
-    if type(value) is dict:  # not an OrderedDict, whose order can change with no trace
+    if type(value) is dict:  # An OrderedDict's order can change with no trace.
         return _ON_DICTS if all(type(key) is str for key in value) else set()
     if type(value) is OrderedDict and not value:
         return _ON_NO_HOOKS
@@ -176,7 +177,7 @@ class _Memory:
     module: weakref.ref[Module]
     snapshot: snapshots.Snapshot | None = None
     modes: tuple[int, int] | None = None
-    changes: int = 0  # passing calls in a row that found the snapshot out of date
+    changes: int = 0  # So many passing calls in a row have found the snapshot out of date.
 
 
 class _Remembered:
@@ -201,7 +202,8 @@ class _Remembered:
         memory.changes += 1
         if memory.changes <= 2 or not memory.changes % _RETRY:
             snapshot = self._take(module)
-            if not self._root.check(frame):  # again, since another thread may have changed it before the snapshot
+            # It is checked again, since another thread may have changed it before the snapshot.
+            if not self._root.check(frame):
                 return False
             memory.snapshot, memory.modes = snapshot, modes
         return True

@@ -19,6 +19,6 @@ def add(builder: Any, sources: Iterable[Any]) -> None:
 
 
 def _order(table: OrderedDict[Any, Any]) -> list[int]:
-    """For each key in turn, when it was put in."""
+    """Return when each key in turn was put in."""
     places = {id(key): place for place, key in enumerate(dict.keys(table))}
     return [places[id(key)] for key in OrderedDict.keys(table)]

@@ -21,7 +21,7 @@ from devabs.frontend.guards.conditions import guard
 
 _GLOBAL_HOOKS = [f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre")]
 _MEMBER = re.compile(r"(.*)\._(?:modules|parameters|buffers)\['([^\W\d]\w*)'\]")
-_METHODS = "_devabs_methods"  # kept on Dynamo's output
+_METHODS = "_devabs_methods"  # This is kept on Dynamo's output.
 
 
 def guard_global_hooks(tx: Any) -> None:
@@ -48,7 +48,7 @@ def guard_method(tx: Any, fn: Any, receiver: Any) -> None:
 
 
 def guard_static_methods(tx: Any, cls: type) -> None:
-    """Of a class whose instance the trace makes, and so has no source for."""
+    """Do this of a class whose instance the trace makes, and so has no source for."""
     members = {name: member for owner in reversed(cls.__mro__) for name, member in vars(owner).items()}
     for name, member in members.items():
         if type(member) is staticmethod and inspect.isfunction(member.__func__) and not name.startswith("__"):
@@ -64,7 +64,7 @@ def _guard_member(tx: Any, owner: type, path: list[str]) -> None:
 
 
 def guard_hasattr(source: Any, name: str) -> None:
-    """With Dynamo's own kind of guard, since it refuses any other on what a nested region reads."""
+    """Do this with Dynamo's own kind of guard, since it refuses any other on what a nested region reads."""
     install_guard(_hasattr_guard(source, name))
 
 
@@ -93,7 +93,8 @@ class _Methods:
             def install(builder: Any, guard: Any) -> None:
                 builder.get_guard_manager(guard).add_lambda_guard(check, reason, None)
 
-            install_guard(tx.nn_modules_globals_vt.source.make_guard(install))  # any source that is cheap to reach
+            # Any source will do that is cheap to reach.
+            install_guard(tx.nn_modules_globals_vt.source.make_guard(install))
 
     def add(self, tx: Any, cls: type, fn: Any) -> None:
         if (key := (id(cls), id(fn))) in self._seen:
@@ -107,7 +108,9 @@ class _Methods:
 
 
 def _ways_to(fn: Any, cls: type) -> Iterator[tuple[type, list[str]]]:
-    """For each name of a function, the first class in which looking it up finds it, as ``super`` may, and the path."""
+    """For each name of a function, yield the first class in which a look-up finds it, as ``super`` may, and
+    the path.
+    """
     for owner in cls.__mro__ if isinstance(fn, types.FunctionType) else ():
         for name, member in vars(owner).items():
             inner = {property: ["fget"], classmethod: ["__func__"]}.get(type(member), [])

@@ -97,12 +97,12 @@ def _lean(stock: Any, disable_amp: bool) -> Callable[..., Any]:
             with modes():
                 results = stock.compiled_fw(list(args))
             saved, outputs = results[tensors], list(results[:count])
-            if any(map(is_view, saved)):  # a view of an output would hold the node that holds it
+            if any(map(is_view, saved)):  # A view of an output would hold the node that holds it.
                 given = set(map(id, args))
                 saved = [each.detach() if is_view(each) and id(each) not in given else each for each in saved]
             ctx.save_for_backward(*saved)
             ctx.symints, ctx._tensors_no_vc_check, ctx.opaque_objects = list(results[sizes]), [], []
-            for position in views:  # no longer a view to autograd, so that it can be written, and with its version
+            for position in views:  # It is then no view to autograd, so it can be written, and it keeps its version.
                 outputs[position] = outputs[position].detach()
             if constant:
                 ctx.mark_non_differentiable(*(outputs[p] for p in constant if isinstance(outputs[p], torch.Tensor)))
@@ -133,7 +133,7 @@ def _lean(stock: Any, disable_amp: bool) -> Callable[..., Any]:
 
     def apply(*args: Any) -> Any:
         nonlocal is_plain
-        if is_plain is None:  # Dynamo guards the types
+        if is_plain is None:  # Dynamo guards the types.
             is_plain = all(map(_is_plain, args))
         return native(*args) if is_plain and not torch._C._are_functorch_transforms_active() else watched.apply(*args)
 

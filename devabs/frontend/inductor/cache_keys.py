@@ -26,7 +26,7 @@ def tagged(text: str) -> Iterator[None]:
 
 
 def float_conditions() -> list[str]:
-    """What the trace has assumed so far about its Python floats, whose values the graph does not show."""
+    """Return what the trace has assumed so far about its Python floats, whose values the graph does not show."""
     shape_env = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
     conditions = [guard.expr for guard in shape_env.guards] if shape_env else []
     return [str(each) for each in conditions if any(symbol_is_type(s, SymT.FLOAT) for s in each.free_symbols)]
@@ -52,6 +52,9 @@ def keep_out(graph: Any) -> None:
 
 
 def is_unfit(inputs: Sequence[Any]) -> bool:
-    """Whether that cache must stay off. It compiles for the way that inputs share memory, and does not note which."""
+    """Say whether that cache must stay off.
+
+    It compiles for the way that inputs share memory, and does not note which.
+    """
     storages = [facts.buffer_of(value) for value in inputs if isinstance(value, torch.Tensor)]
     return len(set(storages)) < len(storages) or torch._functorch.config.bundled_autograd_cache

@@ -43,7 +43,7 @@ def makes_kernels_for(torch_device: str) -> bool:
 
 
 def cache_folder() -> Path | None:
-    """Ours, inside Inductor's."""
+    """Return ours, inside Inductor's."""
     is_off = config.force_disable_caches or torch.compiler.config.force_disable_caches
     return None if is_off else Path(cache_dir(), "devabs")
 
@@ -86,7 +86,7 @@ def compile_graph(
     """
     is_step = kind == "step"
     patches.install(adopt_cache_hit=_adopt_cache_hit)
-    if not os.access(os.path.expanduser("~/."), os.W_OK):  # Triton builds its driver there, before Inductor says where
+    if not os.access(os.path.expanduser("~/."), os.W_OK):  # Triton builds its driver there, before Inductor says where.
         os.environ.setdefault("TRITON_HOME", cache_dir())
     cache_keys.refresh_fake_tensors()
     nodes = module.graph.find_nodes(op="placeholder")
@@ -113,7 +113,7 @@ def compile_graph(
 
     def inner_compile(whole: torch.fx.GraphModule, examples: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         index_checks.mark_whole(whole)
-        kwargs.pop("get_decomp_fn", None)  # ours has done its work, and Inductor's cache could not make a key of it
+        kwargs.pop("get_decomp_fn", None)  # Ours has done its work, and Inductor's cache could not make a key of it.
         # A backward that may overwrite what was saved for it refuses retain_graph. Ours reuses no input's memory.
         if (metadata := getattr(TracingContext.try_get(), "fw_metadata", None)) and metadata.bw_donated_idxs:
             metadata.bw_donated_idxs = []
@@ -129,7 +129,7 @@ def compile_graph(
             comments.writing(),
             faults.avoided(),
             passes.running_last(writes),
-            cache_keys.tagged(f"{tag}{in_place or ''}"),  # again, for a backward that is compiled later
+            cache_keys.tagged(f"{tag}{in_place or ''}"),  # This is set again, for a backward that is compiled later.
             prologue.writing(kernel_prologue),
         ):
             graph = stock.compile_fx_inner(whole, examples, *args, **kwargs)
@@ -145,7 +145,7 @@ def compile_graph(
     chosen = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
     keeps_checks = kind == "pure" and (written or not index_checks.has_integers(module))
     chosen |= passes.settings(options, None if keeps_checks else kind)
-    if is_step:  # or each weight's gradient would wait, with its activations, until the update needs it
+    if is_step:  # Each weight's gradient would otherwise wait, with its activations, until the update needs it.
         chosen.setdefault("reorder_for_locality", False)
         chosen.setdefault("reorder_for_peak_memory", False)
     if _has_varying_convolutions(module):
@@ -159,14 +159,17 @@ def compile_graph(
         cache_keys.tagged(tag),
         prologue.writing(kernel_prologue),
         autograd.lean_functions(),
-        recomputation.saving_draws(),
+        recomputation.saving_random_results(),
         faults.avoided(),
     ):
         return stock.compile_fx(module, list(inputs), inner_compile, chosen, table), frozenset(written)
 
 
 def _has_varying_convolutions(module: torch.fx.GraphModule) -> bool:
-    """In half precision, for inference. Inductor makes those channels-last only at fixed sizes, and ours need that."""
+    """This counts those in half precision, for inference.
+
+    Inductor makes those channels-last only at fixed sizes, and ours need that.
+    """
     nodes = [node for node in module.graph.nodes if facts.name_of(node) == "conv2d"]
     outputs = [tensor for node in nodes for tensor in facts.tensors_of(node)]
     if any(out.is_cpu or out.requires_grad or out.element_size() > 2 for out in outputs):
@@ -175,7 +178,7 @@ def _has_varying_convolutions(module: torch.fx.GraphModule) -> bool:
 
 
 def settings_of(module: torch.fx.GraphModule, options: Mapping[str, Any]) -> settings.Reader | None:
-    """torch's settings that a graph is compiled for."""
+    """Return torch's settings that a graph is compiled for."""
     names = "max_autotune", "max_autotune_gemm", "freezing"
     return settings.compiled_in(module, any(options.get(name, getattr(config, name)) for name in names))
 

@@ -25,20 +25,20 @@ class Lowered:
     stock: Boxed
     device_types: frozenset[str]
     device_indices: frozenset[int]
-    arity: int  # fewer than the graph's inputs if AOTAutograd has merged some
+    arity: int  # This is less than the graph's inputs if AOTAutograd has merged some.
     is_backward: bool = False
-    saves: bool = False  # it is a forward, some of whose results go to its backward
-    is_step: bool = False  # it holds a forward and its backward, or an update
-    static: frozenset[int] = frozenset()  # parameters and buffers
+    saves: bool = False  # It is a forward, some of whose results go to its backward.
+    is_step: bool = False  # It holds a forward and its backward, or an update.
+    static: frozenset[int] = frozenset()  # These are parameters and buffers.
     realigned: frozenset[int] = frozenset()
     partly_written: frozenset[int] = frozenset()
-    gradients: tuple[int, ...] = ()  # what autograd passes to a backward, which no guard has seen
+    gradients: tuple[int, ...] = ()  # These are what autograd passes to a backward, which no guard has seen.
     checks_indices: bool = True
     function: str = "call"
-    origins: Mapping[str, Origin] = field(default_factory=dict, repr=False)  # by the names of Dynamo's nodes
+    origins: Mapping[str, Origin] = field(default_factory=dict, repr=False)  # These go by the names of Dynamo's nodes.
 
     def device(self, args: Sequence[object]) -> torch.device:
-        """The device to plan for: the one accelerator in use, else the CPU."""
+        """Return the device to plan for: the one accelerator in use, else the CPU."""
         found = {a.device for a in args if isinstance(a, torch.Tensor) and a.device.type in self.device_types}
         found |= {torch.device(kind, i) for kind in self.device_types - {"cpu"} for i in self.device_indices}
         accelerators = {device for device in found if device.type not in ("cpu", "meta")}
@@ -47,7 +47,7 @@ class Lowered:
         return accelerators.pop() if accelerators else torch.device("cpu")
 
     def body(self, name: str) -> "Lowered":
-        """A function that this one calls for a branch, a loop or a shared region."""
+        """Return a function that this one calls for a branch, a loop or a shared region."""
         assert self.namespace
         none = frozenset[int]()
         return replace(
@@ -93,7 +93,7 @@ def lowered(graph: CompiledFxGraph, origins: Mapping[str, Origin]) -> Lowered:
 
 
 def _module_of(fn: Any) -> dict[str, Any] | None:
-    """The globals of the generated ``call``, under whatever closures Inductor put around it."""
+    """Return the globals of the generated ``call``, under whatever closures Inductor put around it."""
     if not inspect.isfunction(fn):
         return None
     namespace = fn.__globals__

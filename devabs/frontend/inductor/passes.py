@@ -53,7 +53,7 @@ _BY_SETTING = {
     ],
     "joint_custom_post_pass": [
         _pass(fresh_results.drop_needless_copies),
-        _pass(recomputation.keep_draws),
+        _pass(recomputation.keep_random_results),
         _pass(masks.share_biases),
     ],
 }
@@ -104,7 +104,7 @@ class _After(CustomGraphPass):
             run_passes(self._table, graph)
 
     def uuid(self) -> Any:
-        """None, which keeps the graph out of the caches, if one of the user's passes has no identity."""
+        """Return None, which keeps the graph out of the caches, if one of the user's passes has no identity."""
         theirs = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in self._theirs]
         return (*(each.name for each in self._table), *theirs) if all(theirs) else None
 

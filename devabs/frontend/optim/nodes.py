@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-STEP = "devabs_step"  # the key of an optimizer's ``Step`` and the traced optimizer, in its node's meta
-OLD_GRADIENT_IS_READ = "devabs_old_gradient_is_read"  # in a weight's
+STEP = "devabs_step"  # This is the key of an optimizer's ``Step`` and the traced optimizer, in its node's meta.
+OLD_GRADIENT_IS_READ = "devabs_old_gradient_is_read"  # This is a key in a weight's meta.
 
 
 @torch.fx.node.has_side_effect

@@ -14,14 +14,14 @@ OVERWRITES_GRAD = "overwrites_grad"
 
 
 class Rule(NamedTuple):
-    switches: tuple[str, ...]  # the settings of a group whose truth changes the kernels
-    numbers: tuple[str, ...]  # those that it reads as numbers
-    state: Callable[[Flags], list[str]]  # the keys of the tensors that it keeps for each parameter, beside a step
-    counts: bool  # whether it keeps a step
-    row: Callable[[Group, float], list[float]]  # from the number of this step, if the host knows that
-    update: Callable[
-        ..., Tensors
-    ]  # from flags, the old tensors and the row's items, the new values of those that change
+    switches: tuple[str, ...]  # These are the settings of a group whose truth changes the kernels.
+    numbers: tuple[str, ...]  # These are those that it reads as numbers.
+    # These are the keys of the tensors that it keeps for each parameter, beside a step.
+    state: Callable[[Flags], list[str]]
+    counts: bool  # This says whether it keeps a step.
+    row: Callable[[Group, float], list[float]]  # It takes the number of this step, if the host knows that.
+    # It takes flags, the old tensors and the row's items, and gives the new values of those that change.
+    update: Callable[..., Tensors]
 
 
 def _descent(flags: Flags, old: Tensors, decay: Tensor) -> Tensor:

@@ -60,7 +60,9 @@ def saved(scheduler: Any) -> Callable[[], None]:
 
 
 def _is_inert(value: Any, names: Container[str], depth: int) -> bool:
-    """Whether code that uses only these attribute names can get nothing but numbers from a value, and not change it."""
+    """Say whether code that uses only these attribute names can get nothing but numbers from a value, and not change
+    it.
+    """
     if isinstance(value, numbers.Number | str | numpy.ufunc | None) or any(value is known for known in _BUILTINS):
         return True
     if isinstance(value, types.BuiltinFunctionType):

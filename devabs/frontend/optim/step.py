@@ -26,7 +26,7 @@ class Cohort(NamedTuple):
 
     group: int
     flags: Flags
-    members: tuple[int, ...]  # their places in the group
+    members: tuple[int, ...]  # These are their places in the group.
 
     @property
     def counts_on_device(self) -> bool:
@@ -34,7 +34,7 @@ class Cohort(NamedTuple):
 
 
 def why_not_traced(optimizer: Any) -> str | None:
-    """What is asked of every call."""
+    """This is asked of every call."""
     own, rule = vars(optimizer).get("step"), RULES[type(optimizer)]
     if own is not None and not (is_torchs(own, "lr_scheduler") and own.__wrapped__ is type(optimizer).step):
         return "its step has been replaced"
@@ -54,7 +54,7 @@ def why_not_traced(optimizer: Any) -> str | None:
 
 
 def is_torchs(function: Any, module: str) -> bool:
-    """By its globals, since a wrapper takes the name of what it wraps."""
+    """Tell by its globals, since a wrapper takes the name of what it wraps."""
     return bool(getattr(function, "__globals__", {}).get("__name__") == f"torch.optim.{module}")
 
 
@@ -88,7 +88,7 @@ class Step:
         self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
 
     def _keys(self, cohort: Cohort) -> list[str]:
-        """Of the state that is among the graph's inputs."""
+        """Return the keys of the state that is among the graph's inputs."""
         return ["step"] * cohort.counts_on_device + self._rule.state(cohort.flags)
 
     @staticmethod
@@ -99,19 +99,19 @@ class Step:
         return self._rule.counts and not cohort.counts_on_device
 
     def _count(self, cohort: Cohort, state: Any) -> float:
-        """The steps that a parameter has taken, or 1 for any where the host does not count them."""
+        """Return the steps that a parameter has taken, or 1 for any where the host does not count them."""
         if self._counts_on_host(cohort):
             return state["step"].item() if state else 0
         return bool(state) and all(state.get(key) is not None for key in self._keys(cohort))
 
     def why_unfit(self, optimizer: Any) -> str | None:
-        """The guard. Dynamo's own cover the parameters and the gradients."""
+        """This is the guard. Dynamo's own cover the parameters and the gradients."""
         if reason := why_not_traced(optimizer):
             return reason
         groups = optimizer.param_groups
         is_known = (known := self._known.get(optimizer)) is not None and known.is_current(optimizer)
         if known and not is_known:
-            known.state = None  # so that ``inputs`` learns it again
+            known.state = None  # ``inputs`` then learns it again.
         if not is_known and [len(group["params"]) for group in groups] != self._sizes:
             return "its groups have changed"
         for cohort in self.cohorts:
@@ -160,24 +160,24 @@ class Step:
         return torch.zeros((), dtype=dtype, device=device if cohort.counts_on_device else "cpu")
 
     def examples(self, optimizer: Any) -> list[Tensor]:
-        """Meta tensors like what ``inputs`` gives."""
+        """Return meta tensors like what ``inputs`` gives."""
         rows = [self._rule.row(optimizer.param_groups[cohort.group], 1) for cohort in self.cohorts]
         pairs = ((cohort, weight) for cohort in self.cohorts for weight in self._weights(optimizer, cohort))
         states = [self._new(key, cohort, weight, "meta") for cohort, weight in pairs for key in self._keys(cohort)]
         return [torch.tensor(rows, dtype=self._dtype, device="meta"), *states]
 
     def inputs(self, optimizer: Any) -> list[Tensor]:
-        """A row of hyperparameters for each cohort, then the state, which is made if it is not there."""
+        """Return a row of hyperparameters for each cohort, then the state, which is made if it is not there."""
         known, are_new = self._known.get(optimizer), set[Cohort]()
         if not (known and known.state) or (tensors := known.state.tensors(optimizer.state)) is None:
             are_new = {c for c in self.cohorts if not optimizer.state.get(next(self._weights(optimizer, c)))}
             known, tensors = self._learn(optimizer)
         known.new_cohorts = are_new
-        if "step" in vars(optimizer):  # a scheduler's wrapper would note this, to warn of the wrong order
+        if "step" in vars(optimizer):  # A scheduler's wrapper would note this, to warn of the wrong order.
             optimizer._opt_called = True
         rows, groups = [], optimizer.param_groups
         for cohort, counts in zip(self.cohorts, known.counts):
-            taken = counts.common() if counts else cohort not in are_new  # as ``_count`` has it
+            taken = counts.common() if counts else cohort not in are_new  # This is as ``_count`` has it.
             rows.append(self._rule.row(groups[cohort.group], (taken or 0) + 1))
         return [known.table.holding(rows), *tensors] if self.cohorts else []
 
@@ -198,7 +198,7 @@ class Step:
         return known, tensors
 
     def taken(self, optimizer: Any) -> None:
-        """The host's part, once the graph is launched."""
+        """This is the host's part, once the graph is launched."""
         for counts in filter(None, self._known[optimizer].counts):
             counts.advance()
 
@@ -209,7 +209,7 @@ class Step:
                 optimizer.state.pop(weight, None)
 
     def addresses_of_counts(self, optimizer: Any) -> set[int]:
-        """Where the host counts, and the id of the dict in which it will make new state."""
+        """Return where the host counts, and the id of the dict in which it will make new state."""
         if (known := self._known.get(optimizer)) and known.state:
             found = [address for counts in known.counts if counts for address in counts.addresses()]
         else:
@@ -217,7 +217,7 @@ class Step:
         return {*found, id(optimizer.state)}
 
     def update(self, weights: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        """The graph's part, without gradients. The weights are in the order of the cohorts."""
+        """This is the graph's part, without gradients. The weights are in the order of the cohorts."""
         pairs, given, work = zip(weights, grads), iter(inputs[1:]), list[tuple[Any, ...]]()
         for cohort, row in zip(self.cohorts, inputs[0]):
             work += [(cohort.flags, *next(pairs), dict(zip(self._keys(cohort), given)), *row) for _ in cohort.members]

@@ -9,7 +9,7 @@ from devabs.ir.region import Region
 
 # How Inductor names the sizes that a function is given, and the numbers that it reads from data.
 SIZE, FROM_DATA = re.compile(r"s\d+"), re.compile(r"(u|z|zf|zu|zuf)\d+")
-REALIGNERS = "copy_if_misaligned", "copy_misaligned"  # the second is torch 2.12's name
+REALIGNERS = "copy_if_misaligned", "copy_misaligned"  # The second is torch 2.12's name.
 
 
 class Unreadable(Exception):
@@ -32,7 +32,7 @@ def callee(node: ast.AST) -> str:
 
 
 def constant(node: ast.AST) -> object:
-    """A literal's value, or the node itself, which equals no value."""
+    """Return a literal's value, or the node itself, which equals no value."""
     return node.value if isinstance(node, ast.Constant) else node
 
 
@@ -63,7 +63,7 @@ def is_view(node: ast.AST) -> bool:
 
 
 def is_pure(node: ast.AST, tensors: Container[str]) -> bool:
-    """Whether an expression only names, views or lists tensors, or computes with sizes."""
+    """Say whether an expression only names, views or lists tensors, or computes with sizes."""
     if isinstance(node, ast.Name) or not any(name in tensors for name in names(node)):
         return all(map(_is_pure_call, (n for n in ast.walk(node) if isinstance(n, ast.Call))))
     if isinstance(node, ast.Call) and is_view(node):
@@ -94,7 +94,7 @@ def _region(node: ast.AST) -> Region | None:
     shape: list[ast.expr] = []
     offset: int | None = 0
     while isinstance(node, ast.Call) and is_view(node):
-        step = constant(node.args[3]) if len(node.args) == 4 else None  # a change of dtype changes the unit
+        step = constant(node.args[3]) if len(node.args) == 4 else None  # A change of dtype changes the unit.
         offset = offset + step if offset is not None and isinstance(step, int) else None
         shape, node = shape or node.args[1:3], node.args[0]
     if not isinstance(node, ast.Name):
@@ -112,7 +112,7 @@ def _dimension(size: ast.expr, stride: ast.expr) -> tuple[int | None, int]:
 
 
 def _divisor(node: ast.expr) -> int:
-    """A number that the expression is a multiple of, whatever its symbols are."""
+    """Return a number that the expression is a multiple of, whatever its symbols are."""
     match node:
         case ast.Constant(int(value)):
             return value

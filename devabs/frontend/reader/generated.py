@@ -11,21 +11,22 @@ from torch._inductor import config
 
 from devabs.compat import health
 
-PROLOGUE_MARK = "devabs_waits_for_its_turn = 1"  # a statement, since Triton drops comments from a kernel's source
+# This is a statement, since Triton drops comments from a kernel's source.
+PROLOGUE_MARK = "devabs_waits_for_its_turn = 1"
 _TEMPLATE_INPUTS = {"arg_A", "arg_B", "arg_X", "arg_W"}
 
 
 @dataclass(frozen=True)
 class Kernel:
-    const: tuple[bool, ...] = ()  # whether each argument is only read
-    cannot_fault: bool = False  # Inductor checks each index that data could put out of range, and this has no check
+    const: tuple[bool, ...] = ()  # This says whether each argument is only read.
+    cannot_fault: bool = False  # Inductor checks each index that data could put out of range, and this has no check.
     programmatic: bool = False
-    types: tuple[str, ...] = ()  # a C++ kernel's parameters
-    runs_alone: bool = False  # it reports a division by zero through a global that every kernel writes
+    types: tuple[str, ...] = ()  # These are a C++ kernel's parameters.
+    runs_alone: bool = False  # It reports a division by zero through a global that every kernel writes.
 
 
 def cpp_kernels(module: ast.Module) -> dict[str, Kernel]:
-    """The C++ kernels that a wrapper module defines."""
+    """Return the C++ kernels that a wrapper module defines."""
     kernels = {}
     for statement in module.body:
         match statement:
@@ -45,7 +46,7 @@ def uses_atomics(source: str) -> bool:
 
 
 def library_of(kernel: Any) -> str | None:
-    """The file that a loaded C++ kernel is in."""
+    """Return the file that a loaded C++ kernel is in."""
     return getattr(getattr(kernel, "__self__", None), "__file__", None)
 
 
@@ -55,7 +56,7 @@ def address_of(kernel: Any) -> int | None:
 
 
 def _may_fail(name: str, cpp: str) -> bool:
-    """Whether a kernel holds a check, or may divide by an integer that comes from data."""
+    """Say whether a kernel holds a check, or may divide by an integer that comes from data."""
     truncates = "_div" in name and re.search(r"int\d+_t\*|convert<u?int", cpp)
     return bool(truncates or re.search(r"TORCH_CHECK|\bthrow\b|tmp\d+ % tmp|\bmod\(|divide_", cpp))
 
@@ -69,7 +70,7 @@ def triton_kernel(name: str, kernel: Any, count: int) -> Kernel:
     if source is None or not hasattr(kernel, "custom_kernel"):
         health.parsed("kernel arguments", name, f"it is an unknown {type(kernel).__name__}")
         return Kernel()
-    grid = len(kernel.inductor_meta.get("extra_launcher_args", ()))  # a template is given its own, last
+    grid = len(kernel.inductor_meta.get("extra_launcher_args", ()))  # A template is given its own, last.
     stored = set(kernel.mutated_arg_names) | set(re.findall(r"tl\.(?:store|atomic_\w+)\(\s*(\w+)", source))
     is_short = len(names) + grid < count
     health.parsed("kernel arguments", name, is_short and "it is given more arguments than it names")
@@ -82,6 +83,9 @@ def triton_kernel(name: str, kernel: Any, count: int) -> Kernel:
 
 
 def _is_plain_template(names: Sequence[str], stored: set[str]) -> bool:
-    """A matmul or a convolution. Flex attention follows indices unchecked, and writes from functions of its own."""
+    """Return a matmul or a convolution.
+
+    Flex attention follows indices unchecked, and writes from functions of its own.
+    """
     known = all(name in _TEMPLATE_INPUTS for name in names if name.startswith("arg_"))
     return known and all("out_ptr" in name for name in stored)

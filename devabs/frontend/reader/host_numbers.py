@@ -47,19 +47,19 @@ def _inputs(function: ast.FunctionDef) -> list[str]:
 
 
 def names_of_numbers(function: ast.FunctionDef, args: Sequence[object]) -> set[str]:
-    """The inputs that it would ask for their item, and that are given as numbers."""
+    """Return the inputs that it would ask for their item, and that are given as numbers."""
     given = {name for name, value in zip(_inputs(function), args) if isinstance(value, int | float)}
     return given and given & {ast.unparse(n.value) for n in ast.walk(function) if isinstance(n, ast.Attribute)}
 
 
 def find(source: str, name: str, args: Sequence[object]) -> list[int]:
-    """The positions of the host's tensors of which a function wants no more than the value."""
+    """Return the positions of the host's tensors of which a function wants no more than the value."""
     if not any(map(_holds_a_number, args)):
         return []
     function = function_named(name, ast.parse(source))
     on_host = {name: position for position, name in enumerate(_inputs(function)) if _holds_a_number(args[position])}
     for node in ast.walk(TakeNumbers(on_host, ast.Constant(0)).visit(function)):
-        if isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple):  # a forward saves them as they are
+        if isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple):  # A forward saves them as they are.
             node.value.elts = [result for result in node.value.elts if not isinstance(result, ast.Name)]
     return sorted(on_host[name] for name in on_host.keys() - names(function))
 

@@ -28,7 +28,7 @@ _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 @dataclass(frozen=True)
 class Behaviour:
     name: str
-    written: frozenset[int | str] = frozenset()  # arguments, by position and by name
+    written: frozenset[int | str] = frozenset()  # These are arguments, by position and by name.
     unused: frozenset[int | str] = frozenset()
     returns_views: bool = False
     changes_storage: bool = False
@@ -41,7 +41,7 @@ class Behaviour:
 
 
 def cannot_fault(name: str) -> bool:
-    """Whether a library call is known to accept any values."""
+    """Say whether a library call is known to accept any values."""
     return bool(_CANNOT_FAULT.fullmatch(name))
 
 

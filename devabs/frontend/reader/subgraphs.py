@@ -31,7 +31,7 @@ class _Inliner:
         done: list[ast.stmt] = []
         for statement in body:
             match [*done[-1:], statement]:
-                case [*_, ast.Delete()]:  # we plan memory
+                case [*_, ast.Delete()]:  # We plan memory.
                     continue
                 case [*_, ast.With() as block]:
                     block.body = self._block(block.body, uses, items)
@@ -51,7 +51,7 @@ class _Inliner:
         return done
 
     def _copy(self, name: str, arguments: list[ast.expr]) -> tuple[list[ast.stmt], list[ast.expr]] | None:
-        """One call's statements and results, under names of their own."""
+        """Return one call's statements and results, under names of their own."""
         if name not in self._subgraphs or not _is_straight(self._subgraphs[name]):
             return None
         self.rewrite(subgraph := copy.deepcopy(self._subgraphs[name]))
@@ -64,7 +64,10 @@ class _Inliner:
 
 
 def _is_straight(subgraph: ast.FunctionDef) -> bool:
-    """Whether it has no loop and no branch, and is given every size that it uses. The reader knows sizes by name."""
+    """Say whether it has no loop and no branch, and is given every size that it uses.
+
+    The reader knows sizes by name.
+    """
     for node in ast.walk(subgraph):
         match node:
             case ast.Assign([ast.Name(name)], value) if SIZE.fullmatch(name) and not isinstance(value, ast.Name):
@@ -83,7 +86,7 @@ def _assigning(targets: list[ast.expr], values: list[ast.expr], place: ast.stmt)
 
 
 def _placeholder(statement: ast.AST) -> str | None:
-    """The name in ``name = [None] * count``, which comes ahead of a call."""
+    """Return the name in ``name = [None] * count``, which comes ahead of a call."""
     match statement:
         case ast.Assign([ast.Name(name)], ast.BinOp(ast.List([ast.Constant(None)]), ast.Mult())):
             return name
@@ -105,7 +108,7 @@ class _Uses:
                     self._stores[whole] -= 1
 
     def only_takes_apart(self, target: ast.expr) -> bool:
-        """Whether a call's results are assigned once and used one by one. A loop assigns its condition's again."""
+        """Say whether a call's results are assigned once and used one by one. A loop assigns its condition's again."""
         if isinstance(target, ast.Tuple):
             return all(self._stores[ast.unparse(item)] == 1 for item in target.elts)
         return self._stores[whole := ast.unparse(target)] == 1 and not self._whole_reads[whole]

@@ -22,7 +22,7 @@ from devabs.ir.operands import (
 )
 from devabs.ir.statements import AlignmentCheck, Assign, CppCall, LayoutCheck, SizeCheck, Statement, TritonCall
 
-Lookup = Callable[[str], Operand | None]  # a variable, or None for a global
+Lookup = Callable[[str], Operand | None]  # It gives a variable, or None for a global.
 
 _OPERATORS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*"}
 _OPERATORS |= {ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**"}
@@ -31,7 +31,7 @@ _OPERATORS |= {ast.And: "and", ast.Or: "or", ast.Not: "not", ast.USub: "neg"}
 
 
 def statements(node: ast.stmt, lookup: Lookup, cpp: Mapping[str, Kernel]) -> tuple[Statement, ...]:
-    """One, unless it is several checks."""
+    """Return one, unless it is several checks."""
     match node:
         case ast.Expr(
             ast.Call(ast.Attribute(ast.Name(kernel), "run"), args, [ast.keyword("stream", ast.Name(stream))])
@@ -152,5 +152,5 @@ def _source(node: ast.AST) -> Source:
 
 
 def parsed(text: str, values: Mapping[str, Operand]) -> Operand:
-    """An expression with these values for its variables."""
+    """Return an expression with these values for its variables."""
     return operand(ast.parse(text, mode="eval").body, values.get)

@@ -35,8 +35,8 @@ _METADATA = ("size", "stride", "storage_offset")
 @dataclass(frozen=True)
 class Reading:
     program: Program
-    realigned: frozenset[str]  # inputs that the kernels take to be aligned
-    calls: frozenset[str]  # the module's other functions that it uses
+    realigned: frozenset[str]  # These are inputs that the kernels take to be aligned.
+    calls: frozenset[str]  # These are the module's other functions that it uses.
 
 
 def input_names(source: str) -> list[str]:
@@ -63,7 +63,7 @@ def read(
     calls = names(definition) & bodies.keys()
     reader = _Reader(namespace, generated.cpp_kernels(module), args, device)
     for number, line in enumerate(source.split("\n"), 1):
-        if comment := _ORIGINS.match(line):  # it heads the next launch
+        if comment := _ORIGINS.match(line):  # It heads the next launch.
             reader.comments[number + 1] = tuple(dict.fromkeys(filter(None, map(origins.get, comment[1].split(", ")))))
     reader.block(definition.body)
     return Reading(reader.finish(), frozenset(reader.realigned), frozenset(calls))
@@ -184,7 +184,7 @@ class _Reader:
 
     def assign(self, name: str, value: ast.expr) -> None:
         used = self.variables(value)
-        is_list = any(isinstance(node, ast.List) for node in ast.walk(value))  # it may be filled in later
+        is_list = any(isinstance(node, ast.List) for node in ast.walk(value))  # It may be filled in later.
         if is_pure(value, self.tensors) and not is_list and not (is_symbol(name) and name not in self.scalars):
             self.values[name] = value
             return
@@ -232,7 +232,7 @@ class _Reader:
     def attach(self, statement: ast.stmt) -> int | None:
         """Run a host statement as soon as what it needs exists, and return that launch's index."""
         used = self.variables(statement)
-        if used & self.allocations.keys():  # a check of sizes that we set ourselves
+        if used & self.allocations.keys():  # It checks sizes that we set ourselves.
             return None
         index = max((self.definer[name] for name in used if name in self.definer), default=None)
         if index is None:
@@ -272,7 +272,7 @@ class _Reader:
         is_host_code = self.device.type != "cpu" and (does.name in self.cpp or "'cpu'" in code)
         elsewhere = is_host_code or bool(needed & self.elsewhere)
         ordering = [GENERATOR] * (does.random or does.hidden_state) + [HIDDEN_STATE] * does.hidden_state
-        filled = [] if does.returns_views and not does.collective else defined  # to make a view is not to write it
+        filled = [] if does.returns_views and not does.collective else defined  # To make a view is not to write it.
         self.add(
             Launch(
                 name=does.name,
@@ -315,7 +315,7 @@ class _Reader:
         if again := {name for name in stored - set(last.defines) if name in self.tensors or name in self.scalars}:
             raise Unreadable(f"it assigns {min(again)} twice")
         defined = sorted(stored - set(last.defines))
-        if not isinstance(statement, ast.Assign):  # a branch may leave them unset
+        if not isinstance(statement, ast.Assign):  # A branch may leave them unset.
             code = (*(Assign(name, Constant(None)) for name in defined), *code)
         if isinstance(statement, ast.If | ast.While):
             last = replace(last, uncapturable="the host decides a branch or a loop")

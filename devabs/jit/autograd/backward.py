@@ -10,7 +10,7 @@ import torch
 
 from devabs.compat.tensors import compiled_nodes, running_node
 from devabs.execution.state import FunctionState
-from devabs.jit.home import surviving
+from devabs.jit.state_lookup import surviving
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime import device, streams
 

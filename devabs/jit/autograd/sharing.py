@@ -61,13 +61,13 @@ def separated(results: Sequence[Any], shared: Sequence[int] | None = None) -> Se
 
 
 def _shared(holders: dict[str, list[int]], program: Program) -> list[int]:
-    """The results that may lie in an input or in another result."""
+    """Return the results that may lie in an input or in another result."""
     inputs = set(program.inputs)
     return sorted({p for buffer, found in holders.items() if buffer in inputs or len(found) > 1 for p in found})
 
 
 def _holders(program: Program) -> dict[str, list[int]]:
-    """For each buffer, the positions of the results that may point into it."""
+    """For each buffer, return the positions of the results that may point into it."""
     holders: dict[str, list[int]] = {}
     for position, buffers in enumerate(result_buffers(program, program)):
         for buffer in buffers:
@@ -76,7 +76,10 @@ def _holders(program: Program) -> dict[str, list[int]]:
 
 
 def _needing_versions(program: Program) -> tuple[list[int], list[int]]:
-    """The positions of the inputs and of the results to compare. An input that is returned as it is needs nothing."""
+    """Return the positions of the inputs and of the results to compare.
+
+    An input that is returned as it is needs nothing.
+    """
     inputs = set(map(Buffer, program.inputs))
     made = {b: [p for p in found if program.results[p] not in inputs] for b, found in _holders(program).items()}
     return [position for position, name in enumerate(program.inputs) if made.get(name)], _shared(made, program)

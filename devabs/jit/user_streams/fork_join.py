@@ -102,7 +102,7 @@ class ForkJoin:
             return without_replay(args)
         written = [args[position] for position in self.signature.mutated]
         results = self._cache.run(self, _OnUserStreams(without_replay), args)
-        if written:  # a replay goes round autograd's count of in-place writes
+        if written:  # A replay goes round autograd's count of in-place writes.
             torch.autograd.graph.increment_version(written)
         return results
 

@@ -16,8 +16,8 @@ from devabs.execution.status import Status
 from devabs.frontend.fx.segments import Segmented
 from devabs.ir.trace import DeviceKey, Marker, Placed, Work
 from devabs.jit.call_stack import direct_call_stack
-from devabs.jit.home import Home
 from devabs.jit.segment import Segment
+from devabs.jit.state_lookup import StateLookup
 from devabs.jit.user_streams.fork_join import ForkJoin
 from devabs.overrides import DeviceOpOverrides, get_backend, registry
 from devabs.passes.user_streams import races
@@ -33,8 +33,8 @@ Run = Callable[[list[Any], list[Any], list[Any]], Any]
 
 
 class StreamRunner:
-    def __init__(self, segmented: Segmented, home: Home) -> None:
-        self._segmented, self._trace, self._home = segmented, segmented.trace, home
+    def __init__(self, segmented: Segmented, states: StateLookup) -> None:
+        self._segmented, self._trace, self._states = segmented, segmented.trace, states
         position = {name: number for number, name in enumerate(self._trace.inputs)}
         self._streams = [position[name] for name in self._trace.streams]
         self._events = [position[name] for name in self._trace.events]
@@ -44,7 +44,7 @@ class StreamRunner:
     def __call__(self, *args: Any) -> Any:
         if (results := Speculator.confirm(call := current_call.get(), self, args)) is not None:
             return results
-        state, chosen = self._home.for_forward()
+        state, chosen = self._states.for_forward()
         state.status.runs += 1
         caller = (chosen.name, chosen.current_device()) if chosen else None
         if caller not in self._devices:
@@ -157,7 +157,7 @@ class StreamRunner:
 
 
 def _runs_on(kind: tuple[str, int | None], chosen: DeviceKey | None, caller: DeviceKey | None) -> DeviceKey | None:
-    """The device for tensors of a torch device: the current one if they can be its, else torch's own."""
+    """Return the device for tensors of a torch device: the current one if they can be its, else torch's own."""
     current = chosen or caller
     if current and get_backend(current[0]).info.torch_device == kind[0]:
         return current[0], current[1] if kind[1] is None else kind[1]

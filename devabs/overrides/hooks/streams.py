@@ -85,7 +85,7 @@ class StreamHooks:
         self.record_event(event, stream)
         if self.query_event(event):
             return True
-        time.sleep(0.001)  # an idle queue takes a moment too
+        time.sleep(0.001)  # An idle queue takes a moment too.
         return self.query_event(event)
 
     @hookspec

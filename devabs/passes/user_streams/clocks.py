@@ -13,7 +13,7 @@ class Clocks:
         self._devices, self._host_streams = devices, host_streams
         self._streams: dict[int | None, int] = defaultdict(int)
         self._events: dict[int | None, int] = defaultdict(int)
-        self._host = 0  # what the host has waited for precedes all that it issues
+        self._host = 0  # What the host has waited for precedes all that it issues.
 
     def now(self, stream: int | None) -> int:
         return self._streams[stream] | self._host
@@ -30,7 +30,7 @@ class Clocks:
             self.learn(op.stream, bit)
             if op.stream is None or (host_waits and (op.work.waits or op.stream in self._host_streams)):
                 self._host |= self.now(op.stream)
-            if host_waits and op.work.holds_streams:  # it may join any stream, so no race past it is provable
+            if host_waits and op.work.holds_streams:  # It may join any stream, so no race past it is provable.
                 for done in self._streams.values():
                     self._host |= done
         elif op.operation == "synchronize_device" and op.stream is not None:

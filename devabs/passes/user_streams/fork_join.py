@@ -29,7 +29,7 @@ def group(placed: Placed, capturable: Container[str], timed: Container[int], for
 def _length(
     placed: Placed, ops: Sequence[Op], capturable: Container[str], timed: Container[int], forks: Container[int]
 ) -> int:
-    """How many of these ops make the longest closed fork-join."""
+    """Return how many of these ops make the longest closed fork-join."""
     root, clocks = ops[0].stream, Clocks(placed.devices)
     if root is None:
         return 0
@@ -65,7 +65,9 @@ def _length(
 
 
 def interface(placed: Placed, position: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The variables that the fork-join at a position takes, and those that it gives to the rest of the program."""
+    """Return the variables that the fork-join at a position takes, and those that it gives to the rest of the
+    program.
+    """
     inside = placed.ops[position].ops
     defined = [name for op in inside if op.work for name in op.work.defines]
     later = {name for op in placed.ops[position + 1 :] for name in uses(op)} | set(placed.trace.results)
@@ -92,7 +94,7 @@ class WholeCall(NamedTuple):
 
 
 def whole_call(placed: Placed) -> WholeCall | None:
-    """If the program is one fork-join on the caller's stream, and nothing else of it outlasts the call."""
+    """Return it if the program is one fork-join on the caller's stream, and nothing else of it outlasts the call."""
     if [op.operation for op in placed.ops] != ["fork_join"] or placed.events or placed.still_open:
         return None
     (whole,), (taken, given), trace = placed.ops, interface(placed, 0), placed.trace

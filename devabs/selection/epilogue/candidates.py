@@ -18,15 +18,15 @@ from devabs.selection.symbolic import Sizing
 
 class Epilogue(NamedTuple):
     launch: int
-    functions: tuple[Any, Any]  # ``fetch`` and ``finish``
-    operands: tuple[Operand, ...]  # their ``more``
+    functions: tuple[Any, Any]  # These are ``fetch`` and ``finish``.
+    operands: tuple[Operand, ...]  # These are their ``more``.
     layouts: tuple[Any, ...]
 
 
 def find(
     program: Program, calls: Mapping[int, Call], namespace: Mapping[str, Any], sizing: Sizing | None = None
 ) -> dict[int, Epilogue]:
-    """The epilogues, by the index of their call."""
+    """Return the epilogues, by the index of their call."""
     users = Counter(name for launch in program.launches for name in launch.uses.union(launch.defines))
     users.update([*program.inputs, *program.result_uses])
     found, viewed = {}, set[str]().union(*program.aliases.values())

@@ -49,12 +49,15 @@ def finish(total, fetched, row, column, m, n, out, more):
 
 class Rewritten(NamedTuple):
     text: str
-    pointers: list[int]  # the kernel's arguments that ``more`` begins with, its sizes too
-    numbers: list[int]  # what follows them
+    pointers: list[int]  # These are the kernel's arguments that ``more`` begins with, its sizes too.
+    numbers: list[int]  # These are what follows them.
 
 
 def rewrite(kernel: str, pointers: Sequence[str], taken: int, width: int, keep: bool) -> Rewritten:
-    """For a kernel over the dense matrix that is its argument ``taken``. With ``keep``, that matrix is stored too."""
+    """Rewrite a kernel over the dense matrix that is its argument ``taken``.
+
+    With ``keep``, that matrix is stored too.
+    """
     if not (header := _HEADER.search(kernel)):
         raise Unparsed(" ".join(re.findall(r"(?m)^ +(x(?:offset|index|mask) = .*)", kernel)))
     block: Any = ast.parse(f"if True:\n{kernel[header.end() :]}").body[0]
@@ -86,10 +89,10 @@ class _Rewriter(ast.NodeTransformer):
         self.loads: list[str] = []
         self.rest: list[str] = []
         self.numbers: list[int] = []
-        self._plain = {"xindex": "xindex"}  # variables that are the index, the row or the column
+        self._plain = {"xindex": "xindex"}  # These are variables that are the index, the row or the column.
         both = {_ROWS, _COLUMNS}
         self._axes = {"row": {_ROWS}, "column": {_COLUMNS}, "xindex": both, "value": both, "xmask": set[str]()}
-        self._early = {"row", "column", "xindex", "xmask", "more", *_MODULES}  # known before the matrix is
+        self._early = {"row", "column", "xindex", "xmask", "more", *_MODULES}  # These are known before the matrix is.
 
     def statement(self, statement: ast.stmt) -> None:
         match statement:

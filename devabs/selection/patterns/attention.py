@@ -27,7 +27,7 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
     dtype = dtype_among(operands, layouts)
     bias = given.pop("attn_bias", None) or given.pop("attn_mask", None)
     if bias is not None and literal(bias) is not None:
-        if dtype_among([bias], layouts) != dtype:  # the CPU's kernel allows that
+        if dtype_among([bias], layouts) != dtype:  # The CPU's kernel allows that.
             return None
         operands.insert(0, bias)
     operands.append(Buffer(launch.defines[-1]))
@@ -40,11 +40,11 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
         return None
     if not isinstance(query.shape[3], int):
         return None
-    if sizing := layouts.sizing:  # the operator asks for these to be equal, but tracing does not
+    if sizing := layouts.sizing:  # The operator asks for these to be equal, but tracing does not.
         for tensor, other, dim in ((key, query, 0), (tensors[-2], key, 0), (tensors[-2], key, 2)):
             sizing.require("==", tensor.shape[dim], other.shape[dim])
             tensor.shape = (*tensor.shape[:dim], other.shape[dim], *tensor.shape[dim + 1 :])
-    if causal and query.shape[2] != key.shape[2]:  # the libraries then differ in where the diagonal lies
+    if causal and query.shape[2] != key.shape[2]:  # The libraries then differ in where the diagonal lies.
         return None
     settings = {"scale": query.shape[3] ** -0.5 if scale is None else float(scale), "causal": causal}
     if "for_cpu" not in launch.name and len(tensors) > 4 and query.dtype != torch.float16:

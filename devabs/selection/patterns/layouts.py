@@ -18,7 +18,7 @@ MATMUL = "product"
 class Layout(NamedTuple):
     sizes: tuple[Operand, ...]
     strides: tuple[Operand, ...]
-    dtype: torch.dtype | None = None  # the wrapper does not say that of an operator's result
+    dtype: torch.dtype | None = None  # The wrapper does not say that of an operator's result.
     offset: Operand = 0
 
 
@@ -32,14 +32,17 @@ class Layouts(dict[str, Layout]):
 
 @dataclass(frozen=True)
 class Call:
-    operator: str  # as the own_kernel hook names it
-    operands: tuple[Operand, ...]  # the output last
+    operator: str  # The own_kernel hook calls it this.
+    operands: tuple[Operand, ...]  # The output comes last.
     tensors: tuple[torch.Tensor, ...]
     options: Mapping[str, Any]
 
 
 def input_layouts(program: Program, args: Sequence[object]) -> Layouts:
-    """The layouts that a program's inputs have in every call. If it takes sizes, only its own checks tell them."""
+    """Return the layouts that a program's inputs have in every call.
+
+    If it takes sizes, only its own checks tell them.
+    """
     layouts = {
         name: Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
         for name, tensor in zip(program.inputs, args)
@@ -59,7 +62,7 @@ def dtype_among(operands: Sequence[Operand], layouts: Layouts) -> torch.dtype | 
 
 
 def meta_tensor(operand: Operand, layouts: Layouts, dtype: torch.dtype | None) -> Any:
-    """None if its layout is not known."""
+    """Return None if its layout is not known."""
     if not (dtype and (layout := _layout(operand, layouts))):
         return None
     sizes, strides, _, offset = cast(Any, layout)

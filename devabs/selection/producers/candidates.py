@@ -58,7 +58,7 @@ class _Finder:
         return Choice((*choice.members, *joined), title, kernel, (*choice.operands, tuple(operands)))
 
     def _can_move(self, index: int, choice: Choice) -> bool:
-        """Down to the choice's depth. In one kernel, some blocks end before others begin."""
+        """Say whether it can move down to the choice's depth. In one kernel, some blocks end before others begin."""
         launch, depth = self._program.launches[index], self._depths[choice.members[0]]
         if any(self._depths[other] <= depth for other in self._followers[index].difference(choice.members)):
             return False
@@ -70,7 +70,7 @@ class _Finder:
     def _functions(
         self, index: int, calls: list[Call], first: int
     ) -> tuple[generated.Generated, dict[str, Any]] | None:
-        """One for each operand that a launch writes. None unless all of those can be produced."""
+        """Return one for each operand that a launch writes. None unless all of those can be produced."""
         launch = self._program.launches[index]
         if not (kernel := generated.described(launch, self._namespace)):
             return None

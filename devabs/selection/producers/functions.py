@@ -27,7 +27,7 @@ _BOUND_TO_ITS_GRID = re.compile(
 
 
 def rewrite(kernel: str, pointers: Sequence[str], taken: int, count: int, first: int) -> str:
-    """For a kernel that fills its argument ``taken``, of ``count`` elements. Its pointers are ``more[first:]``."""
+    """Rewrite a kernel that fills its argument ``taken``, of ``count`` elements. Its pointers are ``more[first:]``."""
     definition = next(node for node in ast.parse(kernel).body if isinstance(node, ast.FunctionDef))
     is_row = "r0_numel" in (argument.arg for argument in definition.args.args)
     start = next((n for n, each in enumerate(definition.body) if _target(each) == "xnumel"), None)
@@ -57,20 +57,20 @@ def _target(statement: ast.stmt) -> str | None:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, pointers: Sequence[str], count: int, is_row: bool) -> None:
         self._pointers, self._count, self._is_row = set(pointers), count, is_row
-        self._plain = {"r0_index" if is_row else "xindex"}  # variables that are the element's number
+        self._plain = {"r0_index" if is_row else "xindex"}  # These are variables that are the element's number.
         self._written: set[str] = set()
-        self.stored: dict[str, str] = {}  # by pointer, the variable that holds all of its elements
+        self.stored: dict[str, str] = {}  # For each pointer, this has the variable that holds all of its elements.
 
     def block(self, statements: Sequence[ast.stmt]) -> Iterator[str]:
         for statement in statements:
             match statement:
                 case ast.For(ast.Name("r0_offset"), ast.Call(args=[_, _, ast.Name("R0_BLOCK")]), body):
-                    yield "r0_offset = 0"  # one turn covers the row
+                    yield "r0_offset = 0"  # One turn covers the row.
                     yield from self.block(body)
                 case ast.Expr(ast.Call(_, [address, value, mask], []) as call) if callee(call) == "tl.store":
                     yield from self._store(address, ast.unparse(self.visit(value)), ast.unparse(mask))
                 case ast.Expr(ast.Call() as call) if callee(call) == "tl.debug_barrier":
-                    pass  # what it stored is read from variables
+                    pass  # What it stored is read from variables.
                 case ast.Assign() | ast.AnnAssign():
                     yield from self._assignment(statement)
                 case _:
@@ -87,7 +87,7 @@ class _Rewriter(ast.NodeTransformer):
         elif name == "xindex" and not self._is_row:
             yield "xindex = index"
         elif name == ("r0_mask" if self._is_row else "xmask") and "<" not in value and is_ragged:
-            raise NeedsItsGrid  # its blocks divide its size, so its loads have no mask
+            raise NeedsItsGrid  # Its blocks divide its size, so its loads have no mask.
         else:
             if name and value in self._plain:
                 self._plain.add(name)
@@ -104,7 +104,7 @@ class _Rewriter(ast.NodeTransformer):
         yield f"tl.store({ast.unparse(address)}, {value}, is_stored{'' if mask == 'None' else f' & ({mask})'})"
 
     def _parts(self, address: ast.expr) -> tuple[str, bool]:
-        """The pointer, and whether each element goes to the place of its number."""
+        """Return the pointer, and whether each element goes to the place of its number."""
         match address:
             case ast.BinOp(ast.Name(pointer), ast.Add(), offset) if pointer in self._pointers:
                 return pointer, _WRAPPED.sub(r"\1", ast.unparse(offset)) in self._plain

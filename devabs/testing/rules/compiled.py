@@ -13,7 +13,7 @@ from devabs.testing.probe import DELAY, Probe
 from devabs.testing.rules.rule import expect, rule
 
 _CALLS = 5
-_late = {"seconds": DELAY / 4}  # not an argument, for which each value would be compiled
+_late = {"seconds": DELAY / 4}  # This is no argument, since each value of one would be compiled.
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def agrees(p: Probe, fn: Callable[..., Any], *others: Any, index: int = 0, **opt
         inputs = [fresh(p, index), fresh(p, index)]
         copies = [tensor.clone() for tensor in inputs]
         results = [fast(*inputs, *others), *inputs]
-        results += [tensor.clone() for tensor in results]  # as they are at once, and not only after later calls
+        results += [tensor.clone() for tensor in results]  # They are copied at once, and not only after later calls.
         expect(p.ops.current_device() == 0, "the call changed the current device")
         with devabs.device_guard(device):
             kept.append((results, 2 * [fn(*copies, *(devabs.current_stream() for _ in others)), *copies]))

@@ -65,7 +65,7 @@ def a_later_record_does_not_move_a_wait(p: Probe) -> None:
     producer, consumer, idle, cell, seen = p.stream(), p.stream(), p.stream(), p.cell(), p.cell()
     p.queue(producer, p.delay())
     value = p.produce(producer, cell)
-    p.queue(consumer, p.delay())  # so that the wait is still queued when the event is recorded again
+    p.queue(consumer, p.delay())  # The wait is then still queued when the event is recorded again.
     p.ops.wait_event(consumer, event := p.recorded(producer))
     p.ops.record_event(event, idle)
     p.copy(consumer, cell, seen)

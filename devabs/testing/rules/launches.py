@@ -56,7 +56,7 @@ def a_launch_can_use_another_stream(p: Probe) -> None:
     outer, inner, cell, seen = p.stream(), p.stream(), p.cell(), []
 
     def work() -> None:
-        time.sleep(0.01)  # so that the host is waiting by now
+        time.sleep(0.01)  # The host is then waiting.
         p.ops.launch(inner, lambda: seen.append(p.ops.current_stream(0) == inner))
         value = p.produce(inner, cell)
         p.ops.wait_event(outer, p.recorded(inner))

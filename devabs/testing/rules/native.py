@@ -26,7 +26,7 @@ def the_table_agrees_with_the_hooks(p: Probe) -> None:
         handle = c("current_stream", last)
     found = [c(f"stream_{what}", handle) for what in ("device", "id")]
     expect(found == [last, id_of(ops, stream)], "it describes the current stream otherwise")
-    with contextlib.suppress(DeviceError):  # there is none
+    with contextlib.suppress(DeviceError):  # There is none.
         expect(ops.native_handle(stream) == (c("stream_native_handle", handle) or 0), "it gives another native handle")
     with p.on(p.stream(last), last), ops.device_guard(0):
         c("set_stream", handle)

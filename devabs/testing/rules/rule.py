@@ -29,9 +29,9 @@ class Rule:
     hooks: tuple[str, ...]
     text: str
     check: Check
-    needs: tuple[str, ...]  # capabilities, or "compile", "two_devices" or "streams"
-    control: tuple[Check, Control] | None = None  # for a rule of ordering: a check, and a fault that it must notice
-    generated: str | None = None  # the hook that is called through its codegen twin's text
+    needs: tuple[str, ...]  # Each is a capability, or "compile", "two_devices" or "streams".
+    control: tuple[Check, Control] | None = None  # A rule of ordering has a check, and a fault that it must notice.
+    generated: str | None = None  # This is the hook that is called through its codegen twin's text.
 
 
 RULES: dict[str, Rule] = {}

@@ -30,7 +30,7 @@ def seed(value: int) -> None:
 
 @contextlib.contextmanager
 def free_memory(size: int) -> Iterator[None]:
-    """A context in which each device says that it has so many bytes free. Host tensors are made as ever."""
+    """Return a context in which each device says that it has so many bytes free. Host tensors are made as ever."""
     plugin: Any = get_backend("sim").plugin
     previous, plugin.free = plugin.free, size
     try:
@@ -48,5 +48,7 @@ def run_out_of_memory(size: int) -> NoReturn:
 
 
 def check_eager() -> contextlib.AbstractContextManager[Any]:
-    """A context in which this thread's eager operators are checked for races too, as work of the current stream."""
+    """Return a context in which this thread's eager operators are checked for races too, as work of the
+    current stream.
+    """
     return observing(get_backend("sim").observe)

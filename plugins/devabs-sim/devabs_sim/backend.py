@@ -14,7 +14,7 @@ from devabs_sim.errors import SimError, WrongDevice
 from devabs_sim.graphs import Graph, Point
 from devabs_sim.machine import Machine, Mark, Stream, merge
 
-MEMORY = 64 << 30  # bytes
+MEMORY = 64 << 30  # This counts bytes.
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class SimBackend:
         self.machine, self._checker = Machine(_setting("DEVABS_SIM_SEED", 0)), Checker()
         self._defaults = [Stream(index) for index in range(_setting("DEVABS_SIM_DEVICES", 2))]
         self._captures: dict[Stream, Graph] = {}
-        self.free = MEMORY  # on each device, as the program has set it
+        self.free = MEMORY  # The program has set this for each device.
         self.watchers: list[Callable[[int], None]] = []
 
     @hookimpl
@@ -136,7 +136,7 @@ class SimBackend:
         if event.mark is not None and (mark := _outside_capture(event.mark)).clock is None:
             mark.polls += 1
             with self.machine.lock:
-                if mark.polls > 1:  # the first answer is always no, but a polling loop must end
+                if mark.polls > 1:  # The first answer is always no, but a polling loop must end.
                     self.machine.step(mark)
             return False
         self.synchronize_event(event)
@@ -146,7 +146,7 @@ class SimBackend:
     def query_stream(self, stream: Stream) -> bool:
         with self.machine.lock:
             if stream.queue:
-                if stream.polled == stream.queue[-1].issued:  # as for an event, the first answer runs nothing
+                if stream.polled == stream.queue[-1].issued:  # As for an event, the first answer runs nothing.
                     self.machine.step(Mark(stream))
                 else:
                     stream.polled = stream.queue[-1].issued

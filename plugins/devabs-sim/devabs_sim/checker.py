@@ -11,7 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from devabs_sim.errors import UnorderedAccess
 from devabs_sim.machine import Stream
 
-Layout = tuple[int, tuple[int, ...], tuple[int, ...], int]  # address, shape, strides and element size, in bytes
+# This is address, shape, strides and element size, in bytes.
+Layout = tuple[int, tuple[int, ...], tuple[int, ...], int]
 _VIEWS = 1024  # of one storage, that are remembered. A resizable graph's buffer has one for each size.
 
 

@@ -12,12 +12,12 @@ class Point:
     """What an event stands for while it is recorded inside a capture."""
 
     graph: "Graph"
-    launches: frozenset[int]  # those before it
+    launches: frozenset[int]  # These come before it.
 
 
 class Graph:
     def __init__(self, streams: Sequence[Stream]) -> None:
-        self._lanes = {stream: Stream(stream.device) for stream in streams}  # what a replay runs on
+        self._lanes = {stream: Stream(stream.device) for stream in streams}  # This is what a replay runs on.
         self._origin = streams[0]
         self._after: dict[Stream, frozenset[int]] = {streams[0]: frozenset()}
         self._nodes: list[tuple[str, Stream, object]] = []

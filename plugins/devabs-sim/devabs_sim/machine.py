@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from devabs_sim.errors import Deadlock
 
-Clock = dict[int, int]  # for each stream's number, how many of its accesses are known to be done
+Clock = dict[int, int]  # For each stream's number, a clock says how many of its accesses are known to be done.
 
 _numbers = itertools.count()
 
@@ -26,7 +26,7 @@ class Mark:
     """A point in a stream's work."""
 
     stream: Stream | None
-    clock: Clock | None = None  # set once it is reached
+    clock: Clock | None = None  # This is set once it is reached.
     errors: list[list[BaseException]] = field(default_factory=list)
     time: float = 0.0
     polls: int = 0
@@ -35,7 +35,7 @@ class Mark:
 @dataclass(eq=False)
 class Item:
     issued: int
-    host: Clock  # what the host had waited for when it issued this
+    host: Clock  # This is what the host had waited for when it issued this.
     launch: Callable[[], object] | None = None
     record: Mark | None = None
     wait: Mark | None = None
@@ -46,9 +46,9 @@ class Stream:
         self.device, self.number = device, next(_numbers)
         self.queue: deque[Item] = deque()
         self.clock: Clock = {}
-        self.errors: list[list[BaseException]] = []  # each in a list, emptied by whoever raises it
-        self.thread: int | None = None  # who is running its launch
-        self.polled = -1  # when its last item had been issued, at the last query
+        self.errors: list[list[BaseException]] = []  # Each is in a list, which whoever raises it empties.
+        self.thread: int | None = None  # This is who is running its launch.
+        self.polled = -1  # This is when its last item had been issued, at the last query.
 
     def __repr__(self) -> str:
         return f"stream {self.number} of sim:{self.device}"

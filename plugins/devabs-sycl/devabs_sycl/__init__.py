@@ -20,7 +20,7 @@ Failure = list[BaseException]
 @dataclass(eq=False)
 class Stream:
     queue: Any
-    failures: list[Failure] = field(default_factory=list)  # its own, and those of what it has waited for
+    failures: list[Failure] = field(default_factory=list)  # These are its own, and those of what it has waited for.
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Event:
 
 class _Local(threading.local):
     current: Stream | None = None
-    running: Stream | None = None  # whose launch this thread is in
+    running: Stream | None = None  # This is whose launch this thread is in.
 
 
 class SyclBackend:
@@ -49,7 +49,7 @@ class SyclBackend:
     @functools.cached_property
     def _sycl(self) -> Runtime:
         runtime = Runtime()
-        atexit.register(self._finish)  # a host task must not outlive the interpreter
+        atexit.register(self._finish)  # A host task must not outlive the interpreter.
         os.register_at_fork(after_in_child=lambda: atexit.unregister(self._finish))
         return runtime
 
@@ -84,11 +84,11 @@ class SyclBackend:
 
     @hookimpl
     def native_handle(self, stream: Stream) -> int:
-        return stream.queue.addressof_ref()  # a sycl::queue*
+        return stream.queue.addressof_ref()  # This is a sycl::queue*.
 
     @hookimpl
     def auto_streams(self) -> int:
-        return 1  # the CPU's kernels already use every core
+        return 1  # The CPU's kernels already use every core.
 
     @hookimpl
     def launch(self, stream: Stream, fn: Callable[[], object]) -> None:

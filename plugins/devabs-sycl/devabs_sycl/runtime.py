@@ -26,7 +26,7 @@ def installed(distribution: str, name: str) -> Path:
 def prepare() -> list[str]:
     """Set what SYCL reads when it starts, and return the flags that build against it."""
     os.environ.setdefault("OCL_ICD_FILENAMES", str(installed("intel-opencl-rt", "libintelocl.so")))
-    os.environ.setdefault(_POOL, "32")  # with SYCL's one thread for host tasks, all queues take turns
+    os.environ.setdefault(_POOL, "32")  # With SYCL's one thread for host tasks, all queues take turns.
     folder = installed("intel-sycl-rt", "libsycl.so").parent
     return ["-w", f"-I{folder.parent / 'include'}", f"-L{folder}", "-lsycl", f"-Wl,-rpath,{folder}"]
 
@@ -34,7 +34,7 @@ def prepare() -> list[str]:
 class Runtime:
     def __init__(self) -> None:
         flags = prepare()
-        import dpctl  # only now, since devabs loads every plugin to list it
+        import dpctl  # It is imported only now, since devabs loads every plugin to list it.
 
         try:
             device = dpctl.select_cpu_device()
@@ -60,7 +60,7 @@ class Runtime:
         return event is None or event.execution_status == self._complete
 
     def wait(self, event: Any, in_task: bool) -> None:
-        """By polling: while a thread is in SYCL's own wait, a host task that submits more work hangs."""
+        """Do this by polling: while a thread is in SYCL's own wait, a host task that submits more work hangs."""
         if in_task and not self._may_wait.acquire(blocking=False):
             raise DeviceError(f"All of SYCL's threads would be waiting inside launches. Raise {_POOL}.")
         try:

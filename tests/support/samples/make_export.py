@@ -56,7 +56,7 @@ def portable_kernels():
         )
         compiler.chmod(0o755)
         os.environ.update(CXX=str(compiler), TORCHINDUCTOR_CACHE_DIR=scratch)
-        with mock.patch("devabs.aot.ties._instructions", lambda: ["sse2"]):
+        with mock.patch("devabs.aot.requirements._instructions", lambda: ["sse2"]):
             yield {"device": "sim", "options": {"cpp.simdlen": 1, "cpp.threads": 1}}
 
 

@@ -14,7 +14,7 @@ def surviving(state: weakref.ref[FunctionState]) -> FunctionState:
     return state() or FunctionState(Options(replay=False))
 
 
-class Home:
+class StateLookup:
     """For the graphs that came from one Dynamo graph."""
 
     def __init__(self, options: Options | None) -> None:

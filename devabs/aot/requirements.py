@@ -20,15 +20,15 @@ def _instructions() -> list[str]:
     return sorted(filter(_INSTRUCTIONS.fullmatch, line[2].split())) if line else []
 
 
-def ties(has_host_code: bool) -> dict[str, Any]:
+def of_this_process(has_host_code: bool) -> dict[str, Any]:
     found: dict[str, Any] = {"torch": release("torch")}
     if has_host_code:
         found |= {"Python": release("python"), "platform": sysconfig.get_platform(), "instructions": _instructions()}
     return found
 
 
-def broken_tie(stored: Mapping[str, Any]) -> str | None:
-    here = ties("instructions" in stored)
+def unmet(stored: Mapping[str, Any]) -> str | None:
+    here = of_this_process("instructions" in stored)
     for name in ("torch", "Python", "platform"):
         if stored.get(name) != here.get(name):
             return f"was exported for {name} {stored.get(name)}, and this is {here.get(name)}"

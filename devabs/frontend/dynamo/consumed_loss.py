@@ -13,7 +13,7 @@ from torch.fx import Node
 from devabs.frontend.dynamo import training
 from devabs.frontend.fx import facts
 
-_SPENT = "devabs_spent"
+_CONSUMED = "devabs_consumed"
 _SECOND_TIME = "Trying to backward through the graph a second time. Pass retain_graph=True to the compiled backward()"
 _refuse: Any = torch._C._functions.DelayedError(_SECOND_TIME, 1)  # type: ignore[attr-defined]
 
@@ -22,13 +22,13 @@ def check_results(original: Any, output: Any, results: list[Any], tx: Any) -> No
     if (consumed := output.autograd_grad_consumed_grad_fns) and training.is_on(tx):
         tensors = [each for each in results if isinstance(each, TensorVariable) and each.requires_grad]
         for node in (each.as_proxy().node for each in tensors if type(each) is TensorVariable):
-            node.meta[_SPENT] = _is_spent(facts.value_of(node).grad_fn, consumed)
-        results = [each for each in tensors if not is_spent(each.as_proxy().node)]
+            node.meta[_CONSUMED] = _is_consumed(facts.value_of(node).grad_fn, consumed)
+        results = [each for each in tensors if not is_consumed(each.as_proxy().node)]
     original(output, results, tx)
 
 
-def is_spent(node: object) -> bool:
-    return isinstance(node, Node) and bool(node.meta.get(_SPENT))
+def is_consumed(node: object) -> bool:
+    return isinstance(node, Node) and bool(node.meta.get(_CONSUMED))
 
 
 def as_in_eager(detached: torch.Tensor) -> torch.Tensor:
@@ -38,8 +38,8 @@ def as_in_eager(detached: torch.Tensor) -> torch.Tensor:
         return as_in_eager(detached)
 
 
-def _is_spent(last: Any, consumed: Container[Any]) -> bool:
-    """Whether it reaches each leaf through the backward's nodes, and a backward from it would raise in eager."""
+def _is_consumed(last: Any, consumed: Container[Any]) -> bool:
+    """Say whether it reaches each leaf through the backward's nodes, and a backward from it would raise in eager."""
     seen, pending, is_freed = set[Any](), [(last, False)], False
     while pending:
         node, is_behind = entry = pending.pop()

@@ -29,7 +29,7 @@ def history(fast, place, calls):
     return torch.cat([each.flatten() for each in found])
 
 
-def test_a_seed_gives_the_same_draws_replayed_speculated_or_neither(place):
+def test_a_seed_gives_the_same_rng_replayed_speculated_or_neither(place):
     calls, fast = [(number != 6,) for number in range(14)], devabs.compile(noisy)
     found = history(fast, place, calls)
     torch.testing.assert_close(found, history(devabs.compile(noisy, replay=False), place, calls))
