@@ -33,6 +33,7 @@ def compile(
     own_kernels: bool = True,
     wrapper: Literal["python", "cpp"] = "python",
     capture_collectives: bool = False,
+    check: bool = True,
     fullgraph: bool = False,
     dynamic: bool | None = None,
     mode: str | None = None,
@@ -54,7 +55,8 @@ def compile(
         own_kernels: Let the backend's own kernels do small matmuls and convolutions, which may round differently.
         wrapper: ``"cpp"`` launches whatever is not replayed from generated C++, without the GIL.
         capture_collectives: Put collectives inside graphs, DDP's too. All ranks must then make the same calls.
-        backend: ``"inductor"`` or ``"devabs"``, which mean the same here.
+        check: Hold each graph to eager on its first call and its first backward, and use eager's kernels if it differs.
+        backend: ``"inductor"`` or ``"devabs"`` for Inductor's kernels, or ``"aot_eager"`` for eager's own.
         name: What the log and ``explain`` call it.
         fullgraph, dynamic, mode, options, disable, keywords: As in the installed ``torch.compile``.
 
@@ -65,13 +67,13 @@ def compile(
         return (lambda fn: fn) if fn is None else fn
     if isinstance(backend, Maker):  # A framework compiles again, with what a compiled module has told it.
         return backend if fn is None else backend(fn)
-    if backend not in (None, "inductor", "devabs"):
+    if backend not in (None, "inductor", "devabs", "aot_eager"):
         raise UsageError(
-            f"devabs schedules the kernels that Inductor makes, so it cannot run backend={backend!r}. "
-            "Leave backend out, or call torch.compile for that one."
+            f"devabs schedules Inductor's kernels or eager's, so it cannot run backend={backend!r}. "
+            "Leave backend out, pass 'aot_eager', or call torch.compile for that one."
         )
     ops, index = (None, None) if device is None or is_torchs_alone(device) else parse(device)
-    if reason := why_no_compiler(ops.info.torch_device if ops else None):
+    if reason := why_untested():
         raise CompileError(f"{reason}. Streams, events and guards work without the compiler.")
     if not isinstance(fullgraph, bool) or not isinstance(dynamic, bool | None):
         raise UsageError(f"fullgraph={fullgraph!r}, dynamic={dynamic!r}: pass True or False, or None for dynamic.")
@@ -90,25 +92,16 @@ def compile(
     if isinstance(options, Mapping) and "guard_filter_fn" in options:
         options = dict(options)
         keywords["guard_filter_fn"] = options.pop("guard_filter_fn")
+    if backend == "aot_eager" and (options or mode not in (None, "default")):
+        raise UsageError("mode and options are Inductor's, which backend='aot_eager' does not use. Leave them out.")
     settings = Settings(
         None if ops is None else ops.name if index is None else f"{ops.name}:{index}",
-        Options(streams, replay, on_race, speculate, own_kernels, wrapper, capture_collectives),
-        checked_options(options, mode),
+        Options(streams, replay, on_race, speculate, own_kernels, wrapper, capture_collectives, check),
+        None if backend == "aot_eager" else checked_options(options, mode),
         {"nopython": fullgraph, "dynamic": dynamic, **keywords},
         name,
     )
     return (lambda fn: Context(settings)(fn)) if fn is None else Context(settings)(fn)
-
-
-def why_no_compiler(torch_device: str | None) -> str | None:
-    """Return why nothing can be compiled for a torch device type, with the remedy, or None if it can."""
-    if reason := why_untested():
-        return reason
-    from devabs.frontend.inductor.compile import makes_kernels_for
-
-    if torch_device and not makes_kernels_for(torch_device):
-        return f"Inductor makes no kernels for {torch_device} devices. Import the vendor's package that registers them"
-    return None
 
 
 def _function_of(compiled: Any) -> Any:
@@ -138,6 +131,7 @@ def export(
     device: DeviceLike = None,
     streams: Literal["auto"] | int = "auto",
     own_kernels: bool = True,
+    check: bool = True,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> None:
@@ -148,7 +142,9 @@ def export(
     """
     if not isinstance(args, tuple):
         raise UsageError(f"args is a tuple of the function's arguments, such as (x,), not a {type(args).__name__}.")
-    compiled = compile(fn, device=device, streams=streams, own_kernels=own_kernels, mode=mode, options=options)
+    compiled = compile(
+        fn, device=device, streams=streams, own_kernels=own_kernels, check=check, mode=mode, options=options
+    )
     from devabs.aot.write.exporting import export_call
 
     export_call(_function_of(compiled), args, dict(kwargs or {}), path, dynamic_shapes)

@@ -39,3 +39,7 @@ class StreamRaceError(DevabsError, RuntimeError):
 
 class StreamRaceWarning(UserWarning):
     """devabs added a wait that the program lacks."""
+
+
+class MiscompileWarning(RuntimeWarning):
+    """A compiled graph has differed from eager by more than rounding explains, and is no longer used."""

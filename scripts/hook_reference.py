@@ -59,6 +59,8 @@ TOPICS = {
     },
     "Kernels": {
         "own_kernels": ("kernels in place of library calls",),
+        "subgraphs": ("a compiler of your own",),
+        "eager_operators": ("operators that are neither compiled nor captured",),
         "early_start": ("programmatic dependent launch",),
         "binary_kernels": ("Triton's kernels in an export and in C++", "binary_format"),
     },

@@ -47,7 +47,7 @@ def fresh_compiler():
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error", devabs.StreamRaceWarning)
-        warnings.filterwarnings("error", "devabs runs a graph in eager")
+        warnings.filterwarnings("error", "devabs runs a graph")
         yield
 
 

@@ -71,6 +71,16 @@ def plain_modes() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else _NOTHING
 
 
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Let an operator's kernel record gradients, though the dispatcher has called it from below autograd."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        yield
+
+
 count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 
 

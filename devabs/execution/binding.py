@@ -34,6 +34,13 @@ def bind(graph: Executable, state: FunctionState, ops: DeviceOpOverrides, specul
     ``speculates`` says that this graph is the first of a call that can be launched ahead of its guards.
     """
     launches = graph.program.launches
+    if (
+        "eager_operators" in ops.capabilities
+        and (marked := tuple(_as_named(each, ops) for each in launches)) != launches
+    ):
+        return bind(
+            replace(graph, program=replace(graph.program, launches=marked), _planned={}), state, ops, speculates
+        )
     if state.options.capture_collectives and any(each.collective and each.uncapturable for each in launches):
         if whole := _with_collectives(graph.program, ops, state.status):
             return bind(replace(graph, program=whole, late=None, vary=None, _planned={}), state, ops, False)
@@ -73,7 +80,7 @@ def _bind(
             keyed = [position for position in range(len(part.program.inputs)) if position in work.signature.sized]
             buckets = Buckets(prepare, keyed, status, pools.free_bytes)
             if not graph.vary:
-                buckets.refuse("the graph is part of training")
+                buckets.refuse("the graph is part of training" if graph.trains else "it runs on eager's kernels")
             elif "resizing" not in ops.capabilities:
                 buckets.refuse(f"the {ops.name} backend lacks the capability resizing")
         caches.append(GraphCache(pools, status, buckets))
@@ -116,6 +123,12 @@ def _resizable(
 def _report_unparsed(graph: Executable, status: Status) -> None:
     for reason in graph.unparsed:
         status.note("slow path", reason)
+
+
+def _as_named(launch: Launch, ops: DeviceOpOverrides) -> Launch:
+    if launch.uncapturable or "::" not in launch.name or not ops.runs_eagerly(launch.name):
+        return launch
+    return replace(launch, uncapturable=f"{ops.name} runs {launch.name} eagerly")
 
 
 def _with_rng(program: Program, is_step: bool) -> Fits:

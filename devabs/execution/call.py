@@ -15,6 +15,7 @@ class Call:
     kwargs: Mapping[str, Any]
     frame: int  # This is the id of the frame that holds it.
     speculates = False
+    is_trial = False  # If so, it is a check beside eager, which runs each wrapper as it is and leaves no trace.
     graphs = 0  # It has reached so many, if it speculates.
     # This is a speculable graph that it has just replayed, with the arguments and the sizes.
     replayed: tuple[Any, list[Any], Any] | None = None

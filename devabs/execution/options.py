@@ -16,6 +16,7 @@ class Options:
     own_kernels: bool = True
     wrapper: Literal["python", "cpp"] = "python"
     capture_collectives: bool = False
+    check: bool = True
 
     def __post_init__(self) -> None:
         if self.streams != "auto" and (type(self.streams) is not int or self.streams < 1):
@@ -26,7 +27,7 @@ class Options:
             raise UsageError(f"on_race={self.on_race!r} is not valid. Pass 'auto', 'repair' or 'raise'.")
         if self.wrapper not in ("python", "cpp"):
             raise UsageError(f"wrapper={self.wrapper!r} is not valid. Pass 'python' or 'cpp'.")
-        for name in ("speculate", "own_kernels", "capture_collectives"):
+        for name in ("speculate", "own_kernels", "capture_collectives", "check"):
             if not isinstance(getattr(self, name), bool):
                 raise UsageError(f"{name}={getattr(self, name)!r} is not valid. Pass True or False.")
 

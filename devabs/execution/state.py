@@ -46,4 +46,5 @@ def stats_of(states: Sequence[FunctionState]) -> Stats:
         bytes_held=sum(held.values()),
         right_guesses=hits,
         wrong_guesses=sum(state.speculator.misses for state in states),
+        unchecked=tuple({reason: None for status in statuses for reason in list(status.unchecked)}),
     )

@@ -23,6 +23,7 @@ class Status:
         self.explaining = False
         self.calls = self.runs = self.captures = self.replays = 0
         self.fallbacks: dict[Fallback, None] = {}
+        self.unchecked: dict[str, None] = {}
         self.races: dict[str, None] = {}
         self.lock = lock  # This guards its captured graphs.
 
@@ -30,6 +31,11 @@ class Status:
         if (note := Fallback(kind, reason)) not in self.fallbacks:
             self.fallbacks[note] = None
             log.info("fallback to %s%s", note, f", in {self.name}" if self.name else "")
+
+    def not_checked(self, reason: str) -> None:
+        if reason not in self.unchecked:
+            self.unchecked[reason] = None
+            log.info("a graph was not checked against eager, because %s", reason)
 
     def all_fallbacks(self) -> list[Fallback]:
         """Return its own, and once it has been called, those of the whole process."""

@@ -38,7 +38,7 @@ if not why_untested():  # Compiling then reports that.
 class Backend:
     """Holds only what changes the kernels, so that compiled functions with the same code share Dynamo's cache."""
 
-    inductor: Mapping[str, Any]
+    inductor: Mapping[str, Any] | None  # None asks for eager's kernels.
     options: Options | None = None  # These are for graphs that have no compiled function of ours around them.
     traces_ranks: bool = False
 
@@ -51,7 +51,7 @@ class Backend:
             data_parallel.check_averaged()
         freezing.guard_folded_weights(module)
         data_writes.drop_idle_assignments(module)
-        read = settings_of(module, self.inductor)
+        read = settings_of(module, self.inductor or {})
         if (is_step := is_training(module)) and (
             cutting.has_native_streams(module) or cutting.needs_cutting(module, inputs)
         ):
@@ -72,7 +72,12 @@ class Backend:
         if cutting.needs_cutting(module, inputs):
             return self._streamed(module, inputs, states)
         options = self.inductor
-        if options.get("max_autotune") and options.keys() <= _AUTOTUNING and self._replays_own_kernels(inputs):
+        if (
+            options
+            and options.get("max_autotune")
+            and options.keys() <= _AUTOTUNING
+            and self._replays_own_kernels(inputs)
+        ):
             options = {"max_autotune_pointwise": True}  # Own kernels cannot take the place of Inductor's templates.
         return Segment(module, inputs, options, states, "step" if is_step else self._kind(module, inputs)).entry
 

@@ -50,6 +50,8 @@ class GraphRunner:
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         if (results := Speculator.confirm(call := current_call.get(), self, args)) is not None:
             return results
+        if call.is_trial:
+            return self.lowered.stock(args)
         if self.lowered.is_backward:
             _leased = next(filter(is_leased, reversed(args)), None)  # It holds the lease until all streams are joined.
             with as_forward(self._states.for_backward()) as (state, chosen), plain_modes():
@@ -111,10 +113,12 @@ class GraphRunner:
             name
             for position, (name, value) in enumerate(zip(inputs, args))
             if isinstance(value, torch.Tensor) and value.device.type != "cpu" and value.layout == torch.strided
+            if lowered.why_eager_kernels is None
             if position in lowered.realigned or name in reading.realigned or not value.data_ptr() % ALIGNMENT
         )
         bodies = {name: GraphRunner(lowered.body(name), self._states) for name in reading.calls}
         namespace = {**wrapper_globals(lowered.device_types), **(lowered.namespace or {}), **bodies}
+        has_own_kernels = lowered.why_eager_kernels is None
         select = KernelSelector(input_layouts(reading.program, args), namespace, aligned)
         return Executable(
             program,
@@ -125,9 +129,9 @@ class GraphRunner:
             partly_mutated=frozenset(inputs[p] for p in lowered.partly_written.intersection(program.written_inputs())),
             is_backward=lowered.is_backward,
             saved=self.saved,
-            select=select,
+            select=select if has_own_kernels else None,
             trains=(trains := lowered.saves or lowered.is_backward or lowered.is_step),
-            vary=None if trains else select.variants,
+            vary=select.variants if has_own_kernels and not trains else None,
             late=frozenset(n for n, value in zip(inputs, args) if is_set_late(value)) if lowered.is_step else None,
             to_cpp=build.to_cpp,
             unparsed=unparsed,
@@ -144,6 +148,8 @@ class GraphRunner:
 
     def _bind(self, state: FunctionState, chosen: DeviceOpOverrides | None, args: list[Any]) -> Run:
         state.graphs.add(self)
+        if why := self.lowered.why_eager_kernels:
+            state.status.note("eager kernels", why)
         try:
             kind = self.lowered.device(args).type
             if not (ops := backend_running(kind, chosen)):
@@ -153,7 +159,8 @@ class GraphRunner:
             executable = self.executable(args)
         except Unreadable as reason:
             health.parsed("wrapper", self.lowered.function, reason)
-            return self._stock(state, f"Inductor's own wrapper runs, because {reason}")
+            what = "Inductor's own wrapper" if self.lowered.why_eager_kernels is None else "the graph as it is"
+            return self._stock(state, f"{what} runs, because {reason}")
         if state.options.wrapper == "cpp" and executable.program.launches:
             build.check_backend(ops)
         first = current_call.get().is_at_first_graph

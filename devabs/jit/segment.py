@@ -1,32 +1,38 @@
-"""A graph with no stream operations, compiled by AOTAutograd and Inductor."""
+"""A graph with no stream operations, compiled by Inductor or run on eager's kernels."""
 
 import copy
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from devabs.compat.tensors import INDEX_ERROR, compiled_nodes, is_lazy, is_plain, saved_count, unfilled_like
-from devabs.errors import DevabsError
+from devabs.errors import DevabsError, MiscompileWarning
 from devabs.execution.aliasing import Overlap
+from devabs.execution.replay.buckets import key_of
 from devabs.frontend.dynamo.convert import why_not_compiled
+from devabs.frontend.eager.compile import EagerKernels
 from devabs.frontend.fx import attention_masks, data_writes, facts, grouped_heads
-from devabs.frontend.inductor.compile import compile_graph
+from devabs.frontend.inductor.compile import SecondTier, compile_graph, makes_kernels_for
 from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.inductor.passes import Kind
 from devabs.frontend.inductor.prologue import Prologue
 from devabs.jit.autograd import inner_results
 from devabs.jit.autograd.backward import note_origin, records_grad
 from devabs.jit.autograd.sharing import separated
+from devabs.jit.check.first_call import FirstCall
 from devabs.jit.entry import confirming
 from devabs.jit.graph import GraphRunner
 from devabs.jit.state_lookup import StateLookup
+from devabs.jit.step import copied_whole
 from devabs.passes.checks import fails_cleanly
 from devabs.runtime.device import backend_running, chosen_backend
 
 _MAX_VARIANTS = 8
+_MOST_FORWARDS = 3  # After so many without a backward, the gradients go unchecked.
 _LAZY = "an input is a lazily negated view, or has no plain memory, and Inductor's kernels read memory as it is"
 _VIEWED = "it returns a view of an input while a written one overlaps another, which AOTAutograd gets wrong"
 
@@ -34,25 +40,29 @@ _VIEWED = "it returns a view of an input while a written one overlaps another, w
 class Segment:
     """Compiled code assumes that its written inputs overlap others just as they did when it was traced.
 
-    Dynamo does not guard that, so we check it, and compile again for another overlap.
+    Dynamo does not guard that, so we check it, and compile again for another overlap. Without ``options`` for
+    Inductor, it goes to the second tier.
     """
 
     def __init__(
         self,
         module: torch.fx.GraphModule,
         inputs: Sequence[Any],
-        options: Mapping[str, Any],
+        options: Mapping[str, Any] | None,
         states: StateLookup,
         kind: Kind | None = None,
         new_runner: Callable[[Lowered], GraphRunner] | None = None,
     ) -> None:
         self._options, self._states, self._is_step = options, states, kind == "step"
         self._new_runner = new_runner or functools.partial(GraphRunner, states=states)
+        self._names = list(map(facts.variable_name, module.graph.find_nodes(op="placeholder")))
         self._inner = {} if self._is_step else inner_results.find(module)
-        attention_masks.simplify(module)
-        grouped_heads.read_in_place(module)
         self.runners: list[GraphRunner] = []
         self._module, self._returns_view = _copied(module), facts.returns_a_view(module)
+        kinds = {value.device.type for value in inputs if isinstance(value, torch.Tensor)} - {"cpu"}
+        self._ops = backend_running(device_type := min(kinds, default="cpu"), chosen_backend.get())
+        self.why_eager_kernels = self._why_no_inductor(device_type)
+        self.fault: str | None = None  # This says how Inductor's kernels have differed from eager.
         self.compiled: Callable[..., Any] = self._module
         results = (tensor for node in module.graph.output_node().all_input_nodes for tensor in facts.tensors_of(node))
         self.written, records = frozenset[int](), kind != "step" or any(tensor.requires_grad for tensor in results)
@@ -66,7 +76,7 @@ class Segment:
             data_writes.as_written(self._module)
         try:
             if not self.why_eager:
-                self.compiled, self.written = self._compiled(module, inputs, kind, _prologue_for(inputs))
+                self.compiled, self.written = self._first_compiled(module, inputs, kind)
         except Exception as error:
             if not (reason := why_not_compiled(error)):
                 raise
@@ -77,11 +87,66 @@ class Segment:
         self._variants: dict[object, Callable[[list[Any]], Any] | str] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         self._overlap = Overlap(self.written, self._symbolic)
+        self._check: FirstCall | None = None
+        if not self.why_eager and options is not None:
+            self._check = self._check_of(self.compiled, _MOST_FORWARDS)
+
+    def _check_of(self, compiled: Callable[..., Any], forwards: int) -> FirstCall:
+        sources, on_fault = [runner.lowered.source for runner in self.runners], _weakly(self._found_fault)
+        return FirstCall(self._module, compiled, self._names, self.written, sources, forwards, on_fault)
+
+    def _why_no_inductor(self, device_type: str) -> str | None:
+        if self._options is None or (self._ops and "subgraphs" in self._ops.capabilities):
+            return ""
+        return None if makes_kernels_for(device_type) else f"Inductor makes no kernels for {device_type} devices"
+
+    def _first_compiled(
+        self, module: torch.fx.GraphModule, inputs: Sequence[Any], kind: Kind | None
+    ) -> tuple[Callable[..., Any], frozenset[int]]:
+        if self.why_eager_kernels is not None:
+            return self._compiled(module, inputs, kind)
+        spare = copied_whole(module)
+        try:
+            attention_masks.simplify(module)
+            grouped_heads.read_in_place(module)
+            return self._compiled(module, inputs, kind, _prologue_for(inputs))
+        except Exception as error:
+            self.why_eager_kernels, self.runners = _warn_of(error), []
+        return self._compiled(spare, inputs, kind)
 
     def _compiled(
         self, module: torch.fx.GraphModule, inputs: Sequence[Any], kind: Kind | None, prologue: Prologue | None = None
     ) -> tuple[Callable[..., Any], frozenset[int]]:
-        return compile_graph(module, inputs, self._options, self._runner, separated, kind, prologue)
+        if (why := self.why_eager_kernels) is not None:
+            return EagerKernels(self._runner, self._ops, why).compile(module, inputs, kind == "step")
+        ops = self._ops if self._ops and "eager_operators" in self._ops.capabilities else None
+        second_tier = SecondTier(
+            self._take_over, ops.runs_eagerly if ops else lambda name: False, ops.name if ops else ""
+        )
+        return compile_graph(module, inputs, self._options or {}, self._runner, separated, second_tier, kind, prologue)
+
+    def _take_over(self, module: torch.fx.GraphModule, keywords: Mapping[str, Any], why: str | Exception) -> Any:
+        return EagerKernels(self._runner, self._ops, why if isinstance(why, str) else _warn_of(why)).take_over(
+            module, keywords
+        )
+
+    def _found_fault(self, fault: str) -> None:
+        self._check = None
+        self.fault = reason = f"its compiled form is wrong: {fault}"
+        if self.why_eager_kernels is None:
+            self.why_eager_kernels, self._variants = reason, {}
+        else:
+            self.why_eager = reason
+        where = "in eager" if self.why_eager else "on eager's kernels"
+        warnings.warn(f"devabs runs a graph {where}, because {reason}.", MiscompileWarning, stacklevel=1)
+
+    def checked(self, args: Sequence[Any]) -> str | None:
+        """Return any fault in its results, for a caller that runs ``compiled`` itself."""
+        check, self._check = self._check, None
+        if check:
+            with warnings.catch_warnings(action="ignore", category=MiscompileWarning):
+                check.before(args, self._states.for_forward()[0].status)
+        return self.fault
 
     def _runner(self, lowered: Lowered) -> GraphRunner:
         self.runners.append(self._new_runner(lowered))
@@ -90,7 +155,8 @@ class Segment:
     @property
     def entry(self) -> Callable[..., Any]:
         """Return what to call: the compiled graph itself where there is nothing to check or note."""
-        return self if self.written or self._records_grad or self._is_step or self.why_eager else self.compiled
+        has_more = self.written or self._records_grad or self._is_step or self.why_eager or self._check
+        return self if has_more else self.compiled
 
     def wrote_nothing(self, error: Exception) -> bool:
         """Say whether a step that has raised did so before its first write, and before any other effect."""
@@ -125,8 +191,21 @@ class Segment:
         return results
 
     def _run(self, args: Sequence[Any]) -> Any:
+        watch = None
+        if (check := self._check) and not check.is_pending:
+            self._check = None
+        elif check and (state := self._states.for_forward()[0]).options.check:
+            watch = check.before(args, state.status)
+        results = self._dispatch(args)
+        if watch:
+            watch(results)
+        return results
+
+    def _dispatch(self, args: Sequence[Any]) -> Any:
         if self.why_eager:
             return self._in_eager(self.why_eager, args)
+        if self.fault:
+            return self._run_again_compiled(args)
         if not self.written:
             return self.compiled(*args)
         overlap = self._overlap(args)
@@ -139,6 +218,23 @@ class Segment:
         if overlap and self._returns_view:
             return self._in_eager(_VIEWED, args)
         variant = self._variants.get(overlap) or self._compile(overlap, args)
+        return self._in_eager(variant, args) if isinstance(variant, str) else variant(list(args))
+
+    def _run_again_compiled(self, args: Sequence[Any]) -> Any:
+        """Dynamo's guards can no longer be added to, so the second tier compiles for each set of sizes that comes."""
+        key = self._overlap(args) if self.written else (), tuple(map(key_of, args)) if self._symbolic else ()
+        if key[0] or (key not in self._variants and len(self._variants) > _MAX_VARIANTS):
+            return self._in_eager(str(self.fault), args)
+        if key not in self._variants:
+            self.runners, self._has_run = [], False
+            try:
+                compiled, _ = self._compiled(_copied(self._module), args, "step" if self._is_step else None)
+            except (RuntimeError, AssertionError) as error:
+                self._variants[key] = f"{self.fault}, and tracing it again raised {error}".partition("\n")[0]
+            else:  # The fault may be AOTAutograd's, which both tiers share.
+                self._variants[key], self._check = confirming(compiled), self._check_of(compiled, 1)
+                return self._run(args)
+        variant = self._variants[key]
         return self._in_eager(variant, args) if isinstance(variant, str) else variant(list(args))
 
     def _merges_inputs(self, args: Sequence[Any]) -> bool:
@@ -171,6 +267,18 @@ class Segment:
         except (RuntimeError, AssertionError) as error:
             self._variants[overlap] = f"{problem}, which AOTAutograd refused: {str(error).partition(chr(10))[0]}"
         return self._variants[overlap]
+
+
+def _warn_of(error: Exception) -> str:
+    if not (reason := why_not_compiled(error)):
+        raise error
+    warnings.warn(f"devabs runs a graph on eager's kernels, because {reason}", RuntimeWarning, stacklevel=1)
+    return reason
+
+
+def _weakly(method: Callable[[str], None]) -> Callable[[str], None]:
+    reference = weakref.WeakMethod(method)
+    return lambda text: found(text) if (found := reference()) else None
 
 
 def _apart(args: Sequence[Any]) -> list[Any]:

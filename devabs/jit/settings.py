@@ -11,7 +11,7 @@ from devabs.execution.options import Options
 class Settings:
     device: str | None
     options: Options
-    inductor: Mapping[str, Any]
+    inductor: Mapping[str, Any] | None  # None asks for eager's kernels.
     dynamo: Mapping[str, Any]  # The keywords of torch._dynamo.optimize.
     name: str | None = None
 

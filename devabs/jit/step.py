@@ -29,7 +29,7 @@ class Steps:
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         self._is_changed = is_changed = is_training(module) or any(map(consumed_loss.is_consumed, module.graph.nodes))
-        self.module = module = _copied(module) if is_changed else module
+        self.module = module = copied_whole(module) if is_changed else module
         graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
         steps = list(filter(nodes.is_step, graph.nodes))
         self._steps: list[tuple[int, Step | None]] = []  # where the object is among the inputs. None is a scheduler's.
@@ -139,12 +139,12 @@ def _unused_losses(graph: Graph) -> list[Node]:
     return [root for root in dict.fromkeys(roots) if not facts.value_of(root).dim()]
 
 
-def _copied(module: GraphModule) -> GraphModule:
+def copied_whole(module: GraphModule) -> GraphModule:
     """Dynamo still reads its own graph, to write the call."""
     graph, twins = torch.fx.Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(module.graph, twins))
     for node in module.graph.find_nodes(op="placeholder"):
-        twins[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+        vars(twins[node]).update({name: value for name, value in vars(node).items() if name == "_dynamo_source"})
     copy = GraphModule(module, graph)
     copy.meta.update(module.meta)
     vars(copy).update({name: value for name, value in vars(module).items() if name not in vars(copy)})

@@ -43,6 +43,8 @@ CAPABILITIES = {
     "bound_replay": ("bind_replay",),
     "memory_info": ("memory_info",),
     "own_kernels": ("own_kernel",),
+    "subgraphs": ("compile_subgraph",),
+    "eager_operators": ("runs_eagerly",),
     "early_start": ("kernel_prologue", "start_early"),
     "native_abi": ("abi_table",),
     "cpp": ("cpp_preamble",),
@@ -68,6 +70,7 @@ class BackendInfo:
         resizes_library_calls: With ``launch``, whether a captured call of a torch operator may get other sizes at each
             replay. If not, matmuls run on padded rows and other such calls need a graph for each size, as on a GPU.
         max_grid: The most blocks along each axis of a ``load_kernel`` binary's launch.
+        max_graphs: The most captured graphs that a device can hold at a time, or None. Further calls are not replayed.
     """
 
     name: str
@@ -79,3 +82,4 @@ class BackendInfo:
     binds: tuple[str, ...] = ()
     resizes_library_calls: bool = True
     max_grid: tuple[int, int, int] = (65535, 65535, 65535)
+    max_graphs: int | None = None

@@ -11,6 +11,7 @@ Kind = Literal[
     "split graph",
     "eager",
     "eager op",
+    "eager kernels",
     "graph break",
     "python wrapper",
     "slow path",
@@ -44,3 +45,4 @@ class Stats:
     bytes_held: int  # This is device memory held for replay.
     right_guesses: int  # These are replays that were launched ahead of the guards.
     wrong_guesses: int  # These are such launches whose results were not used.
+    unchecked: tuple[str, ...] = ()  # These say why graphs were not checked against eager.

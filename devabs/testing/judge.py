@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from torch._subclasses import FakeTensorMode
 
-from devabs.api import why_no_compiler
+from devabs.compat.versions import why_untested
 from devabs.errors import UsageError
 from devabs.overrides import DeviceOpOverrides
 from devabs.testing.leftovers import leftovers
@@ -42,7 +42,7 @@ def failure(rule: Rule, what: str) -> Outcome:
 
 def _unmet(need: str, ops: DeviceOpOverrides) -> str | None:
     if need == "compile":
-        return why_no_compiler(ops.info.torch_device)
+        return why_untested()
     if need == "streams":
         return "it has one stream" if ops.info.one_stream else None
     if need == "two_devices":

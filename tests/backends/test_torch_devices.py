@@ -20,8 +20,10 @@ def no_other_accelerator(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-@pytest.mark.parametrize("kind", [pytest.param("xpu", marks=needs_sycl), "npu", "mps"])
+@pytest.mark.parametrize("kind", [pytest.param("xpu", marks=needs_sycl), "npu", "npu without Inductor", "mps"])
 def test_rules_and_programs_on(kind, monkeypatch):
+    kind, _, lacks = kind.partition(" without ")
+    monkeypatch.setenv("NATIVE_DEVICE_LACKS_INDUCTOR", lacks)
     if kind != "npu" and torch.version.cuda:
         pytest.skip("a build of torch for CUDA has no room for a second accelerator")
     monkeypatch.setenv("NATIVE_DEVICE", kind)
@@ -63,8 +65,6 @@ def test_a_vendors_plugin_takes_the_place_of_the_implied_backend():
         assert origin() == "devabs.register"
         with devabs.stream(stream := devabs.Stream("npu:1")):
             assert torch.accelerator.current_device_index() == 1 and stream == torch.accelerator.current_stream(1)
-        with pytest.raises(devabs.CompileError, match="Inductor makes no kernels for npu"):
-            devabs.compile(torch.sin, device="npu")
     """)
 
 

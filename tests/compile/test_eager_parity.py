@@ -123,12 +123,14 @@ def test_an_odd_tensor_after_dense_ones(kind, place, inference):
     assert fast.stats().right_guesses and fast.stats().fallbacks
 
 
-def test_a_graph_that_the_compiler_fails_on_runs_in_eager(place):
-    def refuse(graph):
-        raise NotImplementedError("no such lowering")
+def test_a_graph_that_aotautograd_fails_on_runs_in_eager(place, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise NotImplementedError("no such rule")
 
-    fast = devabs.compile(lambda x: x.add_(1) * 2, options={"post_grad_custom_pre_pass": refuse})
-    with pytest.warns(RuntimeWarning, match="runs a graph in eager.*no such lowering"):
+    monkeypatch.setattr("torch._functorch.aot_autograd.create_aot_state", refuse)
+
+    fast = devabs.compile(lambda x: x.add_(1) * 2, backend="aot_eager")
+    with pytest.warns(RuntimeWarning, match="runs a graph (in eager|on eager's kernels).*no such rule"):
         same((fast(x := torch.zeros(3, device=place)), x), (torch.full_like(x, 2), torch.ones_like(x)))
     assert [note.kind for note in fast.stats().fallbacks] == ["eager"]
 

@@ -94,5 +94,5 @@ def test_the_users_own_passes_run_and_stay_apart_in_the_cache(option, plain):
     for target in ("neg", "abs"):
         step = Swap(target).__call__ if plain else Swap(target)
         with torch._inductor.config.patch({option: step}):
-            same(devabs.compile(lambda x: x.sin())(x), getattr(x, target)())
+            same(devabs.compile(lambda x: x.sin(), check=False)(x), getattr(x, target)())
         torch._dynamo.reset()

@@ -17,3 +17,12 @@ CASES = [*fault_cases.CASES, *report_cases.CASES, *cuda_cases.CASES, *cases_of(s
 @pytest.mark.long("cpu")
 def test_as_in_eager(case, devabs_device):
     case(devabs, devabs_device.torch_device, devabs.compile)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+@pytest.mark.long("cpu")
+def test_as_in_eager_on_eagers_kernels(case, devabs_device):
+    def compile(fn, mode=None, options=None, **keywords):
+        return devabs.compile(fn, backend="aot_eager", **keywords)
+
+    case(devabs, devabs_device.torch_device, compile)

@@ -12,9 +12,10 @@ BATCH = 8
 
 @pytest.mark.long("cpu")
 @pytest.mark.parametrize("first", range(FIRST_SEED, FIRST_SEED + COUNT, BATCH))
-def test_values_aliases_and_gradients_are_eagers(first, devabs_device, place):
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_values_aliases_and_gradients_are_eagers(backend, first, devabs_device, place):
     replays = 0
     for seed in range(first, first + BATCH):
-        fast = write_programs.check(seed, place, with_gradients=seed % 2 == 1, dynamic=seed % 8 >= 6)
+        fast = write_programs.check(seed, place, with_gradients=seed % 2 == 1, dynamic=seed % 8 >= 6, backend=backend)
         replays += fast.stats().replays if fast else 0
     assert replays or not can_replay(devabs_device)

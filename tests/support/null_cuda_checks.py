@@ -36,6 +36,12 @@ def no_kernels_in_memory():
     torch._inductor.utils.clear_caches()
 
 
+@pytest.fixture(autouse=True)
+def no_values_to_check(monkeypatch, request):
+    if "is_checked" not in request.node.name:
+        monkeypatch.setattr("devabs.jit.check.first_call.FirstCall._trial", lambda *args: "no kernel runs")
+
+
 def zeros(*shape, dtype=torch.float32, device="cuda"):
     return torch.zeros(shape, dtype=dtype, device=device)
 
@@ -478,3 +484,28 @@ def test_an_idle_stream_of_the_cpu_does_not_keep_random_results_out_of_a_graph()
     stream.synchronize()
     fast = warm(devabs.compile(lambda x: nn.functional.dropout(x.sin())), zeros(64))
     assert (fast.stats().replays, fast.stats().fallbacks) == (2, ())
+
+
+@pytest.mark.filterwarnings("ignore::devabs.MiscompileWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_first_call_is_checked_with_no_error_and_leaves_the_generator_alone(dtype, monkeypatch):
+    monkeypatch.setattr("devabs.jit.check.first_call.cache_folder", lambda: None)
+    monkeypatch.setattr("devabs.jit.check.comparison.distance", lambda got, want: 1.0)  # So a run with noise follows.
+    model, offsets = mixed(dtype), []
+    for check in (True, False):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        fast = devabs.compile(lambda *args: nn.functional.dropout(model(*args)[0]), check=check)
+        with torch.enable_grad():
+            fast(*mixed_inputs(dtype=dtype)).sum().backward()
+        offsets.append(torch.cuda.default_generators[0].get_offset())
+        assert not fast.stats().unchecked
+    assert offsets[0] == offsets[1]
+
+
+def test_eagers_kernels_are_captured_on_several_streams():
+    model, (_, x) = mixed(), mixed_inputs()
+    fast = devabs.compile(lambda x: torch.cat([head(x).softmax(1) for head in model.heads]), backend="aot_eager")
+    warm(fast, x, calls=6)
+    assert (fast.stats().replays, fast.stats().right_guesses, fast.stats().fallbacks) == (5, 3, ())
+    assert devabs.explain(fast, x, backend="aot_eager").streams == 3

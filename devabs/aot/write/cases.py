@@ -6,7 +6,7 @@ Dynamo and Inductor compile apart for a size of 1, and wherever the code or a ke
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from devabs.aot.write.dimensions import Sizes
 from devabs.aot.write.examples import with_tensors
 from devabs.aot.write.tracing import Seen, refusal, trace
 from devabs.ir.operands import SizeOp, Symbol
+from devabs.jit.settings import Settings
 
 _MOST_TRACES = 16
 
@@ -59,14 +60,14 @@ class Example:
                 yield self.at(sizes)
 
 
-def traces(fn: Callable[..., Any], example: Example, inductor: Mapping[str, Any]) -> list[Seen]:
-    found = [trace(fn, example, inductor)]
+def traces(fn: Callable[..., Any], example: Example, settings: Settings) -> list[Seen]:
+    found = [trace(fn, example, settings)]
     tests, left = [example.test_of(found[0].assumed)], _wanted(example, found[0].assumed)
     for _ in range(_MOST_TRACES):
         if not (left := list(filter(tests[-1], left))):
             return found
         try:
-            found.append(trace(fn, example.at(sizes := left[0]), inductor))
+            found.append(trace(fn, example.at(sizes := left[0]), settings))
         except (RuntimeError, ValueError, IndexError) as error:
             _warn(example, sizes, f"tracing there fails: {error}".partition("\n")[0])
             left = [other for other in left if any(test(other) != test(sizes) for test in tests)]

@@ -46,7 +46,7 @@ def export_call(
         place = devices.name_of(ops, index).torch_device
         with devices.device_guard(devices.name_of(ops, index)), _same_rng(place):
             varying = dimensions.declared(fn, args, kwargs, dynamic_shapes, examples)
-            traced = traces(fn, Example(args, kwargs, inputs, varying), settings.inductor)
+            traced = traces(fn, Example(args, kwargs, inputs, varying), settings)
             for seen in traced:
                 _check_addressed(seen, examples)
                 if seen.executable.device != place:

@@ -7,7 +7,7 @@ differently, or that the graph does not account for, is refused.
 import contextlib
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from devabs.aot.write.conditions import Assumed, assumed
 from devabs.aot.write.python_state import Trace
 from devabs.compat.tensors import flat
 from devabs.errors import ExportError
+from devabs.execution.call import current_call
 from devabs.execution.executable import Executable
 from devabs.execution.options import Options
 from devabs.frontend.dynamo import convert
@@ -31,6 +32,7 @@ from devabs.frontend.reader.generated import uses_atomics
 from devabs.jit.backend import defers_index_checks
 from devabs.jit.graph import GraphRunner
 from devabs.jit.segment import Segment
+from devabs.jit.settings import Settings
 from devabs.jit.state_lookup import StateLookup
 
 
@@ -82,6 +84,8 @@ class _Recorder(GraphRunner):
         self._tracer = tracer
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
+        if current_call.get().is_trial:
+            return super().__call__(args)
         try:
             executable, given = self.executable(args), list(args)
         except Unreadable as reason:
@@ -99,8 +103,8 @@ class _Tracer:
     __name__ = "devabs"
     traces_devabs_streams = True
 
-    def __init__(self, inductor: Mapping[str, Any], example: Example) -> None:
-        self._inductor, self._example, self._has_compiled = inductor, example, False
+    def __init__(self, settings: Settings, example: Example) -> None:
+        self._settings, self._example, self._has_compiled = settings, example, False
         self.assumed = Assumed()
         self.reads_order, self.addressed = False, dict[int, bool]()
         self.laid_out = set[int]()
@@ -121,20 +125,23 @@ class _Tracer:
         segment = Segment(
             module,
             inputs,
-            self._inductor,
+            self._settings.inductor,
             states,
             "pure" if defers_index_checks(inputs) else None,
             lambda lowered: _Recorder(lowered, states, self),
         )
-        if segment.why_eager:
-            raise refusal(segment.why_eager, "Use compile")
+        if reason := segment.why_eager or segment.why_eager_kernels:
+            raise refusal(reason, "Use compile")
         if self._example.dimensions:
             self.assumed = assumed(values, self._example.inputs, self._example.dimensions)
         traced.undo_changes(self.undo_python)
         self._has_compiled = True  # This is set only now, since AOTAutograd may have Dynamo trace the same call again.
 
         def run(*args: Any) -> list[Any]:
-            results = segment.compiled(*(0 if p in slots else value for p, value in enumerate(args)))
+            given = [0 if position in slots else value for position, value in enumerate(args)]
+            if self._settings.options.check and (fault := segment.checked(given)):
+                raise refusal(fault, "Use compile, which then takes eager's kernels")
+            results = segment.compiled(*given)
             return [_with_item(result) if p in floats else result for p, result in enumerate(results)]
 
         return run
@@ -222,11 +229,11 @@ def restoring(tensor: torch.Tensor) -> Iterator[None]:
         flat(tensor.data).copy_(kept)
 
 
-def trace(fn: Callable[..., Any], example: Example, inductor: Mapping[str, Any]) -> Seen:
+def trace(fn: Callable[..., Any], example: Example, settings: Settings) -> Seen:
     """Every tensor and Python object is as it was afterwards."""
-    if freezing.is_on(inductor):
+    if freezing.is_on(settings.inductor or {}):
         raise refusal("freezing would fold its weights, which could then not be replaced", "Switch that option off")
-    tracer = _Tracer(inductor, example)
+    tracer = _Tracer(settings, example)
     run = convert.whole(fn, tracer)
 
     def watched(given: Example) -> Seen:

@@ -51,6 +51,9 @@ class Budget:
         with self._lock:
             return [pool for pool in self._pools if pool.graphs and device in (None, pool.device)]
 
+    def graphs_on(self, device: Device) -> int:
+        return sum(graph.stage_count for pool in self._in_use(device) for graph in list(pool.graphs))
+
     def _used(self) -> int:
         return sum(pool.size + GRAPH_BYTES * len(pool.graphs) for pool in self._in_use())
 

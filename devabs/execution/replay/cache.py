@@ -220,7 +220,7 @@ class GraphCache:
         usable = pools.usable(fitting, stream)
         if usable and not entry.placement.has_settled(usable, args):
             return usable
-        if (refusal := self._why_no_capture(entry)) is WARM_UP:
+        if (refusal := self._why_no_capture(entry, len(work.stages))) is WARM_UP:
             return usable or WARM_UP
         fitting = [graph for graph in fitting if graph in entry.graphs]  # The budget may have evicted them.
         pool = None if refusal else pools.room_for(stream, self._status)
@@ -239,7 +239,7 @@ class GraphCache:
             if not pool.graphs:
                 pools.drop(pool)
 
-    def _why_no_capture(self, entry: Entry) -> NotReplayed | None:
+    def _why_no_capture(self, entry: Entry, stages: int) -> NotReplayed | None:
         if self._status.frozen:
             return misses.FROZEN
         if entry.refusals >= _MAX_REFUSALS:
@@ -248,6 +248,8 @@ class GraphCache:
             return WARM_UP
         if entry.lacked and not budget.has_room(self._device, entry.lacked):
             return SHORT_OF_MEMORY
+        if (most := self._ops.info.max_graphs) is not None and budget.graphs_on(self._device) + stages > most:
+            return misses.TOO_MANY
         return None if budget.admits() else misses.FULL
 
     def _capture(

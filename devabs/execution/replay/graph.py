@@ -57,7 +57,7 @@ class Replay:
     ) -> None:
         self.pool, self.static, self.copied, self.saved, self.status = pool, static, copied, saved, status
         self.signature = signature = work.signature
-        self.serial, self.replays = next(_serials), 0
+        self.serial, self.replays, self.stage_count = next(_serials), 0, len(work.stages)
         self.guard = StorageGuard(args[position] for position in static)
         self._work = work  # Its kernels and constants must outlive the graphs, which are also launched unasked.
         self._ops = ops = pool.device[0]

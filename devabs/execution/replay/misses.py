@@ -12,6 +12,7 @@ class NotReplayed(NamedTuple):
 WARM_UP = NotReplayed("it is the first at its sizes")  # This one alone needs no report, while captures follow it.
 SHORT_OF_MEMORY = NotReplayed(SHORT)
 FULL = NotReplayed("captured graphs hold all the memory that devabs.set_replay_limit allows")
+TOO_MANY = NotReplayed("the device holds as many captured graphs as its backend allows")
 FROZEN = NotReplayed("the function is frozen, and no captured graph fits these inputs")
 OVERLAPS = NotReplayed("an input that is written in place overlaps another")
 MOVED = NotReplayed("another thread moved a tensor during the call")

@@ -26,6 +26,7 @@ class Resident(Protocol):
 
     serial: int  # Later captures have higher ones.
     replays: int
+    stage_count: int
     status: Status  # This is its function's.
     arena: Any  # This is the one that it uses, if any.
 

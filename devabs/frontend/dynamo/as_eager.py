@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch._C import _functorch
 from torch._dynamo.exc import unimplemented
+from torch._dynamo.utils import guard_if_dyn
 from torch._dynamo.variables import SymNodeVariable, TensorVariable
 from torch._dynamo.variables.base import VariableTracker
 from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
@@ -14,9 +15,11 @@ from torch.fx import Node
 from torch.nn import functional as F
 
 from devabs.frontend.fx import facts
+from devabs.runtime.rnn import rnn
 
 _DROPOUTS = F.dropout, F.alpha_dropout, F.feature_alpha_dropout, F.dropout1d, F.dropout2d, F.dropout3d
 _NATIVE_DROPOUTS = torch.dropout, torch.alpha_dropout, torch.feature_dropout, torch.feature_alpha_dropout
+RNNS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 _RANKS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}  # At any other, these reshape or warn.
 
 
@@ -64,6 +67,26 @@ def _round(number: int, digits: int | None) -> int:
         return number
     unit = 10**-digits
     return (number + unit // 2 - 1 + number // unit % 2) // unit * unit
+
+
+def recurrent(tx: Any, kind: str, args: Sequence[Any]) -> VariableTracker:
+    """Trace a call of ``torch.lstm`` or its like as one operator."""
+    if len(args) != 9 or not args[3].is_python_constant():
+        _graph_break("packed sequence", "A recurrent network's sizes then depend on data on the host.")
+    x, states, weights, *settings = args
+    has_biases, layers, dropout, trains, both_ways, batch_first = map(guard_if_dyn, settings)
+    if (dropout and trains and layers > 1) or torch._C._is_any_autocast_enabled():
+        _graph_break("recurrent network", "With dropout between its layers, or under autocast, it runs in eager.")
+    constants = [VariableTracker.build(tx, each) for each in (kind, has_biases, layers, both_ways, batch_first)]
+    return tx.inline_user_function_return(VariableTracker.build(tx, _recurrent), [x, states, weights, *constants], {})
+
+
+def _recurrent(
+    x: Any, states: Any, weights: Any, kind: str, biases: bool, layers: int, both: bool, batch_first: bool
+) -> Any:
+    states = list(states) if kind == "lstm" else [states]
+    output, *last = rnn(x.transpose(0, 1) if batch_first else x, states, weights, kind, biases, layers, both)
+    return output.transpose(0, 1) if batch_first else output, *last
 
 
 def check_custom_function() -> None:

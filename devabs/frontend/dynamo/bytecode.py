@@ -59,6 +59,8 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
         return handler(tx, *given, **kwargs)
     if (unchanged := as_eager.idle_dropout(called, given, kwargs)) is not None:
         return unchanged
+    if any(called is each for each in as_eager.RNNS):
+        return as_eager.recurrent(tx, called.__name__, given)
     if is_python and called is DistributedDataParallel.forward and data_parallel.is_traced(tx, given[0].realize()):
         return data_parallel.forward(tx, given[0].realize(), given[1:], kwargs)
     if is_python and given:

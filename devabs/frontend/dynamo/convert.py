@@ -120,6 +120,7 @@ class _Gate:
             # Its profiler marks cost every call, and its weak references make swap_tensors refuse the weights.
             with torch._dynamo.config.patch(
                 record_runtime_overhead=False,
+                allow_rnn=True,
                 invalidate_compile_context_weakrefs=True,
                 skip_guards_on_constant_func_defaults=False,
             ):

@@ -296,3 +296,7 @@ def origin_of(node: Node) -> Origin:
     name = name_of(node).strip("_")
     operation = name[1:] if getattr(operator, name, None) is node.target and name in _IN_PLACE else name
     return Origin(operation, ".".join(re.findall(r"[^][.,'() ]+", path)), source_line(node))
+
+
+def origins_of(module: torch.fx.GraphModule) -> dict[str, Origin]:
+    return {node.name: origin_of(node) for node in module.graph.nodes if node.meta.get("stack_trace")}

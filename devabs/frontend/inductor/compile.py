@@ -1,12 +1,13 @@
 """Runs AOTAutograd and Inductor, and takes the place of each wrapper that they make."""
 
+import copy
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._functorch.aot_autograd import make_boxed_func
@@ -16,6 +17,7 @@ from torch._inductor import config
 from torch._inductor.codegen import common
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._ops import OpOverload
 
 from devabs.compat import patches, settings
 from devabs.errors import UsageError
@@ -69,12 +71,43 @@ def _adopt_cache_hit(original: Any, graph: CompiledFxGraph, *args: Any, **kwargs
         adopt(graph)
 
 
+class InputWrites:
+    """Which of the inputs of Dynamo's graph it writes, by their positions."""
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        nodes = module.graph.find_nodes(op="placeholder")
+        self._buffers = given = [set(map(facts.buffer_of, facts.tensors_of(node))) for node in nodes]
+        seen, parts = facts.written_buffers(module), cutting.partly_written(module)
+        self.count = len(nodes)
+        self.written = {position for position, buffers in enumerate(given) if buffers & seen}
+        self.partly = frozenset(position for position, buffers in enumerate(given) if buffers & parts)
+        later = (position for position, node in enumerate(nodes) if node.meta.get(facts.WRITTEN_LATER))
+        self.changing = frozenset(self.written).union(later)  # The program writes these, in this graph or after it.
+
+    def add(self, positions: Collection[int], count: int) -> None:
+        """Add those that tracing missed, such as a batch norm's statistics, from a graph of so many inputs.
+
+        That numbers them as we do, unless AOTAutograd has merged or added some.
+        """
+        if positions:
+            self.written.update(positions if count == self.count else (p for p, of in enumerate(self._buffers) if of))
+
+
+class SecondTier(NamedTuple):
+    """What takes one of AOTAutograd's graphs that Inductor may not compile, or has failed on."""
+
+    run: Callable[[torch.fx.GraphModule, Mapping[str, Any], str | Exception], Boxed]  # It takes Inductor's keywords.
+    keeps_apart: Callable[[str], bool]
+    name: str  # This is the backend's, if that names operators which must not be compiled.
+
+
 def compile_graph(
     module: torch.fx.GraphModule,
     inputs: Sequence[Any],
     options: Mapping[str, Any],
     runner: Callable[[Lowered], Boxed],
     separate: Callable[[Sequence[Any]], Sequence[Any]],
+    second_tier: SecondTier,
     kind: passes.Kind | None = None,
     kernel_prologue: prologue.Prologue | None = None,
 ) -> tuple[Callable[..., Any], frozenset[int]]:
@@ -89,24 +122,16 @@ def compile_graph(
     if not os.access(os.path.expanduser("~/."), os.W_OK):  # Triton builds its driver there, before Inductor says where.
         os.environ.setdefault("TRITON_HOME", cache_dir())
     cache_keys.refresh_fake_tensors()
-    nodes = module.graph.find_nodes(op="placeholder")
-    given = [set(map(facts.buffer_of, facts.tensors_of(node))) for node in nodes]
-    origins = {node.name: facts.origin_of(node) for node in module.graph.nodes if node.meta.get("stack_trace")}
-    seen = facts.written_buffers(module)
-    written = {position for position, buffers in enumerate(given) if buffers & seen}
-    parts = cutting.partly_written(module)
-    partly = frozenset(position for position, buffers in enumerate(given) if buffers & parts)
-    changing = frozenset(written).union(p for p, node in enumerate(nodes) if node.meta.get(facts.WRITTEN_LATER))
-    tag, assumed = cache_keys.tag(settings_of(module, options)) + repr(sorted(changing)), cache_keys.float_conditions()
+    writes, origins = InputWrites(module), facts.origins_of(module)
+    changing, partly = writes.changing, writes.partly
+    tag = cache_keys.tag(settings_of(module, options)) + repr(sorted(changing)) + second_tier.name
+    assumed = cache_keys.float_conditions()
 
     def adopt(graph: Any) -> None:
         if isinstance(graph, CompiledFxGraph) and not hasattr(graph.current_callable, "lowered"):
-            # Tracing misses some writes, such as a batch norm's. Inductor numbers the inputs as we do unless
-            # AOTAutograd has merged or added some.
-            is_forward = not graph.fx_kwargs.get("is_backward")
-            same = is_forward and len(input_names(graph.source_code)) == len(nodes)
-            if graph.mutated_input_idxs and is_forward:
-                written.update(graph.mutated_input_idxs if same else (p for p, buffers in enumerate(given) if buffers))
+            is_forward, count = not graph.fx_kwargs.get("is_backward"), len(input_names(graph.source_code))
+            same = is_forward and count == writes.count
+            writes.add(graph.mutated_input_idxs if is_forward else (), count)
             found = replace(lowered(graph, origins), partly_written=partly if same else frozenset())
             run = runner(replace(found, is_step=is_step and is_forward and not found.saves))
             graph.current_callable = unused_outputs.with_flags(run, found)
@@ -120,19 +145,29 @@ def compile_graph(
         is_backward = bool(kwargs.get("is_backward"))
         if is_backward and (flags := unused_outputs.add_masks(whole)) is not None:
             examples = [*examples, flags]
-        same = not is_backward and len(whole.graph.find_nodes(op="placeholder")) == len(nodes)
-        writes = passes.Writes(is_backward, changing if same else frozenset(), bool(partly))
-        in_place = sorted(writes.inputs & written_inputs.inputs_that_eager_saves(whole.graph))
+        same = not is_backward and len(whole.graph.find_nodes(op="placeholder")) == writes.count
+        of_graph = passes.Writes(is_backward, changing if same else frozenset(), bool(partly))
+        names = (node.target._schema.name for node in whole.graph.nodes if isinstance(node.target, OpOverload))
+        if named := next(filter(second_tier.keeps_apart, names), None):
+            writes.add(stored_inputs(whole) if not is_backward else (), len(examples))
+            return second_tier.run(whole, kwargs, f"{second_tier.name} runs {named} eagerly")
+        spare = _copied(whole) if is_backward else None  # A forward that fails is traced again.
+        in_place = sorted(of_graph.inputs & written_inputs.inputs_that_eager_saves(whole.graph))
         # Inductor compiles graphs of its own while it works, to time them.
         with (
             patches.holding(_adopting, None),
             comments.writing(),
             faults.avoided(),
-            passes.running_last(writes),
+            passes.running_last(of_graph),
             cache_keys.tagged(f"{tag}{in_place or ''}"),  # This is set again, for a backward that is compiled later.
             prologue.writing(kernel_prologue),
         ):
-            graph = stock.compile_fx_inner(whole, examples, *args, **kwargs)
+            try:
+                graph = stock.compile_fx_inner(whole, examples, *args, **kwargs)
+            except Exception as error:
+                if not spare:
+                    raise
+                return second_tier.run(spare, kwargs, error)
         adopt(graph)
         # A hit would have the float's old value built in, and no guard on it.
         if not is_backward and cache_keys.float_conditions() != assumed:
@@ -143,7 +178,7 @@ def compile_graph(
 
     known = config.get_config_copy()
     chosen = {**options, **{name: value for name, value in _SETTINGS.items() if name in known}}
-    keeps_checks = kind == "pure" and (written or not index_checks.has_integers(module))
+    keeps_checks = kind == "pure" and (writes.written or not index_checks.has_integers(module))
     chosen |= passes.settings(options, None if keeps_checks else kind)
     if is_step:  # Each weight's gradient would otherwise wait, with its activations, until the update needs it.
         chosen.setdefault("reorder_for_locality", False)
@@ -152,17 +187,34 @@ def compile_graph(
         chosen.setdefault("force_layout_optimization", True)
     with config.patch(chosen):
         table = decompositions.table()
+    if second_tier.name:
+        table = {
+            op: how
+            for op, how in table.items()
+            if not (isinstance(op, OpOverload) and second_tier.keeps_apart(op._schema.name))
+        }
     decompositions.check_classes(module)
     with (
         patches.holding(_adopting, adopt),
-        torch._functorch.config.patch(_autograd_settings(inputs)),
+        torch._functorch.config.patch(autograd_settings(inputs)),
         cache_keys.tagged(tag),
         prologue.writing(kernel_prologue),
         autograd.lean_functions(),
         recomputation.saving_random_results(),
         faults.avoided(),
     ):
-        return stock.compile_fx(module, list(inputs), inner_compile, chosen, table), frozenset(written)
+        return stock.compile_fx(module, list(inputs), inner_compile, chosen, table), frozenset(writes.written)
+
+
+def stored_inputs(module: torch.fx.GraphModule) -> list[int]:
+    stored = {
+        store.args[0] for store in module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    }
+    return [position for position, node in enumerate(module.graph.find_nodes(op="placeholder")) if node in stored]
+
+
+def _copied(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    return torch.fx.GraphModule(module, copy.deepcopy(module.graph))
 
 
 def _has_varying_convolutions(module: torch.fx.GraphModule) -> bool:
@@ -183,7 +235,7 @@ def settings_of(module: torch.fx.GraphModule, options: Mapping[str, Any]) -> set
     return settings.compiled_in(module, any(options.get(name, getattr(config, name)) for name in names))
 
 
-def _autograd_settings(inputs: Sequence[Any]) -> dict[str, Any]:
+def autograd_settings(inputs: Sequence[Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     # By default a backward is traced under its forward's autocast, also where the forward had switched that off.
     if torch._functorch.config.backward_pass_autocast == "same_as_forward":

@@ -18,7 +18,7 @@ Boxed = Callable[[list[Any]], Sequence[Any]]
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """One function of a wrapper module that Inductor wrote, with its kernels loaded."""
+    """One function of a wrapper module that Inductor wrote, with its kernels loaded, or one of the second tier."""
 
     source: str = field(repr=False)
     namespace: dict[str, Any] | None = field(repr=False)
@@ -35,6 +35,7 @@ class Lowered:
     gradients: tuple[int, ...] = ()  # These are what autograd passes to a backward, which no guard has seen.
     checks_indices: bool = True
     function: str = "call"
+    why_eager_kernels: str | None = None  # This is set on the second tier, and is empty if that was asked for.
     origins: Mapping[str, Origin] = field(default_factory=dict, repr=False)  # These go by the names of Dynamo's nodes.
 
     def device(self, args: Sequence[object]) -> torch.device:
@@ -82,14 +83,14 @@ def lowered(graph: CompiledFxGraph, origins: Mapping[str, Origin]) -> Lowered:
         # A backward calls the forward's results static too, which only holds for Inductor's own graphs.
         static=frozenset(() if is_backward else graph.fx_kwargs.get("static_input_idxs") or ()),
         realigned=frozenset(graph.inputs_to_check),
-        gradients=tuple(
-            p
-            for p, name in enumerate(input_names(graph.source_code) if is_backward else ())
-            if name.startswith("tangents_")
-        ),
+        gradients=gradients_among(graph.source_code) if is_backward else (),
         checks_indices=config.assert_indirect_indexing,
         origins=origins,
     )
+
+
+def gradients_among(source: str) -> tuple[int, ...]:
+    return tuple(position for position, name in enumerate(input_names(source)) if name.startswith("tangents_"))
 
 
 def _module_of(fn: Any) -> dict[str, Any] | None:

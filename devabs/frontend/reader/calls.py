@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from devabs.frontend.reader import generated
-from devabs.frontend.reader.expressions import callee, constant, is_pure, names
+from devabs.frontend.reader.expressions import SUBGRAPH, callee, constant, is_pure, names
 from devabs.frontend.reader.operators import Behaviour, behaviour, cannot_fault
 
 Arguments = dict[int | str, ast.expr]
@@ -39,6 +39,8 @@ def describe_call(
         return _kernel(
             kernel, generated.triton_kernel(kernel, namespace[kernel], len(positional)), len(positional), arguments
         ), arguments
+    if name.removeprefix(SUBGRAPH).isdigit():
+        return Behaviour(name, returns_views=True), arguments
     if name.startswith("extern_kernels."):
         return Behaviour(method, written=frozenset({"out"}), cannot_fault=cannot_fault(method)), arguments
     if isinstance(

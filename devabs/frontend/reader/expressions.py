@@ -10,6 +10,8 @@ from devabs.ir.region import Region
 # How Inductor names the sizes that a function is given, and the numbers that it reads from data.
 SIZE, FROM_DATA = re.compile(r"s\d+"), re.compile(r"(u|z|zf|zu|zuf)\d+")
 REALIGNERS = "copy_if_misaligned", "copy_misaligned"  # The second is torch 2.12's name.
+# By these names the second tier calls ATen's view operators, takes their items, and calls a backend's subgraphs.
+VIEW, VIEW_ITEM, SUBGRAPH = "view", "view_item", "subgraph"
 
 
 class Unreadable(Exception):
@@ -59,7 +61,7 @@ def is_symbol(name: str) -> bool:
 
 
 def is_view(node: ast.AST) -> bool:
-    return callee(node) in ("reinterpret_tensor", "aten.view.dtype")
+    return (name := callee(node)) in ("reinterpret_tensor", "aten.view.dtype", VIEW_ITEM) or name.startswith(f"{VIEW}.")
 
 
 def is_pure(node: ast.AST, tensors: Container[str]) -> bool:
@@ -94,7 +96,7 @@ def _region(node: ast.AST) -> Region | None:
     shape: list[ast.expr] = []
     offset: int | None = 0
     while isinstance(node, ast.Call) and is_view(node):
-        step = constant(node.args[3]) if len(node.args) == 4 else None  # A change of dtype changes the unit.
+        step = constant(node.args[3]) if callee(node) == "reinterpret_tensor" else None
         offset = offset + step if offset is not None and isinstance(step, int) else None
         shape, node = shape or node.args[1:3], node.args[0]
     if not isinstance(node, ast.Name):

@@ -20,8 +20,12 @@ _CHECK_ON_HOST = ("aten::_linalg_check_errors", "aten::_assert_scalar", "aten::_
 _CANNOT_FAULT = re.compile(
     r"(aten::)?(mm|bmm(_dtype)?|addmm|bias_addmm|baddbmm|convolution(_backward)?|cat|cumsum|sort|topk|randint|_foreach_norm"
     r"|_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?|_?(adaptive_)?avg_pool\dd_backward"
-    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?)|devabs::(square_sums|store_all)"
+    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?)|devabs::(square_sums|store_all|rnn(_backward)?)"
+    r"|aten::(_to_copy|copy_?|_foreach_\w+|sum|mean|amax|amin|var_mean|linalg_vector_norm|stack|arange|scalar_tensor|tri[lu]"
+    r"|(new_)?(empty|zeros|ones|full)(_like)?|constant_pad_nd|_(safe_|log_)?softmax(_backward_data)?|(gelu|glu)(_backward)?"
+    r"|native_(layer_norm|group_norm|dropout)(_backward)?|_native_batch_norm_legit_no_training|(slice|select)_backward)"
 )
+_MAY_DIVIDE = "aten::div", "aten::remainder", "aten::fmod", "aten::floor_divide"  # The CPU refuses an integer 0.
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 
 
@@ -75,11 +79,16 @@ def behaviour(op: Any, args: Sequence[object], kwargs: Mapping[str, object], dev
         or any(result.alias_info for overload in overloads for result in overload._schema.returns),
         changes_storage="inplace_view" in tags or name in _RESHAPE_STORAGE,
         random=random and (not name.endswith("_backward") or has_seed_on_host(name)),
-        cannot_fault=cannot_fault(name),
+        cannot_fault=cannot_fault(name) or _is_arithmetic(op, name, tags),
         collective=None if not collective else "wait" if name.endswith("wait_tensor") else "start",
         hidden_state=not declaration_of(name).overlap or name in _CHECK_ON_HOST,
         uncapturable=_why_uncapturable(name, tags, collective) or why_not_captured(name, device_type),
     )
+
+
+def _is_arithmetic(op: Any, name: str, tags: set[str]) -> bool:
+    is_true_division = name == "aten::div" and getattr(op, "_overloadname", "") in ("Tensor", "Scalar")
+    return name.startswith("aten::") and "pointwise" in tags and (is_true_division or not name.startswith(_MAY_DIVIDE))
 
 
 def _why_uncapturable(name: str, tags: set[str], collective: bool) -> str | None:

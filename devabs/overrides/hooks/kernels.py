@@ -59,6 +59,25 @@ class KernelHooks:
         return None
 
     @hookspec
+    def compile_subgraph(self, module: Any, examples: Sequence[Any]) -> Callable[..., Sequence[Any]] | None:
+        """Compile an FX graph of ATen operators with the vendor's own compiler, or return None to leave it to eager's.
+
+        A backend with this hook does not use Inductor. Each graph is a run of operators that write nothing and use no
+        generator, between others that do or that ``runs_eagerly`` names. ``examples`` are fake tensors and sizes. The
+        function takes the real ones, launches on the current stream, can be captured, and returns the results in the
+        layouts of their nodes' ``meta["val"]``. It must not write its inputs or reuse its results' memory.
+        """
+        return None
+
+    @hookspec
+    def runs_eagerly(self, operator: str) -> bool:
+        """Say whether an operator, such as ``"aten::sort"``, must be neither compiled nor captured.
+
+        It is then called between graphs on every call, and the graph around it uses eager's kernels or your subgraphs.
+        """
+        return False
+
+    @hookspec
     def kernel_prologue(self, index: int) -> str:
         """Return Triton statements that wait until the kernel before has finished, then let the next one start.
 

@@ -134,3 +134,24 @@ def compiled_gradients_agree_with_eager(p: Probe) -> None:
         inputs = [fresh(p).requires_grad_(), fresh(p).requires_grad_()]
         got, want = (torch.autograd.grad(run(*inputs).sum(), inputs) for run in (fast, fn))
         expect(all(map(torch.equal, got, want)), f"call {call} differs from eager")
+
+
+@rule("set_stream record_event wait_event", needs="compile", control="compiled_branches_agree_with_eager")
+def eagers_kernels_run_on_streams(p: Probe) -> None:
+    """With no compiler for the device, its own eager kernels are spread over streams, and replayed if it captures."""
+    agrees(p, _branches(), streams=3, backend="aot_eager")
+
+
+@rule("compile_subgraph", needs="compile subgraphs")
+def subgraphs_agree_with_eager(p: Probe) -> None:
+    """Compiled subgraphs give eager's results, leave their inputs as they are, and keep no result's memory."""
+    agrees(p, lambda x, y: torch.cat([(x @ y).relu().T, x.add_(y) * 2, y[1:] - 1]), streams=3)
+
+
+@rule("runs_eagerly", needs="eager_operators")
+def the_operators_that_run_eagerly_are_settled(p: Probe) -> None:
+    """The answer is True or False for any name, the same each time, and False for an operator that it cannot know."""
+    for name in ("aten::mm", "aten::sort", "aten::nonzero"):
+        first, again = p.ops.runs_eagerly(name), p.ops.runs_eagerly(name)
+        expect(type(first) is bool and first == again, f"for {name} it gave {first!r}, and then {again!r}")
+    expect(p.ops.runs_eagerly("devabs::conformance_late") is False, "it claims every operator")

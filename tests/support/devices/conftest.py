@@ -6,7 +6,10 @@ import native_devices
 import pytest
 import torch
 
-getattr(native_devices, f"install_{os.environ['NATIVE_DEVICE']}")()
+if os.environ.get("NATIVE_DEVICE_LACKS_INDUCTOR"):
+    native_devices.install_npu(compiles=False)
+else:
+    getattr(native_devices, f"install_{os.environ['NATIVE_DEVICE']}")()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What users run, on any torch accelerator."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -80,7 +81,25 @@ def test_training_is_eagers(place, is_whole):
 
 
 def test_an_export_loads(place, tmp_path):
+    if os.environ.get("NATIVE_DEVICE_LACKS_INDUCTOR"):
+        with pytest.raises(devabs.ExportError, match="Inductor makes no kernels"):
+            devabs.export(torch.sin, (ints(4, device=place),), tmp_path / "file")
+        return
     devabs.export(lambda x: x @ x @ x, (ints(4, 4, device=place),), tmp_path / "file")
     loaded = devabs.load(tmp_path / "file")
     for x in ints(4, 4, 4):
         same(loaded(x.to(place)).cpu(), x @ x @ x)
+
+
+def test_eagers_kernels_are_spread_over_streams_and_replayed(place):
+    if devabs.overrides.get_backend(place.type).info.one_stream:
+        pytest.skip("the device has one stream")
+
+    def fn(x):
+        return (x @ x).relu() + (x.T @ x).relu()
+
+    fast = devabs.compile(fn, backend="aot_eager")
+    for x in ints(4, 8, 8):
+        same(fast(x.to(place)).cpu(), fn(x))
+    assert replayed(fast, place)
+    assert devabs.explain(fn, x.to(place), backend="aot_eager", streams=2, replay=False).streams == 2

@@ -1,0 +1,185 @@
+"""Decides when a graph is tried beside eager, and keeps the verdicts."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from devabs.compat.tensors import compiled_nodes, is_plain, span, versions_of
+from devabs.execution.call import current_call
+from devabs.execution.status import Status
+from devabs.frontend.fx import facts
+from devabs.frontend.inductor.compile import cache_folder
+from devabs.jit.check.reference import HasEffects, copies_of, is_copied
+from devabs.jit.check.trial import Trial
+from devabs.pipeline import cache
+from devabs.runtime.device import backend_running, chosen_backend
+
+_MOST_BYTES = 4 << 30  # This bounds the copies on a device that does not say what is free.
+_COPIES = 4  # So many sets of them can be alive together.
+_TRUSTED = "torch", "operator", "_operator", "math", "builtins", "devabs", "einops"  # Their functions have no effects.
+
+Watch = Callable[[Sequence[Any]], None]
+
+
+class FirstCall:
+    """Checks one graph, and tells ``on_fault`` of a fault. It waits for a backward during so many ``forwards``."""
+
+    def __init__(
+        self,
+        module: GraphModule,
+        compiled: Callable[..., Any],
+        names: Sequence[str],
+        written: frozenset[int],
+        sources: Sequence[str],
+        forwards: int,
+        on_fault: Callable[[str], None],
+    ) -> None:
+        self._module, self._compiled, self._written, self._on_fault = module, compiled, written, on_fault
+        self._names = names
+        self._key = cache.digest(module.code, sources, torch.__version__, _own_code())
+        self._has_tried = self._has_differentiated = False
+        self._forwards_left = forwards
+
+    def before(self, args: Sequence[Any], status: Status) -> Watch | None:
+        """Check the results if that is still to do. Return what to give the call's own, if gradients are to follow."""
+        forwards, self._forwards_left = self._forwards_left, 0
+        trial = _why_not_repeated(self._module) or self._trial(args)
+        if isinstance(trial, str):
+            status.not_checked(trial)
+            return None
+        if not self._has_tried:
+            self._has_tried = True
+            if not self._judge("results", trial.forward, status):
+                return None
+        edges = {
+            _edge(x): p
+            for p, x in enumerate(args)
+            if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
+        }
+        if not edges or self._is_known("gradients"):
+            return None
+        trial = dataclasses.replace(trial, args=copies_of(args, self._written))
+        earlier, versions = [node for node, _ in compiled_nodes(args)], versions_of(trial.args)
+
+        def watch(results: Sequence[Any]) -> None:
+            if node := next((node for node, _ in compiled_nodes(results) if node not in earlier), None):
+                outputs = {
+                    x.output_nr: p for p, x in enumerate(results) if isinstance(x, torch.Tensor) and x.grad_fn is node
+                }
+                inputs = list(map(edges.get, node.next_functions))
+                node.register_hook(functools.partial(self._after_backward, [trial], versions, outputs, inputs, status))
+                self._forwards_left = forwards - 1
+
+        return watch
+
+    @property
+    def is_pending(self) -> bool:
+        return self._forwards_left > 0
+
+    def _after_backward(
+        self,
+        held: list[Trial],
+        versions: list[int],
+        outputs: dict[int, int],
+        inputs: list[int | None],
+        status: Status,
+        outgoing: Sequence[Any],
+        incoming: Sequence[Any],
+    ) -> tuple[Any, ...] | None:
+        """Return eager's gradients in place of these, if the compiled backward is wrong."""
+        trial = held.pop() if held else None
+        given = {number: gradient for number, gradient in enumerate(incoming) if gradient is not None}
+        if not trial or self._has_differentiated or not given or not all(map(is_plain, given.values())):
+            return None
+        self._forwards_left, self._has_differentiated = 0, True
+        if torch.is_grad_enabled() or versions_of(trial.args) != versions or not given.keys() <= outputs.keys():
+            status.not_checked("its backward does not follow from its inputs and its results' gradients alone")
+            return None
+        in_eager: dict[int, torch.Tensor] = {}
+
+        def find() -> str | None:
+            fault, gradients = trial.backward({outputs[number]: gradient for number, gradient in given.items()})
+            in_eager.update(gradients if fault else {})
+            return fault
+
+        self._judge("gradients", find, status)
+        return tuple(ours if ours is None else in_eager.get(p, ours) for p, ours in zip(inputs, outgoing))  # type: ignore[arg-type]
+
+    def _is_known(self, what: str) -> bool:
+        if fault := (verdict := cache.load(self._path(what))) and verdict["fault"]:
+            self._on_fault(fault)
+        return verdict is not None
+
+    def _judge(self, what: str, find: Callable[[], str | None], status: Status) -> bool:
+        """Say whether the graph is known to be right."""
+        if (verdict := cache.load(path := self._path(what))) is None:
+            try:
+                cache.store(path, verdict := {"fault": find()})
+            except HasEffects as why:
+                status.not_checked(str(why))
+                return False
+            except torch.OutOfMemoryError:
+                status.not_checked("the device has no room to run it in eager")
+                return False
+            except Exception as error:  # If the program is at fault, the call itself raises next.
+                status.not_checked(f"its trial raised {type(error).__name__}: {error}".partition("\n")[0])
+                return False
+        if verdict["fault"]:
+            self._on_fault(verdict["fault"])
+        return not verdict["fault"]
+
+    def _path(self, what: str) -> Path | None:
+        return (folder := cache_folder()) and cache.path_for(folder, self._key, what)
+
+    def _trial(self, args: Sequence[Any]) -> Trial | str:
+        """Return a trial on these arguments, or why there can be none."""
+        tensors = {p: value for p, value in enumerate(args) if not isinstance(value, int | float | None)}
+        if not all(map(is_plain, tensors.values())) or torch._C._are_functorch_transforms_active():
+            return "it takes more than numbers and plain tensors"
+        places = {tensor.device for tensor in tensors.values()} - {torch.device("cpu")}
+        place = next(iter(places), torch.device("cpu"))
+        if len(places) > 1 or place.type == "meta":
+            return "its tensors are not on one device that holds values"
+        storages = [tensor.untyped_storage() for tensor in tensors.values()]
+        if any(storages.count(tensors[p].untyped_storage()) > 1 for p in self._written & tensors.keys()):
+            return "an input that it writes shares its storage with another"
+        ops, free = backend_running(place.type, chosen_backend.get()), _MOST_BYTES
+        if ops:
+            index = ops.current_device() if place.index is None else place.index
+            if current_call.get().is_enclosed or ops.is_capturing(ops.current_stream(index)):
+                return "its first call is being captured"
+            free, _ = ops.memory_info(index) or (free, None)
+        if _COPIES * sum(span(x) * x.itemsize for p, x in tensors.items() if is_copied(x, p in self._written)) > free:
+            return "the device has no room for copies of its inputs"
+        kinds = filter(torch.amp.is_autocast_available, {"cpu", place.type})
+        autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
+        return Trial(self._module, self._compiled, self._names, args, self._written, place, autocast)
+
+
+def _why_not_repeated(module: GraphModule) -> str | None:
+    """A trial must reach nothing of the user's but the copies that it is given."""
+    for inner in (each for each in module.modules() if isinstance(each, GraphModule)):
+        for node in inner.graph.nodes:
+            is_held = node.op in ("get_attr", "call_module")
+            if is_held and not isinstance(operator.attrgetter(str(node.target))(inner), GraphModule):
+                return "it holds tensors or objects that are not among its inputs"
+            home = getattr(node.target, "__module__", None) or "torch"
+            if node.op == "call_function" and home.partition(".")[0] not in _TRUSTED:
+                return f"{facts.name_of(node)} may have effects"
+    return None
+
+
+def _edge(tensor: torch.Tensor) -> tuple[Any, int]:
+    edge = torch.autograd.graph.get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+@functools.cache
+def _own_code() -> str:
+    return cache.digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))

@@ -1,0 +1,72 @@
+"""A recurrent network as one operator, so that it can be captured with the device's own fused kernels.
+
+torch's tracing would unroll it over time, and fix its length. Its backward runs the forward again, since what a
+library keeps between the two has no size that tracing could know.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from devabs.compat.tensors import with_autograd
+from devabs.runtime import declarations
+
+Tensors = Sequence[torch.Tensor]
+_ARGUMENTS = "Tensor input, Tensor[] states, Tensor[] weights, str kind, bool has_biases, int layers, bool both_ways"
+
+_library = torch.library.Library("devabs", "FRAGMENT")
+_library.define(f"rnn({_ARGUMENTS}) -> Tensor[]")
+_library.define(f"rnn_backward(Tensor[] gradients, {_ARGUMENTS}) -> Tensor[]")
+rnn, _rnn_backward = torch.ops.devabs.rnn.default, torch.ops.devabs.rnn_backward.default
+
+
+def _run(x: torch.Tensor, states: Tensors, weights: Tensors, kind: str, *layout: Any) -> list[torch.Tensor]:
+    has_biases, layers, both_ways = layout
+    first = states if kind == "lstm" else states[0]
+    trains = torch.is_grad_enabled()  # cuDNN has a backward only then. There is no dropout for it to switch on.
+    results = getattr(torch, kind)(x, first, weights, has_biases, layers, 0.0, trains, both_ways, False)
+    return [result.contiguous() for result in results]
+
+
+def _forward(*args: Any) -> list[torch.Tensor]:
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return _run(*args)
+
+
+def _backward(gradients: Tensors, x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> list[torch.Tensor]:
+    """It stays on this thread, to which a capture and its pool belong."""
+    with with_autograd(), torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+        leaves = [tensor.detach().requires_grad_() for tensor in (x, *states, *weights)]
+        results = _run(leaves[0], leaves[1 : 1 + len(states)], leaves[1 + len(states) :], *rest)
+        found = torch.autograd.grad(results, leaves, gradients)
+    # cuDNN's are parts of one block, and two biases may share theirs.
+    return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+
+
+def _fake(x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> list[torch.Tensor]:
+    output = x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + rest[-1]))
+    return [output, *(state.new_empty(state.shape) for state in states)]
+
+
+def _fake_backward(_: Tensors, x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> list[torch.Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (x, *states, *weights)]
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    x, states, weights, *ctx.rest = inputs
+    ctx.count = len(states)
+    ctx.save_for_backward(x, *states, *weights)
+
+
+def _differentiate(ctx: Any, gradients: Tensors) -> tuple[Any, ...]:
+    (x, *saved), count = ctx.saved_tensors, ctx.count
+    of_x, *others = _rnn_backward(gradients, x, saved[:count], saved[count:], *ctx.rest)
+    return of_x, others[:count], others[count:], *[None] * len(ctx.rest)
+
+
+for _op, _real, _like in ((rnn, _forward, _fake), (_rnn_backward, _backward, _fake_backward)):
+    _library.impl(_op, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _like, lib=_library)
+    declarations.declare(_op, declarations.Declaration(overlap=True, capture=True))
+torch.library.register_autograd(rnn, _differentiate, setup_context=_save, lib=_library)
