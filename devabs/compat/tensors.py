@@ -71,6 +71,11 @@ def plain_modes() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else _NOTHING
 
 
+def fork_rng(place: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Return a context that puts back the CPU's generator and this device's."""
+    return torch.random.fork_rng([] if place.type == "cpu" else [place], device_type=place.type)
+
+
 @contextlib.contextmanager
 def with_autograd() -> Iterator[None]:
     """Let an operator's kernel record gradients, though the dispatcher has called it from below autograd."""

@@ -71,7 +71,7 @@ def _operator(call: LibraryCall | MethodCall, namespace: Mapping[str, Any]) -> t
 
 
 def _bias(node: Operand) -> Operand:
-    """Return Inductor's ``bias_addmm`` passes one row of a bias that repeats it."""
+    """Inductor's ``bias_addmm`` passes one row of a bias that repeats it."""
     match node:
         case View(base, [rows, columns], [row_stride, stride], offset) if row_stride == 0 or rows == 1:
             return View(base, (columns,), (stride,), offset)

@@ -115,10 +115,9 @@ class _Rewriter:
         shapes = ((name, request.shapes.get(name)) for name in (*program.inputs, *program.allocations))
         self._shapes = {name: shape for name, shape in shapes if shape and self._varies(shape)}
         self._extents: dict[int, int] = {}
-        capacities = {
+        self._capacities = {
             name: self._capacity(shape) for name, shape in self._shapes.items() if name not in request.in_place
         }
-        self._capacities = capacities
         for size in (size for shape in self._shapes.values() for size in shape.sizes):
             self._require(1, size)
 

@@ -17,15 +17,6 @@ def reported(fast, text):
     return any(note.kind == "no replay" and text in note for note in fast.stats().fallbacks)
 
 
-def forked(x, side):
-    side.wait_stream(main := devabs.current_stream())
-    with side:
-        aside = x * 2
-    here = x + 1
-    main.wait_stream(side)
-    return aside + here
-
-
 def test_new_sizes_between_ones_that_recur(place, no_resizing):
     fast = devabs.compile(lambda x: x * 3 + 1, dynamic=True)
     for size in range(10, 50):

@@ -17,7 +17,7 @@ from devabs.aot.write.cases import Example, traces
 from devabs.aot.write.naming import named_tensors
 from devabs.aot.write.packing import Packed, pack
 from devabs.aot.write.tracing import Seen, refusal, restoring
-from devabs.compat.tensors import is_plain
+from devabs.compat.tensors import fork_rng, is_plain
 from devabs.errors import DeviceError
 from devabs.execution.options import Options
 from devabs.jit.function import CompiledFunction
@@ -44,7 +44,7 @@ def export_call(
         named = named_tensors(fn)
         ops, index = _device(settings.device, [*inputs, *named.values()])
         place = devices.name_of(ops, index).torch_device
-        with devices.device_guard(devices.name_of(ops, index)), _same_rng(place):
+        with devices.device_guard(devices.name_of(ops, index)), fork_rng(place):
             varying = dimensions.declared(fn, args, kwargs, dynamic_shapes, examples)
             traced = traces(fn, Example(args, kwargs, inputs, varying), settings)
             for seen in traced:
@@ -92,10 +92,6 @@ def _device(asked: str | None, tensors: Sequence[Any]) -> tuple[DeviceOpOverride
     if (ops := devices.backend_running(place.type, devices.chosen_backend.get())) is None:
         raise DeviceError(f"No backend drives {place.type} devices. Install or register one.")
     return ops, ops.current_device() if place.index is None else place.index
-
-
-def _same_rng(place: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.random.fork_rng([] if place.type == "cpu" else [place.index], device_type=place.type)
 
 
 def _weights(traced: Sequence[Seen], packs: Sequence[Packed], named: dict[str, Any]) -> list[torch.Tensor]:

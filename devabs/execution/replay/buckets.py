@@ -24,10 +24,7 @@ _HEADROOM, _MOST_HEADROOM = 1.4, 16
 _SMALL = 8  # A buffer that is so many times smaller than the largest gets its headroom twice.
 _FEWEST_ROWS = 16
 # Fewer operations on padding than the first are not worth a bucket. More than the second are worth a late capture.
-_NEGLIGIBLE, _WASTEFUL = (
-    5e8,
-    2e10,
-)
+_NEGLIGIBLE, _WASTEFUL = 5e8, 2e10
 
 
 def key_of(value: Any) -> object:

@@ -12,7 +12,7 @@ from devabs.execution.replay.arena import Bounds, Slots
 from devabs.execution.replay.capturing import captured
 from devabs.execution.replay.copies import InputCopies
 from devabs.execution.replay.leases import is_leased
-from devabs.execution.replay.outputs import InputStorages, check_memory, input_storages
+from devabs.execution.replay.outputs import check_memory, input_storages
 from devabs.execution.replay.pools import Pool
 from devabs.execution.replay.queued import QueuedGraph
 from devabs.execution.side_streams import side_streams
@@ -105,8 +105,12 @@ class CapturedStage:
         self._places = addresses.reader(where.moving)
         self._pointed_at = self._places(args)
 
+        def is_callers(tensor: torch.Tensor) -> bool:
+            sharing = storages.get(tensor.untyped_storage().data_ptr())
+            return bool(sharing and sharing[0][1] not in where.copied)
+
         def as_kept(value: Any) -> Any:
-            return _without_inputs(value, storages, where.copied)
+            return _not_owning(value, is_callers)
 
         if isinstance(made[0], Tasks):
             self.bound = queued = QueuedGraph(self.bound, made[0], inputs, storages, as_kept)
@@ -142,19 +146,12 @@ class CapturedStage:
 
     def disown(self) -> None:
         """Let later captures use all of its memory. That is scratch for any graph which nothing leases."""
-        self.results[:] = _unowned(self.results)
+        self.results[:] = _not_owning(self.results, lambda tensor: True)
         self.copies.disown()
 
 
-def _without_inputs(value: Any, storages: InputStorages, copied: Sequence[int]) -> Any:
-    """Return a result that does not keep the caller's tensors alive."""
+def _not_owning(value: Any, chosen: Callable[[torch.Tensor], bool]) -> Any:
+    """Return a result in which the chosen tensors do not keep their memory alive."""
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_without_inputs(item, storages, copied) for item in value)
-    sharing = storages.get(value.untyped_storage().data_ptr()) if is_plain(value) and value.numel() else None
-    return not_owning(value) if sharing and sharing[0][1] not in copied else value
-
-
-def _unowned(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_unowned, value))
-    return not_owning(value) if is_plain(value) and value.numel() else value
+        return (list if isinstance(value, list) else tuple)(_not_owning(item, chosen) for item in value)
+    return not_owning(value) if is_plain(value) and value.numel() and chosen(value) else value

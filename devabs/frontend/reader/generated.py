@@ -83,7 +83,7 @@ def triton_kernel(name: str, kernel: Any, count: int) -> Kernel:
 
 
 def _is_plain_template(names: Sequence[str], stored: set[str]) -> bool:
-    """Return a matmul or a convolution.
+    """Say whether it is a matmul or a convolution.
 
     Flex attention follows indices unchecked, and writes from functions of its own.
     """

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -146,8 +147,8 @@ class FirstCall:
         place = next(iter(places), torch.device("cpu"))
         if len(places) > 1 or place.type == "meta":
             return "its tensors are not on one device that holds values"
-        storages = [tensor.untyped_storage() for tensor in tensors.values()]
-        if any(storages.count(tensors[p].untyped_storage()) > 1 for p in self._written & tensors.keys()):
+        users = Counter(tensor.untyped_storage() for tensor in tensors.values())
+        if any(users[tensors[p].untyped_storage()] > 1 for p in self._written & tensors.keys()):
             return "an input that it writes shares its storage with another"
         ops, free = backend_running(place.type, chosen_backend.get()), _MOST_BYTES
         if ops:

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Interpreter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from devabs.compat.tensors import ALIGNMENT, device_tensors, flat, is_plain, strided_clone
+from devabs.compat.tensors import ALIGNMENT, device_tensors, flat, fork_rng, is_plain, strided_clone
 from devabs.frontend.reader.operators import behaviour
 
 aten = torch.ops.aten
@@ -49,9 +49,8 @@ def copies_of(args: Sequence[Any], written: Container[int]) -> list[Any]:
         if is_copied(tensor, position in written) and tensor.numel():
             found = strided_clone(found)
         found.requires_grad_(tensor.requires_grad)
-        return (
-            found.clone() if position in written and not tensor.is_leaf else found
-        )  # Autograd lets no leaf be written.
+        # Autograd lets no leaf be written.
+        return found.clone() if position in written and not tensor.is_leaf else found
 
     return [copy(p, value) if isinstance(value, torch.Tensor) else value for p, value in enumerate(args)]
 
@@ -96,8 +95,8 @@ class Rounding(TorchDispatchMode):
         self._generator = torch.Generator().manual_seed(0)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, kind = kwargs or {}, self._place.type
-        does = behaviour(op, args, kwargs, kind)
+        kwargs = kwargs or {}
+        does = behaviour(op, args, kwargs, self._place.type)
         if does.collective or (does.hidden_state and op.namespace != "aten") or op is aten._print.default:
             raise HasEffects(f"{does.name} may have effects")
         if op.namespace != "aten" and does.uncapturable:
@@ -109,7 +108,7 @@ class Rounding(TorchDispatchMode):
             raise HasEffects(f"{does.name} writes an input unexpectedly")
         if does.random and not self.is_random:
             self.is_random = True
-            self._undo.enter_context(torch.random.fork_rng([self._place] * (kind != "cpu"), device_type=kind))
+            self._undo.enter_context(fork_rng(self._place))
         if self.units and not (op.is_view or op.overloadpacket in _MOVES):
             moved = functools.partial(tree_map_only, torch.Tensor, functools.partial(self._moved, does.name))
             args = [value if position in does.written else moved(value) for position, value in enumerate(args)]
