@@ -46,7 +46,7 @@ class Switching(nn.Module):
         return x
 
 
-def first_calls(name: str, ours: bool) -> float:
+def first_calls(name: str, ours: bool, backend: str) -> float:
     torch.set_grad_enabled(False)
     place = devabs.current_device().torch_device
     if name == "switches":
@@ -54,18 +54,18 @@ def first_calls(name: str, ours: bool) -> float:
     else:
         model, inputs = models.build(name, place, torch.float32 if place.type == "cpu" else torch.bfloat16)
     start = time.perf_counter()
-    fast = devabs.compile(model) if ours or name == "switches" else torch.compile(model)
+    fast = devabs.compile(model, backend=backend) if ours or name == "switches" else torch.compile(model)
     for _ in range(3):
         fast(*inputs)
     devabs.synchronize()
     return time.perf_counter() - start
 
 
-def in_new_process(name: str, ours: bool, folder: Path) -> float:
+def in_new_process(name: str, ours: bool, backend: str, folder: Path) -> float:
     cache = folder / f"{name}-{'devabs' if ours else 'baseline'}"
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(cache), "XDG_CACHE_HOME": str(cache)}
     environment["TRITON_CACHE_DIR"] = str(cache / "triton" / "0")
-    command = [sys.executable, __file__, name, f"--only={'devabs' if ours else 'baseline'}"]
+    command = [sys.executable, __file__, name, f"--only={'devabs' if ours else 'baseline'}", f"--backend={backend}"]
     return float(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout.split()[-1])
 
 
@@ -73,19 +73,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*models.WORKLOADS, "switches"])
     parser.add_argument("--jobs", type=int, default=1, help="pairs to run at once")
+    parser.add_argument("--backend", default="inductor", help="devabs's: aot_eager is the second tier")
     parser.add_argument("--keep", type=Path, help="leave the caches in this new folder")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
-        print(first_calls(options.names[0], options.only == "devabs"))
+        print(first_calls(options.names[0], options.only == "devabs", options.backend))
         return
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
+        folder = options.keep or Path(scratch)
 
         def pair(name: str) -> list[float]:
             with ThreadPoolExecutor(2) as both:
-                return list(
-                    both.map(lambda ours: in_new_process(name, ours, options.keep or Path(scratch)), (False, True))
-                )
+                return list(both.map(lambda ours: in_new_process(name, ours, options.backend, folder), (False, True)))
 
         for start in ("cold", "warm"):
             print(f"{start}: seconds for torch.compile and for devabs, and their ratio")

@@ -14,9 +14,11 @@ from serving import Serving
 import devabs
 from devabs.bench import table
 from devabs.bench.command import add_options, bench
-from devabs.bench.contenders import Contender
+from devabs.bench.contenders import Contender, by_hand
 from devabs.bench.measure import Measurement
 from devabs.bench.training import Training
+
+SECOND_TIER, EAGER_BY_HAND = "second tier", "eager by hand"
 
 
 class Inference(Measurement):
@@ -25,7 +27,10 @@ class Inference(Measurement):
 
 class Levers(Inference):
     def _further(self, ours: Callable[..., Contender]) -> Iterable[Contender]:
-        return levers.without_each(ours, self._config.device.type)
+        yield from levers.without_each(ours, self._config.device.type)
+        yield ours(SECOND_TIER, backend="aot_eager")
+        if self._inputs[0].is_cuda:
+            yield EAGER_BY_HAND, lambda: by_hand(self._model, self._inputs), None
 
 
 class Steps(Training):

@@ -51,6 +51,16 @@ def _encoder() -> Workload:
     return nn.Sequential(nn.TransformerEncoder(layer, 3), nn.Linear(256, 10)), (torch.randn(16, 64, 256),)
 
 
+class _Tagger(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.lstm = nn.Embedding(_WORDS, 128), nn.LSTM(128, 256, 2, batch_first=True)
+        self.tags = nn.Linear(256, 16)
+
+    def forward(self, words: torch.Tensor) -> torch.Tensor:
+        return self.tags(self.lstm(self.words(words))[0])
+
+
 TRAINEES: dict[str, Callable[[], Workload]] = {
     "policy": _policy,
     **SAMPLES,
@@ -60,6 +70,7 @@ TRAINEES: dict[str, Callable[[], Workload]] = {
 # Other families, which no training step of ours was fitted to. The last two have dropout.
 UNSEEN: dict[str, Callable[[], Workload]] = {
     "llama": _llama,
+    "lstm": lambda: (_Tagger(), (torch.randint(_WORDS, (32, 35)),)),
     "vit": lambda: _timm("vit_tiny_patch16_224", depth=4),
     "encoder": _encoder,
     "squeezenet": lambda: _torchvision("squeezenet1_1", 64),

@@ -83,7 +83,7 @@ class Segment:
             self.why_eager = reason
             warnings.warn(f"devabs runs a graph in eager, because {reason}", RuntimeWarning, stacklevel=1)
         self._records_grad, self._has_run, self._has_variants = records_grad(inputs) and records, False, False
-        self._ran_in_eager = False
+        self._ran_in_eager = self._is_plain = False
         self._variants: dict[object, Callable[[list[Any]], Any] | str] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         self._overlap = Overlap(self.written, self._symbolic)
@@ -118,7 +118,7 @@ class Segment:
         self, module: torch.fx.GraphModule, inputs: Sequence[Any], kind: Kind | None, prologue: Prologue | None = None
     ) -> tuple[Callable[..., Any], frozenset[int]]:
         if (why := self.why_eager_kernels) is not None:
-            return EagerKernels(self._runner, self._ops, why).compile(module, inputs, kind == "step")
+            return EagerKernels(self._runner, self._ops, why).compile(module, inputs, kind)
         ops = self._ops if self._ops and "eager_operators" in self._ops.capabilities else None
         second_tier = SecondTier(
             self._take_over, ops.runs_eagerly if ops else lambda name: False, ops.name if ops else ""
@@ -155,8 +155,10 @@ class Segment:
     @property
     def entry(self) -> Callable[..., Any]:
         """Return what to call: the compiled graph itself where there is nothing to check or note."""
-        has_more = self.written or self._records_grad or self._is_step or self.why_eager or self._check
-        return self if has_more else self.compiled
+        return self if self._has_more() or self._is_step else self.compiled
+
+    def _has_more(self) -> bool:
+        return bool(self.written or self._records_grad or self.why_eager or self.fault or self._check)
 
     def wrote_nothing(self, error: Exception) -> bool:
         """Say whether a step that has raised did so before its first write, and before any other effect."""
@@ -175,6 +177,8 @@ class Segment:
         return not self.why_eager and all(runner.can_be_detached(captured) for runner in self.runners)
 
     def __call__(self, *args: Any) -> Any:
+        if self._is_plain:
+            return self.compiled(*args)
         if not self._records_grad:
             return self._run(args)
         earlier = None if self._has_run else [node for node, _ in compiled_nodes(args)]
@@ -194,6 +198,7 @@ class Segment:
         watch = None
         if (check := self._check) and not check.is_pending:
             self._check = None
+            self._is_plain = not self._has_more()
         elif check and (state := self._states.for_forward()[0]).options.check:
             watch = check.before(args, state.status)
         results = self._dispatch(args)

@@ -4,16 +4,21 @@ torch's tracing would unroll it over time, and fix its length. Its backward runs
 library keeps between the two has no size that tracing could know.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from devabs.compat.tensors import with_autograd
 from devabs.runtime import declarations
 
 Tensors = Sequence[torch.Tensor]
 _ARGUMENTS = "Tensor input, Tensor[] states, Tensor[] weights, str kind, bool has_biases, int layers, bool both_ways"
+_ARGUMENTS += ", ScalarType? autocast"
+# One layer's weights, or copies of them, are not the one block that cuDNN likes. The user can do nothing about that.
+warnings.filterwarnings("ignore", "RNN module weights are not part of", module=__name__)
 
 _library = torch.library.Library("devabs", "FRAGMENT")
 _library.define(f"rnn({_ARGUMENTS}) -> Tensor[]")
@@ -22,21 +27,22 @@ rnn, _rnn_backward = torch.ops.devabs.rnn.default, torch.ops.devabs.rnn_backward
 
 
 def _run(x: torch.Tensor, states: Tensors, weights: Tensors, kind: str, *layout: Any) -> list[torch.Tensor]:
-    has_biases, layers, both_ways = layout
+    has_biases, layers, both_ways, autocast = layout
     first = states if kind == "lstm" else states[0]
     trains = torch.is_grad_enabled()  # cuDNN has a backward only then. There is no dropout for it to switch on.
-    results = getattr(torch, kind)(x, first, weights, has_biases, layers, 0.0, trains, both_ways, False)
+    with torch.autocast(x.device.type, autocast, autocast is not None, cache_enabled=False):
+        results = getattr(torch, kind)(x, first, weights, has_biases, layers, 0.0, trains, both_ways, False)
     return [result.contiguous() for result in results]
 
 
 def _forward(*args: Any) -> list[torch.Tensor]:
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad():
         return _run(*args)
 
 
 def _backward(gradients: Tensors, x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> list[torch.Tensor]:
     """It stays on this thread, to which a capture and its pool belong."""
-    with with_autograd(), torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+    with with_autograd(), torch.autograd.set_multithreading_enabled(False):
         leaves = [tensor.detach().requires_grad_() for tensor in (x, *states, *weights)]
         results = _run(leaves[0], leaves[1 : 1 + len(states)], leaves[1 + len(states) :], *rest)
         found = torch.autograd.grad(results, leaves, gradients)
@@ -45,8 +51,22 @@ def _backward(gradients: Tensors, x: torch.Tensor, states: Tensors, weights: Ten
 
 
 def _fake(x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> list[torch.Tensor]:
-    output = x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + rest[-1]))
-    return [output, *(state.new_empty(state.shape) for state in states)]
+    *_, both_ways, autocast = rest
+    shapes = [(*x.shape[:2], states[0].shape[2] * (1 + both_ways)), *(state.shape for state in states)]
+    dtypes = [x.dtype] * len(shapes) if autocast is None else _dtypes_under_autocast(x, states, weights, *rest)
+    return [x.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes)]
+
+
+def _dtypes_under_autocast(x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> list[torch.dtype]:
+    """They depend on the library that the device picks, so one real step finds them out."""
+
+    def zeros(like: torch.Tensor, *shape: int) -> torch.Tensor:
+        return torch.zeros(list(map(int, shape)), dtype=like.dtype, device=like.device)
+
+    with _disable_current_modes():
+        first = [zeros(state, len(state), 1, state.shape[2]) for state in states]
+        results = _forward(zeros(x, 1, 1, x.shape[2]), first, [zeros(each, *each.shape) for each in weights], *rest)
+    return [result.dtype for result in results]
 
 
 def _fake_backward(_: Tensors, x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> list[torch.Tensor]:

@@ -125,20 +125,64 @@ def test_a_recurrent_network_replays_forward_and_backward(name, backend, place):
     assert (stats.graphs, stats.replays) == (4, 10) and kinds(fast) <= {"new capture"}, stats
 
 
-@pytest.mark.parametrize("case", ["dropout", "packed", "autocast"])
-def test_another_recurrent_network_runs_in_eager_and_says_why(case, place):
-    model, x = nn.LSTM(8, 8, 2, dropout=0.5 * (case == "dropout")).to(place), torch.randn(5, 3, 8, device=place)
+@pytest.mark.devabs(capability="capture")
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("name", ["lstm", "gru", "rnn"])
+def test_a_recurrent_network_replays_under_autocast(name, backend, place):
+    model = RNNS[name]().to(place)
+    fast = devabs.compile(model, backend=backend, fullgraph=True)
+    for _ in range(4):
+        x, found = torch.randn(5, 3, 8, device=place), []
+        for run in (fast, model):
+            with torch.autocast(place.type, torch.bfloat16):
+                results = torch.utils._pytree.tree_leaves(run(x))
+            found.append((results, torch.autograd.grad(results[0].float().square().sum(), [*model.parameters()])))
+        torch.testing.assert_close(*found, rtol=0.03, atol=0.03)
+    assert fast.stats().replays == 6 and not kinds(fast), fast.stats()
+
+
+@pytest.mark.devabs(capability="capture")
+@pytest.mark.parametrize("rate", [1e-9, 0.5, 1.0])
+def test_a_recurrent_network_replays_with_dropout_between_its_layers(rate, place):
+    model, x = nn.LSTM(8, 8, 3, dropout=rate, bidirectional=True).to(place), torch.randn(5, 3, 8, device=place)
+    fast, want = devabs.compile(model, fullgraph=True), model(x)
+    with torch.no_grad():
+        got = [fast(x) for _ in range(4)]
+    assert fast.stats().replays == 3 and not kinds(fast), fast.stats()
+    if rate == 0.5:  # Only the first layer's states come before any dropout.
+        torch.testing.assert_close(got[3][1][0][:2], want[1][0][:2], rtol=1e-3, atol=1e-3)
+        assert not torch.equal(got[2][0], got[3][0])
+    else:
+        torch.testing.assert_close(got[3], want, rtol=1e-3, atol=1e-3)
+        gradients = (torch.autograd.grad(run(x)[0].sum(), [*model.parameters()]) for run in (fast, model))
+        torch.testing.assert_close(*gradients, rtol=3e-3, atol=3e-3)
+
+
+@pytest.mark.devabs(capability="capture")
+def test_lookups_are_speculated_and_still_checked(place, inference):
+    table = nn.Parameter(torch.randn(10, 4, device=place))
+
+    def fn(words):
+        rows = nn.functional.embedding(words, table)
+        return rows + table[-words, torch.arange(3, device=place)][..., None], table.gather(0, words)
+
+    fast = devabs.compile(fn, backend="aot_eager", fullgraph=True)
+    for _ in range(6):
+        torch.testing.assert_close(fast(words := torch.randint(10, (2, 3), device=place)), fn(words), rtol=0, atol=0)
+    assert fast.stats().right_guesses == 3, fast.stats()
+    if place.type == "cpu":  # A GPU would lose its context, as in eager.
+        with pytest.raises((IndexError, RuntimeError), match="index"):
+            fast(words + 10)
+
+
+def test_a_packed_sequence_runs_in_eager_and_says_why(place):
+    model, x = nn.LSTM(8, 8, 2).to(place), torch.randn(5, 3, 8, device=place)
 
     def fn(x):
-        given = nn.utils.rnn.pack_padded_sequence(x, [5, 3, 2]) if case == "packed" else x
-        return model(given)[1][0] * 2
+        return model(nn.utils.rnn.pack_padded_sequence(x, [5, 3, 2]))[1][0] * 2
 
-    fast, found = devabs.compile(fn), []
-    for run in (fast, fn):
-        torch.manual_seed(1)
-        with torch.autocast(place.type, torch.bfloat16, case == "autocast"):
-            found.append(run(x))
-    torch.testing.assert_close(*found)
+    fast = devabs.compile(fn)
+    torch.testing.assert_close(fast(x), fn(x))
     assert "graph break" in kinds(fast)
 
 

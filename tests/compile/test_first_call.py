@@ -37,9 +37,8 @@ def test_a_planted_fault_is_caught_and_never_seen(dtype, dynamic, devabs_device,
     with pytest.warns(devabs.MiscompileWarning, match=r"result 0, at .*relu\(\) \* 2.* is off by up to \d") as warned:
         for size in (8, 8, 8, 6 if dynamic else 8, 8):
             same(fast(x := ints(size, size, device=place).to(dtype), state), (x @ x).relu() * 2)
-    assert (
-        len(warned) == 1 and state.tolist() == [5] * 3 and "eager kernels: its compiled" in str(fast.stats().fallbacks)
-    )
+    assert [each.category for each in warned].count(devabs.MiscompileWarning) == 1 and state.tolist() == [5] * 3
+    assert "eager kernels: its compiled" in str(fast.stats().fallbacks)
     assert fast.stats().replays >= 3 or not can_replay(devabs_device)
 
 

@@ -53,7 +53,7 @@ def defer_checks_of_a_step(graph: Graph) -> dict[Node, Node]:
 def defer_checks(graph: Graph, writes: Container[Any] = ()) -> dict[Node, Node]:
     """Return the node that has taken the place of each one with indices."""
     calls = [node for node in graph.nodes if node.op == "call_function" and node.target not in writes]
-    if not is_whole(graph) or not all(map(_is_pure, calls)):
+    if not is_whole(graph) or not all(map(is_pure, calls)):
         return {}
     from_data, replaced = set(graph.find_nodes(op="placeholder")), dict[Node, Node]()
     faults: dict[str, Node] = {}  # These go by shape, so that indices of one shape share a reduction.
@@ -61,18 +61,18 @@ def defer_checks(graph: Graph, writes: Container[Any] = ()) -> dict[Node, Node]:
         # Inductor proves indices by itself only if they follow from sizes in whole numbers, with no choice on the way.
         if not from_data.isdisjoint(node.all_input_nodes) or _has_floats(node) or node.target is aten.where.self:
             from_data.add(node)
-        if (indices := _indices(node, writes)) is None or from_data.isdisjoint(indices):
+        if (indices := indices_of(node, writes)) is None or from_data.isdisjoint(indices):
             continue
         with graph.inserting_before(node):
-            ranges = _ranges(graph, node, indices)
-            for index, low, size in filter(None, ranges):
+            spans = ranges(graph, node, indices)
+            for index, low, size in filter(None, spans):
                 below, above = (
                     add_call(graph, aten.lt.Scalar, index, low),
                     add_call(graph, aten.ge.Scalar, index, size),
                 )
                 shape = str(index.meta["val"].shape)
                 faults[shape] = _either(graph, [below, above, *filter(None, [faults.get(shape)])])
-            clamped = [span and _clamped(graph, *span) for span in ranges]
+            clamped = [span and _clamped(graph, *span) for span in spans]
             replaced[node] = last = _unchecked(graph, node, clamped)
             from_data.add(last)
     if faults:
@@ -100,7 +100,7 @@ def _has_floats(node: Node) -> bool:
     return isinstance(value := node.meta.get("val"), torch.Tensor) and value.is_floating_point()
 
 
-def _is_pure(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     op = node.target
     if isinstance(op, torch._ops.OpOverload):
         return op.namespace in ("aten", "prims") and not op._schema.is_mutable
@@ -108,8 +108,8 @@ def _is_pure(node: Node) -> bool:
     return op is operator.getitem or hasattr(op, "_inductor_lowering_function") or is_size
 
 
-def _indices(node: Node, writes: Container[Any]) -> list[Node | None] | None:
-    """For a read or one of ``writes`` by integer tensors in a tensor that is not empty, the index of each dimension."""
+def indices_of(node: Node, writes: Container[Any] = ()) -> list[Node | None] | None:
+    """Return each dimension's index, if this reads a tensor that is not empty by integers, or is one of ``writes``."""
     args: Any = node.args
     if node.target in _WRITES and node.target not in writes:
         return None
@@ -145,12 +145,12 @@ def _fits(index: torch.Size, source: torch.Size, dim: int) -> bool:
     return len(index) == len(source) and all(statically_known_true(a <= b) for a, b in others)
 
 
-def _ranges(graph: Graph, node: Node, indices: list[Node | None]) -> list[tuple[Node, Size, Size] | None]:
+def ranges(graph: Graph, node: Node, indices: list[Node | None]) -> list[tuple[Node, Size, Size] | None]:
     """Return each index, with the least value and the size that eager allows it."""
 
     def of(dim: int, index: Node) -> tuple[Node, Size, Size]:
         size = _size(graph, node.all_input_nodes[0], dim)
-        return index, _minus(graph, 0, size) if node.target in _BY_LISTS else 0, size
+        return index, minus(graph, 0, size) if node.target in _BY_LISTS else 0, size
 
     return [of(dim, index) if index else None for dim, index in enumerate(indices)]
 
@@ -160,7 +160,7 @@ def _size(graph: Graph, tensor: Node, dim: int) -> Size:
     return size if isinstance(size, int) else add_call(graph, aten.sym_size.int, tensor, dim)
 
 
-def _minus(graph: Graph, left: Size, right: Size) -> Size:
+def minus(graph: Graph, left: Size, right: Size) -> Size:
     if isinstance(left, int) and isinstance(right, int):
         return left - right
     return add_call(graph, operator.sub, left, right)
@@ -168,7 +168,7 @@ def _minus(graph: Graph, left: Size, right: Size) -> Size:
 
 def _clamped(graph: Graph, index: Node, low: Size, size: Size) -> Node:
     raised = add_call(graph, aten.clamp_min.default, index, low)
-    return add_call(graph, aten.clamp_max.default, raised, _minus(graph, size, 1))
+    return add_call(graph, aten.clamp_max.default, raised, minus(graph, size, 1))
 
 
 def _unchecked(graph: Graph, node: Node, indices: list[Any]) -> Node:

@@ -75,18 +75,27 @@ def recurrent(tx: Any, kind: str, args: Sequence[Any]) -> VariableTracker:
         _graph_break("packed sequence", "A recurrent network's sizes then depend on data on the host.")
     x, states, weights, *settings = args
     has_biases, layers, dropout, trains, both_ways, batch_first = map(guard_if_dyn, settings)
-    if (dropout and trains and layers > 1) or torch._C._is_any_autocast_enabled():
-        _graph_break("recurrent network", "With dropout between its layers, or under autocast, it runs in eager.")
-    constants = [VariableTracker.build(tx, each) for each in (kind, has_biases, layers, both_ways, batch_first)]
+    settings = [kind, has_biases, layers, both_ways, batch_first, dropout * trains]
+    constants = [VariableTracker.build(tx, each) for each in settings]
     return tx.inline_user_function_return(VariableTracker.build(tx, _recurrent), [x, states, weights, *constants], {})
 
 
 def _recurrent(
-    x: Any, states: Any, weights: Any, kind: str, biases: bool, layers: int, both: bool, batch_first: bool
+    x: Any, states: Any, weights: Any, kind: str, biases: bool, layers: int, both: bool, batch_first: bool, rate: float
 ) -> Any:
-    states = list(states) if kind == "lstm" else [states]
-    output, *last = rnn(x.transpose(0, 1) if batch_first else x, states, weights, kind, biases, layers, both)
-    return output.transpose(0, 1) if batch_first else output, *last
+    """With dropout it goes layer by layer, since the operator's backward could not draw the same numbers again."""
+    states, x = list(states) if kind == "lstm" else [states], x.transpose(0, 1) if batch_first else x
+    autocast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+    if rate and layers > 1:
+        ways, count, ends = 1 + both, len(weights) // layers, []
+        for n in range(layers):
+            given = [state[n * ways : (n + 1) * ways] for state in states], weights[n * count : (n + 1) * count]
+            x, *end = rnn(F.dropout(x, rate) if n else x, *given, kind, biases, 1, both, autocast)
+            ends.append(end)
+        last = [torch.cat(each) for each in zip(*ends)]
+    else:
+        x, *last = rnn(x, states, weights, kind, biases, layers, both, autocast)
+    return x.transpose(0, 1) if batch_first else x, *last
 
 
 def check_custom_function() -> None:

@@ -12,11 +12,12 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
 from devabs.frontend.aten import decompositions, partial_writes, recomputation, written_inputs
-from devabs.frontend.eager import in_place, subgraphs, wrapper
+from devabs.frontend.eager import in_place, lookups, subgraphs, wrapper
 from devabs.frontend.fx import facts
 from devabs.frontend.inductor import autograd, cache_keys, unused_outputs
 from devabs.frontend.inductor.compile import InputWrites, autograd_settings, stored_inputs
 from devabs.frontend.inductor.lowered import Boxed, Lowered, gradients_among
+from devabs.frontend.inductor.passes import Kind
 from devabs.overrides import DeviceOpOverrides
 
 aten = torch.ops.aten
@@ -33,7 +34,7 @@ class EagerKernels:
     why: str
 
     def compile(
-        self, module: GraphModule, inputs: Sequence[Any], is_step: bool
+        self, module: GraphModule, inputs: Sequence[Any], kind: Kind | None
     ) -> tuple[Callable[..., Any], frozenset[int]]:
         """Return what ``compile_graph`` does."""
         cache_keys.refresh_fake_tensors()
@@ -44,11 +45,14 @@ class EagerKernels:
             writes.add(stored_inputs(graph), count)
             is_same = count == writes.count
             written_inputs.copy_what_outlives_a_write(graph.graph, writes.changing if is_same else (), False)
+            if kind == "pure" and not saves and self.ops and "capture" in self.ops.capabilities:
+                with _faking(graph):
+                    lookups.defer_checks(graph.graph)
             static = getattr(getattr(TracingContext.try_get(), "fw_metadata", None), "static_input_indices", ())
             return self.run(
                 graph,
                 saves=saves,
-                is_step=is_step and not saves,
+                is_step=kind == "step" and not saves,
                 static=frozenset(static),
                 partly_written=writes.partly if is_same else frozenset(),
                 origins=origins,
@@ -87,7 +91,7 @@ class EagerKernels:
         """Return what runs one of AOTAutograd's graphs. The ``fields`` are those of its ``Lowered``."""
         graph = module.graph
         in_place.write_in_place(graph)
-        with V.set_fake_mode(detect_fake_mode([node.meta.get("val") for node in graph.find_nodes(op="placeholder")])):
+        with _faking(module):
             partial_writes.narrow_stores(graph)
         graph.eliminate_dead_code()
         places = {tensor.device for node in graph.nodes for tensor in facts.tensors_of(node)}
@@ -113,6 +117,12 @@ class EagerKernels:
 
         vars(boxed)["_boxed_call"] = True
         return boxed
+
+
+def _faking(module: GraphModule) -> Any:
+    return V.set_fake_mode(
+        detect_fake_mode([node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")])
+    )
 
 
 def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -10,15 +10,16 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils._sympy.printers import PythonPrinter
 
-from devabs.frontend.reader.expressions import SUBGRAPH, VIEW, VIEW_ITEM
+from devabs.frontend.reader.expressions import IN_RANGE, SUBGRAPH, VIEW, VIEW_ITEM
 
 aten = torch.ops.aten
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _LITERAL = bool, int, float, str, type(None), torch.dtype, torch.layout, torch.memory_format, torch.device
 _GLOBALS = {"torch": torch, "math": math, "inf": math.inf, "nan": math.nan, "device": torch.device}
-_GLOBALS |= {VIEW: aten, VIEW_ITEM: operator.getitem}
+_GLOBALS |= {VIEW: aten, VIEW_ITEM: operator.getitem, IN_RANGE: torch.ops}
 _TOLD_APART = "tangents_", "used_of_"  # Such inputs of a backward are known by their names.
 IS_SUBGRAPH = "devabs_is_subgraph"  # A node with this key in its meta calls what a backend has compiled.
+IS_IN_RANGE = "devabs_is_in_range"  # A lookup with this key cannot fault.
 
 
 def is_view(node: Node) -> bool:
@@ -85,9 +86,9 @@ class _Writer:
             call = "{}[{}]".format(*arguments)
         else:
             kind = SUBGRAPH if IS_SUBGRAPH in node.meta else "function"
-            call = (
-                f"{f'torch.ops.{op}' if isinstance(op, OpOverload) else self._global(kind, op)}({', '.join(arguments)})"
-            )
+            home = IN_RANGE if IS_IN_RANGE in node.meta else "torch.ops"
+            callee = f"{home}.{op}" if isinstance(op, OpOverload) else self._global(kind, op)
+            call = f"{callee}({', '.join(arguments)})"
         if isinstance(op, OpOverload) and (
             not op._schema.returns or torch.Tag.inplace_view in op.tags or _works_in_place(op)
         ):

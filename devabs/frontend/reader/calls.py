@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from devabs.frontend.reader import generated
-from devabs.frontend.reader.expressions import SUBGRAPH, callee, constant, is_pure, names
+from devabs.frontend.reader.expressions import IN_RANGE, SUBGRAPH, callee, constant, is_pure, names
 from devabs.frontend.reader.operators import Behaviour, behaviour, cannot_fault
 
 Arguments = dict[int | str, ast.expr]
@@ -51,7 +51,7 @@ def describe_call(
         described = behaviour(op, [constant(argument) for argument in positional], constants, device_type)
         if constants.get("generator") is not None:
             described = replace(described, random=True, uncapturable=f"{described.name} is given a generator")
-        return described, arguments
+        return replace(described, cannot_fault=True) if name.startswith(f"{IN_RANGE}.") else described, arguments
     return None
 
 

@@ -12,6 +12,7 @@ SIZE, FROM_DATA = re.compile(r"s\d+"), re.compile(r"(u|z|zf|zu|zuf)\d+")
 REALIGNERS = "copy_if_misaligned", "copy_misaligned"  # The second is torch 2.12's name.
 # By these names the second tier calls ATen's view operators, takes their items, and calls a backend's subgraphs.
 VIEW, VIEW_ITEM, SUBGRAPH = "view", "view_item", "subgraph"
+IN_RANGE = "in_range"  # This stands for ``torch.ops`` in a lookup whose indices cannot be out of range.
 
 
 class Unreadable(Exception):

@@ -23,6 +23,7 @@ _CANNOT_FAULT = re.compile(
     r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?)|devabs::(square_sums|store_all|rnn(_backward)?)"
     r"|aten::(_to_copy|copy_?|_foreach_\w+|sum|mean|amax|amin|var_mean|linalg_vector_norm|stack|arange|scalar_tensor|tri[lu]"
     r"|(new_)?(empty|zeros|ones|full)(_like)?|constant_pad_nd|_(safe_|log_)?softmax(_backward_data)?|(gelu|glu)(_backward)?"
+    r"|all|any|argm(ax|in)|_unsafe_index|upsample_\w+|_fused_rms_norm|_prelu_kernel|roll|flip|repeat|re(flec|plica)tion_pad\dd"
     r"|native_(layer_norm|group_norm|dropout)(_backward)?|_native_batch_norm_legit_no_training|(slice|select)_backward)"
 )
 _MAY_DIVIDE = "aten::div", "aten::remainder", "aten::fmod", "aten::floor_divide"  # The CPU refuses an integer 0.

@@ -16,6 +16,7 @@ from devabs.execution.call import current_call
 from devabs.execution.status import Status
 from devabs.frontend.fx import facts
 from devabs.frontend.inductor.compile import cache_folder
+from devabs.jit.autograd.backward import records_grad
 from devabs.jit.check.reference import HasEffects, copies_of, is_copied
 from devabs.jit.check.trial import Trial
 from devabs.pipeline import cache
@@ -44,12 +45,16 @@ class FirstCall:
         self._module, self._compiled, self._written, self._on_fault = module, compiled, written, on_fault
         self._names = names
         self._key = cache.digest(module.code, sources, torch.__version__, _own_code())
-        self._has_tried = self._has_differentiated = False
+        self._has_tried = self._has_differentiated = self._has_failed = False
         self._forwards_left = forwards
 
     def before(self, args: Sequence[Any], status: Status) -> Watch | None:
         """Check the results if that is still to do. Return what to give the call's own, if gradients are to follow."""
         forwards, self._forwards_left = self._forwards_left, 0
+        if not self._has_tried and self._is_known("results"):
+            self._has_tried = True
+            if self._has_failed or not records_grad(args):
+                return None
         trial = _why_not_repeated(self._module) or self._trial(args)
         if isinstance(trial, str):
             status.not_checked(trial)
@@ -114,6 +119,7 @@ class FirstCall:
 
     def _is_known(self, what: str) -> bool:
         if fault := (verdict := cache.load(self._path(what))) and verdict["fault"]:
+            self._has_failed = True
             self._on_fault(fault)
         return verdict is not None
 
