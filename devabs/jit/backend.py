@@ -20,6 +20,7 @@ from devabs.frontend.inductor.compile import settings_of
 from devabs.frontend.inductor.passes import Kind
 from devabs.jit.autograd.backward import records_grad
 from devabs.jit.entry import entry
+from devabs.jit.graph import GraphRunner, PlannedForEachSize
 from devabs.jit.segment import Segment
 from devabs.jit.settings import Settings
 from devabs.jit.state_lookup import StateLookup
@@ -41,6 +42,7 @@ class Backend:
     inductor: Mapping[str, Any] | None  # None asks for eager's kernels.
     options: Options | None = None  # These are for graphs that have no compiled function of ours around them.
     traces_ranks: bool = False
+    plans_each_size: bool = False
 
     __name__ = "devabs"
     traces_devabs_streams = traces_training = True
@@ -79,7 +81,8 @@ class Backend:
             and self._replays_own_kernels(inputs)
         ):
             options = {"max_autotune_pointwise": True}  # Own kernels cannot take the place of Inductor's templates.
-        return Segment(module, inputs, options, states, "step" if is_step else self._kind(module, inputs)).entry
+        runner = functools.partial(PlannedForEachSize if self.plans_each_size else GraphRunner, states=states)
+        return Segment(module, inputs, options, states, "step" if is_step else self._kind(module, inputs), runner).entry
 
     def _kind(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Kind | None:
         if not defers_index_checks(inputs):
@@ -89,7 +92,8 @@ class Backend:
         has_cache = not cutting.partly_written(module).isdisjoint(map(facts.buffer_of, given))
         if not (has_cache and graph.find_nodes(op="call_function", target=attention)):
             return "pure"
-        return "decoder" if not records_grad(inputs) and self._replays_own_kernels(inputs) else None
+        varies = any(isinstance(value, torch.SymInt) for value in inputs) and not self.plans_each_size
+        return "decoder" if not (varies or records_grad(inputs)) and self._replays_own_kernels(inputs) else None
 
     def _replays_own_kernels(self, inputs: list[Any]) -> bool:
         """A graph that asks is compiled again for a function whose options give the other answer."""
@@ -137,8 +141,9 @@ _shared: list[tuple[object, Backend]] = []
 
 def backend_for(settings: Settings) -> Backend:
     """Code that was compiled with fewer guards must not serve a function that asked for all."""
-    key = settings.inductor, settings.dynamo.get("guard_filter_fn"), settings.options.capture_collectives
+    ranks, each_size = settings.options.capture_collectives, settings.plans_each_size
+    key = settings.inductor, settings.dynamo.get("guard_filter_fn"), ranks, each_size
     backend = next((backend for known, backend in _shared if known == key), None)
     if backend is None:
-        _shared.append((key, backend := Backend(settings.inductor, traces_ranks=settings.options.capture_collectives)))
+        _shared.append((key, backend := Backend(settings.inductor, None, ranks, each_size)))
     return backend

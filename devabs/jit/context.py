@@ -30,8 +30,8 @@ class Context(Maker):
             fn = inner
         return compiled_module(fn, self) if isinstance(fn, Module) else self.function(fn)
 
-    def function(self, fn: Any) -> CompiledFunction:
-        compiled = compiled_function(fn, self.settings)
+    def function(self, fn: Any, settings: Settings | None = None) -> CompiledFunction:
+        compiled = compiled_function(fn, settings or self.settings)
         self.states.add(compiled._state)
         return compiled
 

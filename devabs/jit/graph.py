@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -181,6 +182,22 @@ class GraphRunner:
         state.shown[id(self)] = functools.partial(Shown, self.lowered.source)
         self._executable = None
         return self.lowered.stock
+
+
+class PlannedForEachSize(GraphRunner):
+    """Gives each set of sizes a program of its own over the same kernels, to get what needs fixed sizes."""
+
+    def __init__(self, lowered: Lowered, states: StateLookup) -> None:
+        super().__init__(replace(lowered, fixes_sizes=True), states)
+        self._positions: list[int] | None = None
+        self._runners: dict[tuple[int, ...], GraphRunner] = {}
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        if self._positions is None:
+            self._positions = [position for position, value in enumerate(args) if type(value) is int]
+        if (sizes := tuple(map(args.__getitem__, self._positions))) not in self._runners:
+            self._runners.setdefault(sizes, GraphRunner(self.lowered, self._states))
+        return self._runners[sizes](args)
 
 
 def _can_be_queued(launch: Launch) -> bool:

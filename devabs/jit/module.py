@@ -20,6 +20,7 @@ from torch.nn import Module
 
 from devabs.execution import finding
 from devabs.jit import checkpoints
+from devabs.jit.methods import Routes
 from devabs.runtime.opaque import never_a_frame
 
 _OURS = {"stats": finding.stats, "freeze": finding.freeze, "release": finding.release}
@@ -41,6 +42,7 @@ class CompiledModule(OptimizedModule):
     def __init__(self, model: Module, context: Any) -> None:
         hooks = {name: value for name, value in vars(Module()).items() if "hook" in name}
         self.__dict__.update(hooks, dynamo_ctx=context, _devabs_model=model, _devabs_function=context.function(model))
+        self.__dict__["_devabs_routes"] = Routes(context, self._devabs_function)
         self.__dict__["_compile_kwargs"] = {"backend": context}  # Lightning's Fabric passes them to torch.compile.
         self.register_load_state_dict_post_hook(_after_load)
 
@@ -66,7 +68,10 @@ class CompiledModule(OptimizedModule):
         elif name in _OURS and not hasattr(self._devabs_model, name):
             return functools.partial(_OURS[name], self)
         elif name != "_devabs_model":
-            return getattr(self._devabs_model, name)
+            found = getattr(self._devabs_model, name)
+            if torch.compiler.is_dynamo_compiling() or not _is_a_models_own(found):
+                return found
+            return self._devabs_routes.method(self._devabs_model, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -154,6 +159,12 @@ def is_bare(wrapper: OptimizedModule) -> bool:
     if any(own[f"_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre")):
         return False
     return "forward" not in own or getattr(own["forward"], "_torchdynamo_wrapper_id", None) == id(own["forward"])
+
+
+def _is_a_models_own(value: Any) -> bool:
+    """Say whether it is a method that could call the model. Those of ``Module`` do not."""
+    is_method = inspect.ismethod(value) and isinstance(value.__self__, Module) and inspect.isfunction(value.__func__)
+    return is_method and not hasattr(Module, value.__name__)
 
 
 def _holds(outer: Any, inner: Module) -> bool:

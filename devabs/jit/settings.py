@@ -14,6 +14,7 @@ class Settings:
     inductor: Mapping[str, Any] | None  # None asks for eager's kernels.
     dynamo: Mapping[str, Any]  # The keywords of torch._dynamo.optimize.
     name: str | None = None
+    plans_each_size: bool = False  # This is for inference on a few sets of sizes. See ``PlannedForEachSize``.
 
     @property
     def fullgraph(self) -> bool:

@@ -15,6 +15,7 @@ Kind = Literal[
     "graph break",
     "python wrapper",
     "slow path",
+    "stock loop",
 ]
 
 

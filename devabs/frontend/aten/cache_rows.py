@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from devabs.frontend.aten import index_checks, statistics
-from devabs.frontend.aten.editing import add_call, has_fixed_sizes
+from devabs.frontend.aten.editing import add_call
 from devabs.frontend.fx import facts
 from devabs.runtime import declarations
 
@@ -37,8 +37,7 @@ def store_rows_apart(graph: Graph) -> None:
     puts: list[Any] = [
         node for node in graph.nodes if node.target in (aten.index_put.default, aten.scatter_add.default)
     ]
-    tensors = (value for node in graph.nodes if isinstance(value := node.meta.get("val"), torch.Tensor))
-    if not (puts and all(map(_extends_a_cache, puts)) and all(map(has_fixed_sizes, tensors))):
+    if not (puts and all(map(_extends_a_cache, puts))):
         return
     given = {put: put.args for put in puts}
     unchecked = index_checks.defer_checks_of_a_step(graph)

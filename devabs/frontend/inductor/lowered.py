@@ -34,6 +34,7 @@ class Lowered:
     partly_written: frozenset[int] = frozenset()
     gradients: tuple[int, ...] = ()  # These are what autograd passes to a backward, which no guard has seen.
     checks_indices: bool = True
+    fixes_sizes: bool = False  # It is read for the sizes of one call, and serves no others.
     function: str = "call"
     why_eager_kernels: str | None = None  # This is set on the second tier, and is empty if that was asked for.
     origins: Mapping[str, Origin] = field(default_factory=dict, repr=False)  # These go by the names of Dynamo's nodes.
@@ -66,7 +67,9 @@ class Lowered:
         if self.namespace is None:
             raise Unreadable("it is not a Python module")
         with config.patch(assert_indirect_indexing=self.checks_indices):
-            return read(self.source, self.function, self.namespace, args, self.device(args), self.origins)
+            return read(
+                self.source, self.function, self.namespace, args, self.device(args), self.origins, self.fixes_sizes
+            )
 
 
 def lowered(graph: CompiledFxGraph, origins: Mapping[str, Origin]) -> Lowered:

@@ -38,7 +38,7 @@ class TakeNumbers(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def _inputs(function: ast.FunctionDef) -> list[str]:
+def inputs_of(function: ast.FunctionDef) -> list[str]:
     for statement in function.body:
         match statement:
             case ast.Assign([ast.Tuple(targets)], ast.Name("args")):
@@ -48,7 +48,7 @@ def _inputs(function: ast.FunctionDef) -> list[str]:
 
 def names_of_numbers(function: ast.FunctionDef, args: Sequence[object]) -> set[str]:
     """Return the inputs that it would ask for their item, and that are given as numbers."""
-    given = {name for name, value in zip(_inputs(function), args) if isinstance(value, int | float)}
+    given = {name for name, value in zip(inputs_of(function), args) if isinstance(value, int | float)}
     return given and given & {ast.unparse(n.value) for n in ast.walk(function) if isinstance(n, ast.Attribute)}
 
 
@@ -57,7 +57,7 @@ def find(source: str, name: str, args: Sequence[object]) -> list[int]:
     if not any(map(_holds_a_number, args)):
         return []
     function = function_named(name, ast.parse(source))
-    on_host = {name: position for position, name in enumerate(_inputs(function)) if _holds_a_number(args[position])}
+    on_host = {name: position for position, name in enumerate(inputs_of(function)) if _holds_a_number(args[position])}
     for node in ast.walk(TakeNumbers(on_host, ast.Constant(0)).visit(function)):
         if isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple):  # A forward saves them as they are.
             node.value.elts = [result for result in node.value.elts if not isinstance(result, ast.Name)]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from devabs.frontend.reader import generated, host_numbers, subgraphs, typed
+from devabs.frontend.reader import fixed_sizes, generated, host_numbers, subgraphs, typed
 from devabs.frontend.reader.calls import Arguments, describe_call
 from devabs.frontend.reader.expressions import (
     REALIGNERS,
@@ -51,6 +51,7 @@ def read(
     args: Sequence[object],
     device: torch.device,
     origins: Mapping[str, Origin],
+    fixes_sizes: bool = False,
 ) -> Reading:
     """Read one function, given one call's arguments and the device that the program is to be planned for."""
     module = ast.parse(source)
@@ -60,12 +61,14 @@ def read(
     if numbers := host_numbers.names_of_numbers(definition, args):
         host_numbers.TakeNumbers(numbers).visit(definition)
     subgraphs.inline(definition, bodies)
+    fixed = fixed_sizes.fix(definition, args) if fixes_sizes else frozenset()
     calls = names(definition) & bodies.keys()
     reader = _Reader(namespace, generated.cpp_kernels(module), args, device)
     for number, line in enumerate(source.split("\n"), 1):
         if comment := _ORIGINS.match(line):  # It heads the next launch.
             reader.comments[number + 1] = tuple(dict.fromkeys(filter(None, map(origins.get, comment[1].split(", ")))))
     reader.block(definition.body)
+    reader.scalars -= fixed
     return Reading(reader.finish(), frozenset(reader.realigned), frozenset(calls))
 
 
