@@ -15,7 +15,7 @@ from devabs.generation.compiler import Compiler, varying
 
 # These are the rows of a state, which has a column for each sequence.
 TOKEN, UNFINISHED, MADE, IS_VALID = range(4)
-_FOREVER = 2**30
+_FOREVER, _BLOCK = 2**30, 512
 _BANS = {t.MinLengthLogitsProcessor, t.MinNewTokensLengthLogitsProcessor}
 _BANS |= {t.SuppressTokensLogitsProcessor, t.SuppressTokensAtBeginLogitsProcessor}
 # The graph applies these in this order, after the bans. Each has its setting's name and its neutral value.
@@ -131,7 +131,7 @@ def _choose(
     scores = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
     scores = scores.masked_fill(state[MADE, :, None] < banned_until, -math.inf)
     if noise is None:
-        tokens, is_valid = scores.argmax(1), torch.ones_like(unfinished)
+        tokens, is_valid = _argmax(scores), torch.ones_like(unfinished)
     else:
         scores = scores / temperature
         ordered, order = scores.sort(dim=1, stable=True)
@@ -144,8 +144,16 @@ def _choose(
         first = is_dropped.sum(1, keepdim=True).clamp(max=len(vocabulary) - 1)
         least, its_token = ordered.gather(1, first), order.gather(1, first)
         scores = scores.masked_fill((scores < least) | ((scores == least) & (vocabulary < its_token)), -math.inf)
-        tokens, is_valid = ((scores - best).exp() / noise).argmax(1), best[:, 0].isfinite()
+        tokens, is_valid = _argmax((scores - best).exp() / noise), best[:, 0].isfinite()
     tokens = torch.where(unfinished | (padding[1] == 0), tokens, padding[0])
     is_chosen = vocabulary == tokens[:, None]
     unfinished = unfinished & ~is_end[tokens.clamp(0, len(vocabulary) - 1)]
     return scores, torch.stack([tokens, unfinished.long(), state[MADE] + 1, is_valid.long()]), seen | is_chosen
+
+
+def _argmax(values: torch.Tensor) -> torch.Tensor:
+    """Inductor would give a whole row to one block of threads."""
+    blocks = torch.nn.functional.pad(values, (0, -values.shape[1] % _BLOCK), value=-math.inf).unflatten(1, (-1, _BLOCK))
+    greatest, places = blocks.max(2)
+    block = greatest.argmax(1, keepdim=True)
+    return (block * _BLOCK + places.gather(1, block))[:, 0]

@@ -120,7 +120,8 @@ class _Layer(StaticLayer):
     """All layers share one length, which a step does not write."""
 
     def __init__(self, pair: Any, length: torch.Tensor, room: int, is_sliding: bool) -> None:
-        self.keys, self.values = pair or (None, None)
+        self.keys: Any = pair and pair[0]
+        self.values: Any = pair and pair[1]
         self.cumulative_length, self.max_cache_len = length, room
         self.is_sliding, self.is_initialized = is_sliding, True
 

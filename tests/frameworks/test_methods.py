@@ -1,0 +1,96 @@
+"""A compiled module's methods reach compiled code when they call the model, and are otherwise the model's."""
+
+import copy
+import gc
+import inspect
+import pickle
+from typing import ClassVar
+
+import pytest
+import torch
+from torch import nn
+
+import devabs
+
+pytestmark = pytest.mark.devabs(capability="capture")
+
+
+class Base(nn.Linear):
+    known: ClassVar = {}
+    ended: ClassVar = []
+
+    def __init_subclass__(cls):
+        cls.known[cls.__name__] = cls
+
+    def __del__(self):
+        self.ended.append(id(self))
+
+    def predict(self, x):
+        return self(x).argmax(1)
+
+
+class Model(Base):
+    def predict(self, x: torch.Tensor, twice: bool = False):
+        self.count = getattr(self, "count", 0) + 1
+        return super().predict(x) * (1 + twice)
+
+    def encode(self, batches):
+        for x in batches:
+            yield self.forward(x)
+
+    def do(self, action):
+        return action(self)
+
+
+@pytest.fixture
+def model(place):
+    return Model(4, 4).to(place)
+
+
+def test_calls_of_the_model_and_of_its_forward_replay(model, place, inference):
+    fast, batches = devabs.compile(model, replay="require"), torch.randn(4, 3, 4, device=place)
+    torch.testing.assert_close(
+        [fast.predict(x, twice=True) for x in batches], [model(x).argmax(1) * 2 for x in batches]
+    )
+    torch.testing.assert_close(list(fast.encode(batches)), list(model.encode(batches)))
+    assert (model.count, fast.stats().graphs, fast.stats().calls, fast.stats().replays) == (4, 1, 8, 7)
+    assert inspect.signature(fast.predict) == inspect.signature(model.predict)
+
+
+def test_forward_goes_round_the_models_hooks_as_in_eager(model, place, inference):
+    model.register_forward_hook(lambda _, __, result: -result)
+    fast, x = devabs.compile(model), torch.randn(3, 4, device=place)
+    torch.testing.assert_close((fast.predict(x), *fast.encode([x])), (model.predict(x), *model.encode([x])))
+    assert fast.stats().calls == 2
+
+
+def test_a_method_sees_the_model_and_leaves_nothing_else_behind(model):
+    fast = devabs.compile(model)
+    Base.ended.clear()
+    assert fast.do(lambda self: self) is model and fast.do(lambda self: {model: 1}[self] and self.__class__ is Model)
+    for made in (copy.deepcopy, lambda self: pickle.loads(pickle.dumps(self)), lambda self: type(self)(4, 4)):
+        assert type(fast.do(lambda self, made=made: [made(self)])[0]) is Model
+    fast.do(lambda self: setattr(self, "again", self.predict) or setattr(self, "forward", self.forward))
+    assert model.again == model.predict and model.forward.__self__ is model
+    gc.collect()
+    Base.ended.clear()
+    fast.do(lambda self: None)
+    gc.collect()
+    assert Base.known["Model"] is Model and not Base.ended
+
+
+def test_a_method_may_wrap_the_models_forward(model, place, inference):
+    def wrap(self):
+        old = self.forward
+        self.forward = lambda x: old(x) + 1
+
+    fast, x = devabs.compile(model), torch.randn(3, 4, device=place)
+    want = model(x) + 1
+    fast.do(wrap)
+    torch.testing.assert_close([model(x), fast(x), *fast.encode([x])], [want] * 3)
+
+
+def test_a_method_is_traced_inside_another_function(model, place, inference):
+    inner, x = devabs.compile(model), torch.randn(3, 4, device=place)
+    outer = devabs.compile(lambda x: inner.do(lambda self: self(x)) * 2, fullgraph=True)
+    torch.testing.assert_close(outer(x), model(x) * 2)
