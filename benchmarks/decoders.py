@@ -21,6 +21,7 @@ DECODERS = {
 UNSEEN = {
     "qwen3": ("qwen3", _sizes(1024, 3072, 28, 16, 8, 151936) | {"head_dim": 128}),
     "gpt2": ("gpt2", {}),
+    "gemma3": ("gemma3_text", _sizes(640, 2048, 18, 4, 1, 262144) | {"head_dim": 256, "sliding_window": 512}),
 }
 
 

@@ -1,65 +1,109 @@
-"""Whole requests of Hugging Face ``generate``, each with a new static cache, on random models."""
+"""Whole requests of Transformers' ``generate``, with their prefill: ``generate.py smollm2 smollm2:16 whisper``."""
 
 import copy
+import itertools
+import random
 import statistics
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import decoders
 import torch
-from transformers import AutoModelForCausalLM, CompileConfig, GPT2Config, LlamaConfig
 
 import devabs
+from devabs.bench import run
+from devabs.bench.contenders import DEVABS, EAGER, REDUCE_OVERHEAD, Config
 
-SMOL = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152, "tie_word_embeddings": True}
-SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3}
-MODELS = {
-    "smollm2-135m": (LlamaConfig(num_hidden_layers=30, **SMOL), torch.bfloat16),
-    "llama": (LlamaConfig(num_hidden_layers=12, **SMOL), torch.float32),
-    "gpt2": (GPT2Config(), torch.bfloat16),
-}
-WAYS: dict[str, dict[str, Any]] = {
-    "eager": {"disable_compile": True},
-    "reduce-overhead": {"compile_config": CompileConfig(fullgraph=True)},
-    "devabs": {"compile_config": CompileConfig(fullgraph=True, backend="devabs")},
-}
-PROMPT, TOKENS, WARM, REQUESTS = 16, 48, 2, 12
+# After a colon comes the batch, or Whisper's beams. Only the first three were looked at while the loop was written.
+REQUESTS = ["smollm2", "llama_1b", "qwen3", "gpt2", "gemma3", "smollm2:16", "t5", "whisper", "whisper:5"]
+TOKENS, SHORTEST, LONGEST = 128, 20, 200
+_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "pad_token_id": 0}
+_T5 = {"d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
+
+Request = Callable[[int, int], object]  # It takes the prompt's length and the count of tokens, and reads the result.
 
 
-def request(model: Any, way: str) -> tuple[float, torch.Tensor]:
-    settings = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "do_sample": False, "pad_token_id": 0}
-    prompt = torch.randint(1, 1000, (1, PROMPT), device="cuda")
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    tokens = model.generate(prompt, cache_implementation="static", **settings, **WAYS[way])
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3, tokens
+class Generation:
+    """Prompts of 20 to 200 tokens are each answered with 128 sampled ones. Whisper transcribes 30 seconds greedily."""
 
+    ways = EAGER, DEVABS, REDUCE_OVERHEAD
 
-def warmed(name: str) -> dict[str, Any]:
-    torch.manual_seed(0)
-    config, dtype = MODELS[name]
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype).cuda().eval()
-    models = {way: copy.deepcopy(model) for way in WAYS}
-    for way in [*WAYS] * WARM:
-        request(models[way], way)
-    return models
+    def __init__(self, name: str, config: Config, scratch: Path) -> None:
+        self._name, _, batch = name.partition(":")
+        self._batch, self._config, self._place = int(batch or 1), config, config.device.torch_device
+        self._requests: dict[str, Request] = {}
+        self.result: dict[str, Any] = {"workload": name, "contenders": {}}
 
+    def _model(self) -> Any:
+        import transformers as t
 
-def report(name: str, models: dict[str, Any]) -> None:
-    runs: dict[str, list[tuple[float, torch.Tensor]]] = {way: [] for way in WAYS}
-    for number in range(REQUESTS):
-        for way in WAYS:
-            torch.manual_seed(number)
-            runs[way].append(request(models[way], way))
-    print(f"{name} on {torch.cuda.get_device_name()}, torch {torch.__version__}: median ms per request")
-    for way, results in runs.items():
-        low, median, high = statistics.quantiles([taken for taken, _ in results], n=4)
-        alike = sum(torch.equal(got, want) for (_, got), (_, want) in zip(results, runs["eager"]))
-        print(f"{way:18}{median:8.1f} ± {(high - low) / 2:<6.1f}{alike} of {REQUESTS} with eager's tokens")
-    print(devabs.stats(models["devabs"]))
+        if self._name == "whisper":
+            return t.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny").to(
+                self._place, self._config.dtype
+            )
+        if self._name == "t5":
+            return t.T5ForConditionalGeneration(t.T5Config(**_T5)).to(self._place, self._config.dtype).eval()
+        return decoders.build(self._name, self._place, self._config.dtype)
+
+    def _request(self, model: Any, settings: dict[str, Any]) -> Request:
+        import transformers as t
+
+        def write(length: int, count: int) -> object:
+            lengths = torch.linspace(length, SHORTEST, self._batch)[:, None]
+            mask = (torch.arange(length).flip(0) < lengths).long().to(self._place)
+            tokens, counts = (
+                torch.randint_like(mask, 3, 1000) * mask,
+                {"min_new_tokens": count, "max_new_tokens": count},
+            )
+            return model.generate(tokens, attention_mask=mask, **counts, **_SAMPLING, **settings).tolist()
+
+        def transcribe(length: int, count: int) -> object:
+            counts = {"min_new_tokens": count, "max_new_tokens": count, "language": "en", "num_beams": self._batch}
+            return pipeline((torch.arange(480_000) * length / 2000).sin().numpy(), generate_kwargs=counts | settings)
+
+        if self._name != "whisper":
+            return write
+        processor = t.AutoProcessor.from_pretrained("openai/whisper-tiny")
+        parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
+        pipeline = t.pipeline("automatic-speech-recognition", model, device=self._place, **parts)
+        return transcribe
+
+    def prepare(self, report: Callable[[str], None]) -> None:
+        """Transformers compiles its step with ``reduce-overhead`` when its cache is static."""
+        model = self._model()
+        for way in self.ways:
+            report(f"compiling: {way}")
+            settings = {"cache_implementation": "static", "max_cache_len": 384} if way == REDUCE_OVERHEAD else {}
+            own, start = devabs.compile(model) if way == DEVABS else copy.deepcopy(model), time.perf_counter()
+            self._requests[way] = request = self._request(own, settings)
+            for length in (LONGEST, SHORTEST + 1, 90, LONGEST - 1)[: 1 if way == EAGER else None]:
+                request(length, TOKENS)
+            self.result["contenders"][way] = {"compile_s": time.perf_counter() - start, "correct": None}
+            if way == DEVABS:
+                self._compiled = own
+
+    def time(self) -> None:
+        """A request for one token gives the time to the first."""
+        lengths = random.Random(0).choices(range(SHORTEST, LONGEST + 1), k=self._config.rounds)
+        samples: dict[tuple[str, int], list[float]] = {}
+        for length, count, (way, request) in itertools.product(lengths, (1, TOKENS), self._requests.items()):
+            start = time.perf_counter()
+            request(length + count % 2, count)
+            samples.setdefault((way, count), []).append((time.perf_counter() - start) * 1e6 / count)
+        for way, figures in self.result["contenders"].items():
+            low, median, high = statistics.quantiles(samples[way, TOKENS], n=4)
+            figures.update(median_us=median, quartiles_us=[low, high], first_us=statistics.median(samples[way, 1]))
+        if DEVABS in self.ways:
+            self.result["fallbacks"] = list(map(str, devabs.stats(self._compiled).fallbacks))
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or MODELS:
-        report(name, warmed(name))
+    names = sys.argv[1:] or REQUESTS
+    config = Config(devabs.current_device(), torch.bfloat16, 5, 0, 1, False)
+    for result in run.run(Generation, names, config, len(names))["workloads"]:
+        print(result["workload"], result.get("failed", ""), *result.get("fallbacks", ()))
+        for way, figures in result.get("contenders", {}).items():
+            print(f"  {way:16}{figures['median_us']:8.0f} µs a token{figures['first_us'] / 1e3:8.1f} ms to the first")

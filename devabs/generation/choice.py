@@ -138,7 +138,7 @@ def _choose(
         best = ordered[:, -1:]
         least = ordered.gather(1, (len(vocabulary) - top_k.long()).expand(len(scores), 1))
         weights = (ordered - best).exp()
-        cumulative = weights.masked_fill(ordered < least, 0).cumsum(1)
+        cumulative = _cumsum(weights.masked_fill(ordered < least, 0))
         is_dropped = (ordered < least) | (cumulative / cumulative[:, -1:] <= tail) | (weights < min_p)
         # What is dropped comes first in the order, which is stable, so the first that is kept tells all of them.
         first = is_dropped.sum(1, keepdim=True).clamp(max=len(vocabulary) - 1)
@@ -151,9 +151,19 @@ def _choose(
     return scores, torch.stack([tokens, unfinished.long(), state[MADE] + 1, is_valid.long()]), seen | is_chosen
 
 
+def _in_blocks(values: torch.Tensor, filling: float) -> torch.Tensor:
+    return torch.nn.functional.pad(values, (0, -values.shape[1] % _BLOCK), value=filling).unflatten(1, (-1, _BLOCK))
+
+
+def _cumsum(values: torch.Tensor) -> torch.Tensor:
+    """Inductor's scan of a long row adds up in an order that differs from run to run."""
+    within = _in_blocks(values, 0).cumsum(2)
+    before = torch.nn.functional.pad(within[:, :-1, -1], (1, 0)).cumsum(1)
+    return (within + before[:, :, None]).flatten(1)[:, : values.shape[1]]
+
+
 def _argmax(values: torch.Tensor) -> torch.Tensor:
     """Inductor would give a whole row to one block of threads."""
-    blocks = torch.nn.functional.pad(values, (0, -values.shape[1] % _BLOCK), value=-math.inf).unflatten(1, (-1, _BLOCK))
-    greatest, places = blocks.max(2)
+    greatest, places = _in_blocks(values, -math.inf).max(2)
     block = greatest.argmax(1, keepdim=True)
     return (block * _BLOCK + places.gather(1, block))[:, 0]

@@ -14,6 +14,9 @@ class Compiler(Protocol):
         captured for each set of values, as if those were fixed.
         """
 
+    def repeating(self, compiled: Any, *fixed: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Return what calls it with a tensor and these arguments, and takes it that nothing else changes meanwhile."""
+
     def note(self, reason: str) -> None:
         """Report why a request goes through Transformers' own loop."""
 

@@ -4,7 +4,7 @@ The batch and the room are powers of two, so a few plans serve all requests. As 
 model builds its own masks, from the length that each layer reports.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,9 +32,14 @@ def _power_of_two(least: int) -> int:
 
 
 class Decoder:
-    """Goes on from a prefill with these arguments, for at most so many steps. The model has ``limit`` positions."""
+    """Goes on from a prefill with these arguments, for at most so many steps.
 
-    def __init__(self, compiler: Compiler, model: Any, kwargs: dict[str, Any], steps: int, limit: int | None) -> None:
+    The model has ``limit`` positions. With ``may_change``, the user's code runs between steps, and could change it.
+    """
+
+    def __init__(
+        self, compiler: Compiler, model: Any, kwargs: dict[str, Any], steps: int, limit: int | None, may_change: bool
+    ) -> None:
         self._model, self._limit, self._name = model, limit, cache_name(kwargs)
         cache, is_pair = kwargs[self._name], model.config.is_encoder_decoder
         self._own = cache.self_attention_cache if is_pair else cache
@@ -55,9 +60,10 @@ class Decoder:
         if is_pair:
             self._source = self._padded_source(cache.cross_attention_cache, kwargs)
         self._pairs = _pairs_of(self._own)
-        self._grow()
         kinds = (each is None for each in (self._positions, self._mask, self._source and self._source[2]))
         self._step = compiler.compiled(_step, (id(model), self._batch > 1, *kinds), plans_each_size=True)
+        self._bind = _guarded if may_change else compiler.repeating
+        self._grow()
 
     def _padded(self, tensor: torch.Tensor, dim: int, size: int, value: int = 0, start: int = 0) -> torch.Tensor:
         """Return a copy with the whole batch and this size, in which the tensor lies from ``start``."""
@@ -93,16 +99,18 @@ class Decoder:
             self._pairs[number] = pair and (grown(pair[0]), grown(pair[1]))
         if self._mask is not None:
             self._mask = self._padded(self._mask, 1, self._room, 1)
+        data = self._before, self._positions, self._mask, self._pairs, self._source
+        self._run = self._bind(self._step, self._model, *data, self._is_sliding, self._name, self._fixed)
 
     def __call__(self, state: torch.Tensor) -> torch.Tensor:
         """Return the logits that follow the state's tokens."""
         if self._length == self._room:
+            del self._run  # It holds the old cache, which goes layer by layer.
             self._grow()
         self._length += 1
         if is_padded := self._rows < self._batch:
             state = F.pad(state, (0, self._batch - self._rows))
-        data = self._before, self._positions, self._mask, self._pairs, self._source
-        logits = self._step(varying(state, 1), self._model, *data, self._is_sliding, self._name, self._fixed)
+        logits = self._run(varying(state, 1))
         return logits[: self._rows] if is_padded else logits
 
     def write_back(self, steps: int) -> None:
@@ -110,6 +118,10 @@ class Decoder:
         for layer, pair in zip(self._own.layers, self._pairs):
             if pair and steps:
                 layer.update(*(each[: self._rows, :, self._start : self._start + steps] for each in pair))
+
+
+def _guarded(compiled: Any, *fixed: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda state: compiled(state, *fixed)
 
 
 def _pairs_of(cache: Cache) -> Pairs:

@@ -3,6 +3,7 @@
 That step writes only our own cache, and draws no token. So if the text has ended, nothing is left of it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,8 @@ def decode(
     }
     cache, start_reading = kwargs[cache_name(kwargs)], _reader(prompt.device)
     text, states, decoder, start = prompt, list[torch.Tensor](), None, cache.get_seq_length()
+    may_change = any(not type(each).__module__.startswith("transformers.") for each in (*chooser.left, *others))
+    new_decoder = functools.partial(Decoder, compiler, model, kwargs, count - 1, limit, may_change)
     while True:
         scores = chooser(chooser.left(text, logits) if chooser.left else logits)
         states.append(state := chooser.state)
@@ -53,8 +56,7 @@ def decode(
         read, is_last = start_reading(state), len(states) == count
         # Past the model's last position, a step that was not needed could fail.
         if is_ahead := not is_last and start + len(states) <= (limit or start + count):
-            decoder = decoder or Decoder(compiler, model, kwargs, count - 1, limit)
-            logits = decoder(state)
+            logits = (decoder := decoder or new_decoder())(state)
         on_host = read()
         rows = on_host.tolist()
         if not all(rows[IS_VALID]):
@@ -64,8 +66,7 @@ def decode(
         if is_last or not any(rows[UNFINISHED]):
             break
         if not is_ahead:
-            decoder = decoder or Decoder(compiler, model, kwargs, count - 1, limit)
-            logits = decoder(state)
+            logits = (decoder := decoder or new_decoder())(state)
     if decoder and (config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)):
         decoder.write_back(len(states) - 1)
     if streamer is not None:

@@ -41,6 +41,7 @@ class Generating:
         **kwargs: Any,
     ) -> Any:
         routes, model, config = self._devabs_routes, self._devabs_real, generation_config
+        kwargs.pop("tokenizer", None)  # It is for stop strings, and would be passed on to the model.
         reason = "its ranks wait for each other" if synced_gpus else None
         if reason := reason or coverage.why_stock(model, input_ids, config, loop.longest_of(stopping_criteria), kwargs):
             routes.note(reason)

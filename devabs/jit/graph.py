@@ -3,8 +3,9 @@
 import functools
 import weakref
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,6 +38,15 @@ from devabs.runtime import declarations
 from devabs.runtime.device import backend_running
 from devabs.runtime.wrapper_globals import wrapper_globals
 from devabs.selection.patterns.layouts import input_layouts
+
+
+class Ran(NamedTuple):
+    run: Run
+    args: list[Any]
+    results: Sequence[Any]
+
+
+watched: ContextVar[list[Ran] | None] = ContextVar("devabs_watched", default=None)  # Each graph that runs is added.
 
 
 class GraphRunner:
@@ -74,7 +84,10 @@ class GraphRunner:
         if not run:
             run = self._for_autograd(self._bind(state, chosen, args))
             run = state.bound.setdefault(self, {}).setdefault(key, run)
-        return run(args)
+        if (ran := watched.get()) is None:
+            return run(args)
+        ran.append(Ran(run, list(args), results := run(args)))
+        return results
 
     def _for_autograd(self, run: Run) -> Run:
         program = self.program

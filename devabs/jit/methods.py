@@ -20,6 +20,7 @@ from torch.nn import Module
 
 from devabs.execution.call import current_call
 from devabs.jit.function import CompiledFunction
+from devabs.jit.repeat import repeating
 
 _serials = itertools.count()
 
@@ -71,6 +72,8 @@ class Routes:
             code = fn.__code__.replace(co_name=f"{fn.__name__}_{next(_serials)}")
             self._functions.setdefault(key, self._context.function(types.FunctionType(code, fn.__globals__), settings))
         return self._functions[key]
+
+    repeating = staticmethod(repeating)
 
     def note(self, reason: str) -> None:
         self._whole._state.status.note("stock loop", f"generate runs Transformers' own loop, because {reason}")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from devabs.compat.tensors import INDEX_ERROR, compiled_nodes, is_lazy, is_plain, saved_count, unfilled_like
 from devabs.errors import DevabsError, MiscompileWarning
@@ -56,6 +57,7 @@ class Segment:
         self._options, self._states, self._is_step = options, states, kind == "step"
         self._new_runner = new_runner or functools.partial(GraphRunner, states=states)
         self._names = list(map(facts.variable_name, module.graph.find_nodes(op="placeholder")))
+        varying = _varying_among(module)
         self._inner = {} if self._is_step else inner_results.find(module)
         self.runners: list[GraphRunner] = []
         self._module, self._returns_view = _copied(module), facts.returns_a_view(module)
@@ -86,7 +88,7 @@ class Segment:
         self._ran_in_eager = self._is_plain = False
         self._variants: dict[object, Callable[[list[Any]], Any] | str] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
-        self._overlap = Overlap(self.written, self._symbolic)
+        self._overlap = Overlap(self.written, varying if self._symbolic else ())
         self._check: FirstCall | None = None
         if not self.why_eager and options is not None:
             self._check = self._check_of(self.compiled, _MOST_FORWARDS)
@@ -272,6 +274,16 @@ class Segment:
         except (RuntimeError, AssertionError) as error:
             self._variants[overlap] = f"{problem}, which AOTAutograd refused: {str(error).partition(chr(10))[0]}"
         return self._variants[overlap]
+
+
+def _varying_among(module: torch.fx.GraphModule) -> frozenset[int]:
+    """Return the positions of the inputs that are sizes, or whose layouts are not known to be fixed."""
+    values = map(facts.value_of, module.graph.find_nodes(op="placeholder"))
+    return frozenset(p for p, each in enumerate(values) if not (isinstance(each, torch.Tensor) and _is_fixed(each)))
+
+
+def _is_fixed(tensor: torch.Tensor) -> bool:
+    return tensor.layout is not torch.strided or not (tensor.is_nested or has_free_symbols(tensor))
 
 
 def _warn_of(error: Exception) -> str:

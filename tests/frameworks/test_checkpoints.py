@@ -19,6 +19,8 @@ def test_an_embedder(place):
     model = pytest.importorskip("sentence_transformers").SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
     batches = [SENTENCES[number:] + SENTENCES[:number] for number in range(4)]
     want = [model.encode(batch) for batch in batches]
+    close(list(map((fast := devabs.compile(model)).encode, batches)), want)
+    assert devabs.stats(fast).replays >= 3, devabs.stats(fast)
     model.compile(backend="devabs")
     close([model.encode(batch) for batch in batches], want)
     assert devabs.stats(model).replays >= 3, devabs.stats(model)
@@ -50,6 +52,35 @@ def test_a_fine_tune_is_saved_and_resumed(place, tmp_path):
     assert devabs.stats(first).replays >= 14 and devabs.stats(second).replays >= 6, devabs.stats([first, second])
 
 
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_a_pipeline_generates_text(name, place):
+    from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token, fast, found = tokenizer.eos_token, devabs.compile(model), []
+    texts = [[{"role": "user", "content": text}] for text in SENTENCES] if tokenizer.chat_template else SENTENCES
+    for run in (fast, model):
+        write = pipeline("text-generation", run, tokenizer=tokenizer, device="cpu", max_new_tokens=24)
+        torch.manual_seed(0)
+        greedy = write(texts[:3], do_sample=False, batch_size=3, stop_strings=[".", "\n"], tokenizer=tokenizer)
+        found.append([greedy, write(texts, do_sample=True, top_p=0.9, temperature=0.7, batch_size=2)])
+    assert found[0] == found[1] and fast.stats().replays > 40 and not fast.stats().fallbacks, fast.stats()
+
+
+def test_flan_t5_answers(place):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    model, tokenizer = (kind.from_pretrained("google/flan-t5-small") for kind in (AutoModelForSeq2SeqLM, AutoTokenizer))
+    fast = devabs.compile(model)
+    for count in (2, 4, 3):
+        given = tokenizer(
+            [f"Translate to German: {text}" for text in SENTENCES[:count]], padding=True, return_tensors="pt"
+        )
+        assert torch.equal(*(run.generate(**given, max_new_tokens=20) for run in (fast, model)))
+    assert fast.stats().replays > 40 and not fast.stats().fallbacks, fast.stats()
+
+
 def test_gpt2_generates(place):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -72,7 +103,10 @@ def test_whisper_transcribes(place):
     sounds = [(torch.sin(time * pitch) * torch.sin(time * 9)).numpy() for pitch in (900, 1400, 2500)]
     settings = {"max_new_tokens": 8, "min_new_tokens": 8, "language": "en", "num_beams": 1}
     want, history = [transcribe(sound, generate_kwargs=settings) for sound in sounds], []
-    transcribe.model.forward = devabs.compile(transcribe.model.forward)
+    model, transcribe.model = transcribe.model, devabs.compile(transcribe.model)
+    assert [transcribe(sound, generate_kwargs=settings) for sound in sounds] == want
+    assert devabs.stats(transcribe).replays > 35 and not devabs.stats(transcribe).fallbacks, devabs.stats(transcribe)
+    transcribe.model, model.forward = model, devabs.compile(model.forward)
     for sound, text in zip(sounds, want):
         assert transcribe(sound, generate_kwargs=settings | {"cache_implementation": "static"}) == text
         history.append(devabs.stats(transcribe))

@@ -129,7 +129,11 @@ def test_sampling_follows_the_seed_and_its_settings_change_with_no_compile(lengt
         counts.add(compiles())
     assert len(counts) == 1 and is_fast(fast)
     # Logits tie in half precision. Transformers keeps any of those at top-p's edge, so only their number is compared.
-    tied = {"logits_processor": [lambda _, scores: scores.round()], "return_dict_in_generate": True, "output_scores": True}
+    tied = {
+        "logits_processor": [lambda _, scores: scores.round()],
+        "return_dict_in_generate": True,
+        "output_scores": True,
+    }
     for settings in SAMPLING[:7]:
         found = both(fast, model, **prompts(place, *lengths), do_sample=True, max_new_tokens=1, **settings, **tied)
         torch.testing.assert_close(*(each.scores[0].sort().values for each in found))
@@ -351,3 +355,31 @@ class Model(torch.nn.Linear):
 devabs.compile(Model(2, 2), backend="aot_eager").predict(torch.ones(2))
 assert not {"transformers", "devabs.generation"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_processor_may_change_the_model_between_steps(place):
+    model = causal(place)
+    fast, given, found = devabs.compile(model), prompts(place, 5), []
+
+    def processor(tokens, scores):
+        model.model.norm.variance_epsilon = 1e4 if tokens.shape[1] > 9 else 1e-6
+        return scores
+
+    for run in (fast, model):
+        model.model.norm.variance_epsilon = 1e-6
+        settings = {"max_new_tokens": 9, "return_dict_in_generate": True, "output_logits": True}
+        found.append(run.generate(**given, **settings, logits_processor=[processor]).logits[:9])
+    torch.testing.assert_close(*found, rtol=2e-3, atol=2e-3)
+
+
+def test_a_model_that_counts_its_calls_in_python_goes_on_counting(place):
+    class Counting(torch.nn.Identity):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * (1 + self.calls % 3)
+
+    model = causal(place)
+    model.model.norm = Counting()
+    agree(devabs.compile(copy.deepcopy(model)), model, **prompts(place, 5), max_new_tokens=6)

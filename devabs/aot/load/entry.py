@@ -95,7 +95,8 @@ class Entry:
         self._from_inputs = [(position, number) for position, number in taken.items() if number < count]
         self._writes = program.written_inputs()
         self.written = frozenset(taken[position] for position in self._writes)
-        self._overlap = Overlap(frozenset(self._writes), symbolic=bool(contents.sizing))
+        varying = {position for position, _ in self._from_inputs if contents.sizing}
+        self._overlap = Overlap(frozenset(self._writes), varying)
         self._places = [torch.device("cpu") if layout.on_host else place for layout in contents.inputs]
         self._speculates = state.options.speculate
         self._runs: dict[object, Run] = {settings.current(): bind(self.executable, state, ops, self._speculates)}

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import scaled_dot_product_attention as attention
@@ -57,7 +58,8 @@ def _has_a_kernel(node: Any, shared: list[torch.Tensor]) -> bool:
         return False
     if len({tensor.dtype for tensor in (query, *shared, facts.value_of(node))}) > 1:  # Autocast can cause that.
         return False
-    with query.fake_mode, torch.no_grad(), _Operators() as seen:
+    # Without the Python dispatcher, torch's own way to make the copies would fix the sizes.
+    with query.fake_mode, enable_python_dispatcher(), torch.no_grad(), _Operators() as seen:
         attention(query, shared[0], shared[1], *rest, **{**options, "enable_gqa": True})
     return seen.has_attention
 

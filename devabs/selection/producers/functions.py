@@ -32,7 +32,8 @@ def rewrite(kernel: str, pointers: Sequence[str], taken: int, count: int, first:
     is_row = "r0_numel" in (argument.arg for argument in definition.args.args)
     start = next((n for n, each in enumerate(definition.body) if _target(each) == "xnumel"), None)
     if start is None:
-        raise Unparsed(ast.unparse(definition.body[0]))
+        takes_its_count = any(_target(each) == "xoffset" for each in definition.body)  # It was compiled for any size.
+        raise NeedsItsGrid if takes_its_count else Unparsed(ast.unparse(definition.body[0]))
     rewriter = _Rewriter(pointers, count, is_row)
     lines = list(rewriter.block(definition.body[start:]))
     if (result := rewriter.stored.get(pointers[taken])) is None or _BOUND_TO_ITS_GRID.search("\n".join(lines)):

@@ -58,8 +58,8 @@ struct Resize {  // its parameters
 struct Node {  // of a Triton kernel; a graph shows no others
   Kernel* kernel;
   Launch how;
-  std::array<uint64_t, 128> words = {};
-  std::array<void*, 128> parameters = {};
+  std::array<uint64_t, 256> words = {};
+  std::array<void*, 256> parameters = {};
 };
 
 std::recursive_mutex mutex;
