@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 
 from devabs.compat.tensors import with_autograd
@@ -16,7 +17,7 @@ from devabs.runtime import declarations
 
 Tensors = Sequence[torch.Tensor]
 _ARGUMENTS = "Tensor input, Tensor[] states, Tensor[] weights, str kind, bool has_biases, int layers, bool both_ways"
-_ARGUMENTS += ", ScalarType? autocast"
+_ARGUMENTS += ", ScalarType? autocast, str dtypes"  # torch 2.11 would hand over a list of dtypes as numbers.
 # One layer's weights, or copies of them, are not the one block that cuDNN likes. The user can do nothing about that.
 warnings.filterwarnings("ignore", "RNN module weights are not part of", module=__name__)
 
@@ -26,13 +27,19 @@ _library.define(f"rnn_backward(Tensor[] gradients, {_ARGUMENTS}) -> Tensor[]")
 rnn, _rnn_backward = torch.ops.devabs.rnn.default, torch.ops.devabs.rnn_backward.default
 
 
-def _run(x: torch.Tensor, states: Tensors, weights: Tensors, kind: str, *layout: Any) -> list[torch.Tensor]:
-    has_biases, layers, both_ways, autocast = layout
+def _call(x: torch.Tensor, states: Tensors, weights: Tensors, kind: str, *layout: Any) -> Tensors:
+    has_biases, layers, both_ways = layout
     first = states if kind == "lstm" else states[0]
     trains = torch.is_grad_enabled()  # cuDNN has a backward only then. There is no dropout for it to switch on.
+    results: Tensors = getattr(torch, kind)(x, first, weights, has_biases, layers, 0.0, trains, both_ways, False)
+    return results
+
+
+def _run(x: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    *given, autocast, dtypes = rest
     with torch.autocast(x.device.type, autocast, autocast is not None, cache_enabled=False):
-        results = getattr(torch, kind)(x, first, weights, has_biases, layers, 0.0, trains, both_ways, False)
-    return [result.contiguous() for result in results]
+        results = _call(x, *given)
+    return [result.to(getattr(torch, name)).contiguous() for result, name in zip(results, dtypes.split())]
 
 
 def _forward(*args: Any) -> list[torch.Tensor]:
@@ -51,21 +58,24 @@ def _backward(gradients: Tensors, x: torch.Tensor, states: Tensors, weights: Ten
 
 
 def _fake(x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> list[torch.Tensor]:
-    *_, both_ways, autocast = rest
+    *_, both_ways, _, dtypes = rest
     shapes = [(*x.shape[:2], states[0].shape[2] * (1 + both_ways)), *(state.shape for state in states)]
-    dtypes = [x.dtype] * len(shapes) if autocast is None else _dtypes_under_autocast(x, states, weights, *rest)
-    return [x.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes)]
+    return [x.new_empty(shape, dtype=getattr(torch, name)) for shape, name in zip(shapes, dtypes.split())]
 
 
-def _dtypes_under_autocast(x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> list[torch.dtype]:
-    """They depend on the library that the device picks, so one real step finds them out."""
+def dtypes_of(x: torch.Tensor, states: Tensors, weights: Tensors, kind: str, *layout: Any) -> list[torch.dtype]:
+    """Return those of eager's results. Under autocast they depend on the device's library, so one real step tells."""
+    if not torch.is_autocast_enabled(x.device.type):
+        return [x.dtype] * (1 + len(states))
 
     def zeros(like: torch.Tensor, *shape: int) -> torch.Tensor:
         return torch.zeros(list(map(int, shape)), dtype=like.dtype, device=like.device)
 
-    with _disable_current_modes():
+    with _disable_current_modes(), no_python_dispatcher(), torch.no_grad():
         first = [zeros(state, len(state), 1, state.shape[2]) for state in states]
-        results = _forward(zeros(x, 1, 1, x.shape[2]), first, [zeros(each, *each.shape) for each in weights], *rest)
+        results = _call(
+            zeros(x, 1, 1, x.shape[2]), first, [zeros(each, *each.shape) for each in weights], kind, *layout
+        )
     return [result.dtype for result in results]
 
 

@@ -95,6 +95,30 @@ def test_attention_in_parts_errs_no_more_than_twice_eager(sizes, dtype, ampere_o
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("width", [192, 256])
+def test_a_prefill_with_wide_heads_replays_at_any_length(width, ampere_or_later):
+    def prefill(query, key, value):
+        return F.scaled_dot_product_attention(query, repeated(key, 4), repeated(value, 4), is_causal=True)
+
+    fast = devabs.compile(prefill, replay="require")
+    for length in (200, 21, 90, 37, 150):
+        tensors = [torch.randn(1, heads, length, width, device="cuda").bfloat16() for heads in (4, 1, 1)]
+        want = prefill(*(tensor.double() for tensor in tensors))
+        ours, eagers = ((run(*tensors) - want).norm() for run in (fast, prefill))
+        assert ours <= 2 * eagers
+    assert fast.stats().replays >= 4 and not fast.stats().fallbacks, fast.stats()
+
+
+@pytest.mark.devabs(capability="capture")
+def test_repeated_heads_leave_the_sizes_free(place):
+    fast = devabs.compile(attend)
+    for batch, length in ((2, 40), (3, 48), (5, 64), (4, 56)):
+        given = inputs(batch, 6, 2, length, 16, device=place, dtype=torch.float32)
+        torch.testing.assert_close(fast(*given), attend(*given), rtol=1e-4, atol=1e-4)
+    assert fast.stats().graphs == 2
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("rows", [1, 5])
 def test_products_with_many_weights(rows, ampere_or_later):
     def fn(*pairs):

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.nn import functional as F
 
 from devabs.frontend.fx import facts
-from devabs.runtime.rnn import rnn
+from devabs.runtime.rnn import dtypes_of, rnn
 
 _DROPOUTS = F.dropout, F.alpha_dropout, F.feature_alpha_dropout, F.dropout1d, F.dropout2d, F.dropout3d
 _NATIVE_DROPOUTS = torch.dropout, torch.alpha_dropout, torch.feature_dropout, torch.feature_alpha_dropout
@@ -75,26 +75,29 @@ def recurrent(tx: Any, kind: str, args: Sequence[Any]) -> VariableTracker:
         _graph_break("packed sequence", "A recurrent network's sizes then depend on data on the host.")
     x, states, weights, *settings = args
     has_biases, layers, dropout, trains, both_ways, batch_first = map(guard_if_dyn, settings)
-    settings = [kind, has_biases, layers, both_ways, batch_first, dropout * trains]
+    given = ([x], states.unpack_var_sequence(tx) if kind == "lstm" else [states], weights.unpack_var_sequence(tx))
+    (first,), *lists = ([facts.value_of(each.as_proxy().node) for each in some] for some in given)
+    found = dtypes_of(first, lists[0], lists[1], kind, has_biases, layers, both_ways)
+    dtypes = " ".join(str(dtype).removeprefix("torch.") for dtype in found)
+    settings = [kind, has_biases, layers, both_ways, batch_first, dropout * trains, dtypes]
     constants = [VariableTracker.build(tx, each) for each in settings]
     return tx.inline_user_function_return(VariableTracker.build(tx, _recurrent), [x, states, weights, *constants], {})
 
 
-def _recurrent(
-    x: Any, states: Any, weights: Any, kind: str, biases: bool, layers: int, both: bool, batch_first: bool, rate: float
-) -> Any:
+def _recurrent(x: Any, states: Any, weights: Any, kind: str, *settings: Any) -> Any:
     """With dropout it goes layer by layer, since the operator's backward could not draw the same numbers again."""
+    biases, layers, both, batch_first, rate, dtypes = settings
     states, x = list(states) if kind == "lstm" else [states], x.transpose(0, 1) if batch_first else x
     autocast = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
     if rate and layers > 1:
         ways, count, ends = 1 + both, len(weights) // layers, []
         for n in range(layers):
             given = [state[n * ways : (n + 1) * ways] for state in states], weights[n * count : (n + 1) * count]
-            x, *end = rnn(F.dropout(x, rate) if n else x, *given, kind, biases, 1, both, autocast)
+            x, *end = rnn(F.dropout(x, rate) if n else x, *given, kind, biases, 1, both, autocast, dtypes)
             ends.append(end)
         last = [torch.cat(each) for each in zip(*ends)]
     else:
-        x, *last = rnn(x, states, weights, kind, biases, layers, both, autocast)
+        x, *last = rnn(x, states, weights, kind, biases, layers, both, autocast, dtypes)
     return x.transpose(0, 1) if batch_first else x, *last
 
 
