@@ -17,7 +17,7 @@ import devabs
 from devabs.bench import run
 from devabs.bench.contenders import DEVABS, EAGER, REDUCE_OVERHEAD, Config
 
-# After a colon comes the batch, or Whisper's beams. Only the first three were looked at while the loop was written.
+# After a colon comes the batch, or Whisper's beams.
 REQUESTS = ["smollm2", "llama_1b", "qwen3", "gpt2", "gemma3", "smollm2:16", "t5", "whisper", "whisper:5"]
 TOKENS, SHORTEST, LONGEST = 128, 20, 200
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "pad_token_id": 0}
@@ -29,11 +29,11 @@ Request = Callable[[int, int], object]  # It takes the prompt's length and the c
 class Generation:
     """Prompts of 20 to 200 tokens are each answered with 128 sampled ones. Whisper transcribes 30 seconds greedily."""
 
-    ways = EAGER, DEVABS, REDUCE_OVERHEAD
-
     def __init__(self, name: str, config: Config, scratch: Path) -> None:
         self._name, _, batch = name.partition(":")
         self._batch, self._config, self._place = int(batch or 1), config, config.device.torch_device
+        # Transformers compiles no beam search.
+        self.ways = DEVABS, EAGER if self._name == "whisper" and self._batch > 1 else REDUCE_OVERHEAD
         self._requests: dict[str, Request] = {}
         self.result: dict[str, Any] = {"workload": name, "contenders": {}}
 
@@ -79,7 +79,7 @@ class Generation:
             settings = {"cache_implementation": "static", "max_cache_len": 384} if way == REDUCE_OVERHEAD else {}
             own, start = devabs.compile(model) if way == DEVABS else copy.deepcopy(model), time.perf_counter()
             self._requests[way] = request = self._request(own, settings)
-            for length in (LONGEST, SHORTEST + 1, 90, LONGEST - 1)[: 1 if way == EAGER else None]:
+            for length in (LONGEST, SHORTEST + 1, 90, LONGEST - 1):
                 request(length, TOKENS)
             self.result["contenders"][way] = {"compile_s": time.perf_counter() - start, "correct": None}
             if way == DEVABS:
@@ -96,8 +96,7 @@ class Generation:
         for way, figures in self.result["contenders"].items():
             low, median, high = statistics.quantiles(samples[way, TOKENS], n=4)
             figures.update(median_us=median, quartiles_us=[low, high], first_us=statistics.median(samples[way, 1]))
-        if DEVABS in self.ways:
-            self.result["fallbacks"] = list(map(str, devabs.stats(self._compiled).fallbacks))
+        self.result["fallbacks"] = list(map(str, devabs.stats(self._compiled).fallbacks))
 
 
 if __name__ == "__main__":

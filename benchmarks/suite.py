@@ -14,7 +14,7 @@ from serving import Serving
 import devabs
 from devabs.bench import table
 from devabs.bench.command import add_options, bench
-from devabs.bench.contenders import Contender, by_hand
+from devabs.bench.contenders import EAGER, Contender, by_hand
 from devabs.bench.measure import Measurement
 from devabs.bench.training import Training
 
@@ -27,10 +27,19 @@ class Inference(Measurement):
 
 class Levers(Inference):
     def _further(self, ours: Callable[..., Contender]) -> Iterable[Contender]:
-        yield from levers.without_each(ours, self._config.device.type)
-        yield ours(SECOND_TIER, backend="aot_eager")
-        if self._inputs[0].is_cuda:
-            yield EAGER_BY_HAND, lambda: by_hand(self._model, self._inputs), None
+        return levers.without_each(ours, self._config.device.type)
+
+
+class SecondTier(Inference):
+    """Times eager's kernels: as they are, captured by hand, and replayed by devabs."""
+
+    is_explained = False
+
+    def _contenders(self) -> Iterable[Contender]:
+        fast = devabs.compile(self._model, device=self._config.device, backend="aot_eager")
+        yield EAGER, lambda: self._model, None
+        yield SECOND_TIER, lambda: fast, fast
+        yield EAGER_BY_HAND, lambda: by_hand(self._model, self._inputs), None
 
 
 class Steps(Training):

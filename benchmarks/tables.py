@@ -1,4 +1,4 @@
-"""Measures all that docs/benchmarks.md shows, in one run on one NVIDIA GPU, and writes that page's tables."""
+"""Measures what docs/benchmarks.md shows, in one run on one NVIDIA GPU, and writes that page's tables."""
 
 import argparse
 import json
@@ -17,8 +17,9 @@ import services
 import torch
 import trainees
 from decoding import NO_PRODUCERS, TUNED, Decoding
+from generate import REQUESTS, Generation
 from serving import BUCKETS, FIXED, Serving
-from suite import Inference, Levers, Steps
+from suite import EAGER_BY_HAND, SECOND_TIER, Inference, Levers, SecondTier, Steps
 
 import devabs
 from devabs.bench import run
@@ -43,6 +44,8 @@ def jobs() -> Iterator[tuple[str, run.Job]]:
         return Config(devabs.current_device(), dtype, rounds, 20, batch, False)
 
     for table, kind, names, settings in (
+        ("generation", Generation, REQUESTS, config(9)),
+        ("second_tier", SecondTier, models.WORKLOADS, config()),
         ("training", Steps, trainees.TRAINEES, config(8)),
         ("decoding", Decoding, decoders.DECODERS, config()),
         ("serving", Serving, services.SERVICES, config(36)),
@@ -52,7 +55,7 @@ def jobs() -> Iterator[tuple[str, run.Job]]:
         ("batch", Inference, ["resnet50", "bert"], config(batch=32)),
     ):
         for name in names:
-            yield f"{table} {name.rpartition(':')[2]}", run.Job(kind, name, settings)
+            yield f"{table} {name.rpartition('.py:')[2]}", run.Job(kind, name, settings)
 
 
 class Ratio(float):
@@ -83,6 +86,10 @@ def at_new_sizes(name: str) -> Cell:
     return lambda row: f"{row[name]['new']['mean_us']:.0f}"
 
 
+def to_the_first_token(row: dict[str, Any]) -> str:
+    return " / ".join(f"{row[name]['first_us'] / 1e3:.0f}" for name in ("torch", DEVABS))
+
+
 def table(rows: Mapping[str, dict[str, Any]], columns: Mapping[str, Cell], has_geomean: bool = True) -> str:
     def line(cells: Iterable[float | str]) -> str:
         return f"| {' | '.join(f'{cell:.2f}' if isinstance(cell, Ratio) else str(cell) for cell in cells)} |"
@@ -91,6 +98,8 @@ def table(rows: Mapping[str, dict[str, Any]], columns: Mapping[str, Cell], has_g
         ratios = [cell for cell in column if isinstance(cell, Ratio)]
         return f"**{statistics.geometric_mean(ratios):.2f}**" if ratios else ""
 
+    if not rows:
+        return ""
     cells = {name: [cell(row) for cell in columns.values()] for name, row in rows.items()}
     lines = [line(["model", *columns]), "|---" * (len(columns) + 1) + "|"]
     lines += [line([name, *row]) for name, row in cells.items()]
@@ -128,8 +137,17 @@ def tables(result: dict[str, Any]) -> dict[str, str]:
     }
     decoding = {name: time(name) for name in (REDUCE_OVERHEAD, TUNED, DEVABS)}
     decoding |= {"over tuned": over(TUNED), "producers give": over(NO_PRODUCERS)}
-    return {
-        "machine": "These are from one {hardware}, with torch {torch}, at commit {commit}.".format_map(result),
+    second_tier = {name: time(name) for name in (EAGER, EAGER_BY_HAND, SECOND_TIER)}
+    second_tier["over by hand"] = over(EAGER_BY_HAND, ours=SECOND_TIER)
+    requests = {
+        name: {DEVABS: row[DEVABS], "torch": row.get(REDUCE_OVERHEAD) or row[EAGER]}
+        for name, row in rows("generation").items()
+    }
+    generation = {"torch": time("torch"), DEVABS: time(DEVABS), "speed-up": over("torch")}
+    generation |= {"ms to the first token: torch / devabs": to_the_first_token}
+    made = {
+        "generation": table(requests, generation, has_geomean=False),
+        "second_tier": table(rows("second_tier"), second_tier),
         "fitted": table(rows("fitted"), inference),
         "judged": table(rows("judged"), inference),
         "filled": table(rows("float32", "{}, float32") | rows("batch", "{}, batch 32"), inference, has_geomean=False),
@@ -138,6 +156,8 @@ def tables(result: dict[str, Any]) -> dict[str, str]:
         "training": table(rows("training"), training),
         "decoding": table(rows("decoding"), decoding),
     }
+    caption = "One {hardware}, torch {torch}, commit {commit}:".format_map(result)
+    return {name: f"{caption}\n\n{text}" for name, text in made.items() if text}
 
 
 def main() -> None:
@@ -146,10 +166,12 @@ def main() -> None:
         "result", type=Path, help="a JSON file for all figures. Workloads that it has are not run again."
     )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="workloads to compile at once")
+    parser.add_argument("--only", nargs="+", help="groups, such as generation. The other tables stay as they are.")
     parser.add_argument("--commit", help="default: git's HEAD")
     options = parser.parse_args()
     result = json.loads(options.result.read_text()) if options.result.exists() else {"jobs": {}}
-    if left := {label: job for label, job in jobs() if "contenders" not in result["jobs"].get(label, {})}:
+    wanted = ((label, job) for label, job in jobs() if not options.only or label.split()[0] in options.only)
+    if left := {label: job for label, job in wanted if "contenders" not in result["jobs"].get(label, {})}:
         commit = options.commit or subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], text=True).strip()
         machine = run.described(next(iter(left.values())).config)
         this = {"commit": commit, "hardware": machine["hardware"], "torch": machine["torch"]}
@@ -165,9 +187,11 @@ def main() -> None:
         if job.get("identical", {}).get("different"):
             raise SystemExit(f"{label}: a call differs from one with streams=1")
     made, blocks = tables(result), re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.S)
-    PAGE.write_text(
-        blocks.sub(lambda block: f"{block[1]}{made[block[2]]}\n{block[3]}", PAGE.read_text("utf-8")), "utf-8"
-    )
+
+    def written(block: re.Match[str]) -> str:
+        return f"{block[1]}{made[block[2]]}\n{block[3]}" if block[2] in made else block[0]
+
+    PAGE.write_text(blocks.sub(written, PAGE.read_text("utf-8")), "utf-8")
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ class Stored:
         return row
 
     def weights(self, place: torch.device) -> list[torch.Tensor]:
-        """Return them in memory of their own, which is no more than they take in the file."""
+        """Return the weights in memory of their own, which is no more than they take in the file."""
         found = []
         for number, (_, (dtype, shape, strides, on_host), _) in enumerate(self.contents.weights):
             row = self._row(f"weight.{number}")

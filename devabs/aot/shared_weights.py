@@ -14,7 +14,7 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def groups(tensors: Sequence[torch.Tensor]) -> list[Group]:
-    """Return those that overlap, directly or through others. Each keeps its alignment."""
+    """Group the tensors that overlap, directly or through others. Each keeps its alignment."""
     found: list[Group] = []
     start = end = 0
     numbers = [number for number, tensor in enumerate(tensors) if is_plain(tensor) and tensor.data_ptr()]

@@ -59,11 +59,14 @@ class Measurement:
     def _further(self, ours: Callable[..., Contender]) -> Iterable[Contender]:
         return ()
 
+    def _contenders(self) -> Iterable[Any]:
+        return contenders(self._model, self._inputs, self._config, self._export, self._further)
+
     def prepare(self, report: Callable[[str], None]) -> None:
         config, on_gpu = self._config, self._inputs[0].is_cuda
         torch.set_grad_enabled(False)
         weights = settled_memory() if on_gpu else 0
-        for name, build, compiled in contenders(self._model, self._inputs, config, self._export, self._further):
+        for name, build, compiled in self._contenders():
             report(f"compiling: {name}")
             before, start = settled_memory() if on_gpu else 0, time.perf_counter()
             self._steps[name] = step = build()
@@ -78,7 +81,8 @@ class Measurement:
                 self._compiled[name] = compiled
         report("checking")
         self._check_against_eager()
-        self.result["identical"] = self._compared_with(ONE_STREAM)
+        if ONE_STREAM in self._steps:
+            self.result["identical"] = self._compared_with(ONE_STREAM)
         if config.export:
             self.result["identical_loaded"] = self._compared_with(LOADED)
 

@@ -92,7 +92,7 @@ class Training(Measurement):
         self._check_against_eager()
 
     def _gradients(self, name: str, inputs: workloads.Inputs) -> torch.Tensor:
-        """Return those of one step from the first weights."""
+        """Return the gradients of one step from the first weights."""
         model = self._models[name]
         model.load_state_dict(self._model.state_dict())
         self._steps[name](*inputs)

@@ -24,7 +24,7 @@ class Getter(NamedTuple):
 
 
 def _getters(**methods: str) -> list[Getter]:
-    """Return those that this release and build of torch has. Each keyword follows ``_get_`` in its Python name."""
+    """Return the getters that this build of torch has. Each keyword follows ``_get_`` in its Python name."""
     found = {name: getattr(torch._C, f"_get_{name}", getattr(torch._C, f"_cuda_get_{name}", None)) for name in methods}
     return [Getter(getter, f"{methods[name]}()") for name, getter in found.items() if getter]
 

@@ -100,7 +100,7 @@ class BoundPartition:
         return arena.offsets(self._captured(self._replay_limit).plan, sizes)
 
     def fit_streams(self, args: list[Any], pool: Any) -> None:
-        """Do this once, under ``streams="auto"``.
+        """Choose the count of streams, once, under ``streams="auto"``.
 
         It captures the launches several times, which host code would notice.
         """

@@ -105,7 +105,7 @@ def rewritten(node: T, change: Callable[[Any], Any]) -> T:
 
 
 def variables(node: object) -> set[str]:
-    """Return those that it reads. Of a ``Source``, the globals are among them."""
+    """Return the variables that a node reads. For a ``Source``, they include its globals."""
     found = set()
     for part in walk(node):
         if isinstance(part, Buffer | Symbol):

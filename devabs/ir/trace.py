@@ -104,5 +104,5 @@ class Placed:
     races: tuple[Race, ...] = ()  # These have been repaired.
 
     def all_ops(self, start: int = 0) -> list[Op]:
-        """Return them from a position on, with those inside each fork-join."""
+        """Return the operations from a position on, with those inside each fork-join."""
         return [op for top in self.ops[start:] for op in (top, *top.ops)]

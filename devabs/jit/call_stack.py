@@ -18,7 +18,7 @@ _ENTRIES = {"compile_wrapper", "_wrapped_call_impl", "_call_impl"}
 
 
 def direct_call_stack() -> CallStack | None:
-    """Return it for the frame that called the ``Speculator``, which calls this.
+    """Return the call stack of the frame that called the ``Speculator``, which calls this.
 
     Dynamo's code for a frame calls its graph before anything else, so there must be one such and no other.
     """

@@ -33,7 +33,7 @@ def rename(state_dict: dict[str, Any], model: Module, prefix: str) -> None:
 
 
 def _key_in(model: Module, key: str) -> str:
-    """Return it without the levels of wrappers that the model does not have."""
+    """Return the key without the levels of wrappers that the model does not have."""
     steps, at = [], model
     for step in key.split("."):
         children = getattr(at, "_modules", {})

@@ -59,7 +59,7 @@ def choose(operator: str, calls: Sequence[Tensors], options: Mapping[str, Any], 
 
 
 def _fixed_sizes(operator: str, call: Tensors) -> Sequence[Any]:
-    """Return those that a kernel's build depends on."""
+    """Return the sizes that a kernel's build depends on."""
     if "convolution" in operator:
         return *call[1].shape, call[0].shape[1], call[2].shape[1]
     return call[-1].shape[3:] if operator == "attention" else ()

@@ -45,7 +45,7 @@ def arguments(fn: Callable[..., Any]) -> list[str]:
 
 @functools.cache
 def _specifications() -> types.ModuleType:
-    """Return them as plain functions, since pluggy passes neither ``self`` nor an argument that has a default."""
+    """Return the hooks as plain functions, since pluggy passes neither ``self`` nor an argument with a default."""
     module = types.ModuleType("hooks")
     vars(module).update({name: hookspec(eval(f"lambda {', '.join(arguments(fn))}: 0")) for name, fn in SPECS.items()})
     return module

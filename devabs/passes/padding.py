@@ -47,7 +47,7 @@ class Padding(NamedTuple):
 def paddings(
     program: Program, shapes: Mapping[str, Shape], holds: Callable[[Operand], bool], in_place: Container[str] = ()
 ) -> dict[int, Padding]:
-    """Return them by the index of each such launch. ``holds`` tries a condition on one call's sizes."""
+    """Return how each launch can be padded, by its index. ``holds`` tries a condition on one call's sizes."""
     own = {
         name
         for name in (*program.inputs, *program.allocations)
@@ -64,7 +64,7 @@ def paddings(
 
 
 def freely(found: Mapping[int, Padding]) -> set[int]:
-    """Return those that fix no symbol by which any rows vary."""
+    """Return the launches whose padding fixes no symbol by which any rows vary."""
     varying = symbols_in(tuple(padding.rows for padding in found.values()))
     return {index for index, padding in found.items() if varying.isdisjoint(padding.fixed)}
 

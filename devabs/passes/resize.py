@@ -136,7 +136,7 @@ class _Rewriter:
         return self._extents.setdefault(self._slot(0 if 0 in shape.sizes else shape.extent), len(self._extents))
 
     def _live(self, node: Any) -> Any:
-        """Return it with the sizes of the call that is being replayed."""
+        """Return the node with the sizes of the call that is being replayed."""
 
         def change(part: Any) -> Any:
             match part:

@@ -30,7 +30,7 @@ def symbols_of(program: Program) -> tuple[str, ...]:
 
 
 def known_shapes(program: Program, whole: Program) -> dict[str, Shape]:
-    """Return those that a partition, or a variant of it, can work out."""
+    """Return the shapes that a partition, or a variant of it, can work out."""
     symbols = set(symbols_of(program))
     shapes = shapes_of(whole) | shapes_of(program)
     return {name: shape for name, shape in shapes.items() if symbols_in(shape) <= symbols}

@@ -64,7 +64,7 @@ def _fake(x: torch.Tensor, states: Tensors, weights: Tensors, *rest: Any) -> lis
 
 
 def dtypes_of(x: torch.Tensor, states: Tensors, weights: Tensors, kind: str, *layout: Any) -> list[torch.dtype]:
-    """Return those of eager's results. Under autocast they depend on the device's library, so one real step tells."""
+    """Return the dtypes of eager's results. Under autocast the device's library decides, so one real step is run."""
     if not torch.is_autocast_enabled(x.device.type):
         return [x.dtype] * (1 + len(states))
 

@@ -49,7 +49,7 @@ class Generated(NamedTuple):
     counts: tuple[Any, ...]  # It has so many elements, or so many rows of such a length.
 
     def position_of(self, buffer: str) -> int | None:
-        """Return that of the one argument that is in a buffer, if it starts where that does."""
+        """Return the position of the one argument that lies in a buffer, if it starts at the buffer's start."""
         found = [position for position, operand in enumerate(self.operands) if buffer in variables(operand)]
         return found[0] if len(found) == 1 and start_of(self.operands[found[0]]) == buffer else None
 

@@ -42,7 +42,7 @@ def build(kernel: OwnKernel) -> list[Built]:
 
 
 def build_together(kernels: Collection[OwnKernel]) -> None:
-    """Do this on as many threads as Inductor compiles on.
+    """Build the kernels on as many threads as Inductor compiles on.
 
     Otherwise each is built at its first launch, one after another.
     """

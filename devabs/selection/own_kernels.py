@@ -53,7 +53,7 @@ class Selection:
 
 
 def note_constant_weights(selection: Selection) -> Selection:
-    """Do this for matmuls with one row. A kernel may read such weights before the kernel ahead of it has finished."""
+    """Mark the weights of matmuls with one row, which a kernel may read before the one ahead of it has finished."""
     program, calls = selection.program, dict(selection.calls)
     constant = set(program.inputs) - {region.buffer for launch in program.launches for region in launch.writes}
     for index, call in selection.calls.items():

@@ -39,7 +39,7 @@ def split_attention(selection: Selection, offer: Offer, device_type: str) -> Sel
 
 
 def halves_of(call: Call, offer: Offer, buffer: str = "") -> tuple[Call, Call] | None:
-    """Return them if the backend takes both. The first leaves its parts in ``buffer``."""
+    """Return the two calls if the backend takes both. The first leaves its parts in ``buffer``."""
     if call.operator not in ("attention", EXTENDED) or call.tensors[-1].shape[2] != 1 or call.options["causal"]:
         return None
     *given, out = call.tensors

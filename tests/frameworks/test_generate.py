@@ -383,3 +383,12 @@ def test_a_model_that_counts_its_calls_in_python_goes_on_counting(place):
     model = causal(place)
     model.model.norm = Counting()
     agree(devabs.compile(copy.deepcopy(model)), model, **prompts(place, 5), max_new_tokens=6)
+
+
+def test_transformers_own_way_to_compile_the_step_captures_it_once(place):
+    model, config = causal(place), t.CompileConfig(backend="devabs", fullgraph=True)
+    config._compile_all_devices = True
+    for given in (prompts(place, 6) for _ in range(3)):
+        got = model.generate(**given, max_new_tokens=6, cache_implementation="static", compile_config=config)
+        assert got.tolist() == model.generate(**given, max_new_tokens=6).tolist()
+    assert (devabs.stats(model).captures, compiles()) == (1, 1) and is_fast(model)

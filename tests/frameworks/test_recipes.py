@@ -11,7 +11,7 @@ import devabs
 
 PAGE = (Path(__file__).parents[2] / "docs/frameworks.md").read_text("utf-8")
 (_, MODELS), *RECIPES = re.findall(r"^#+ ([^\n]*)\n(?:(?!^#).)*?^```python\n(.*?)^```", PAGE, re.M | re.S)
-CAPTURES = {"Transformers: `generate`": 1, "Diffusers": 4, "PEFT": 1}  # the others have a forward and a backward
+CAPTURES = {"Transformers: `generate`": 3, "Diffusers": 4, "PEFT": 1}  # the others have a forward and a backward
 
 
 def run(code, folder):
@@ -32,4 +32,4 @@ def test_a_recipe(title, code, devabs_device, tmp_path):
     torch.testing.assert_close(scope["result"], want, rtol=tolerance, atol=tolerance)
     stats = devabs.stats(scope["model"])
     assert stats.captures == CAPTURES.get(title, 2) and stats.replays > stats.captures and not stats.fallbacks, stats
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == (3 if "generate" in title else 1)

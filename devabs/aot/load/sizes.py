@@ -88,12 +88,12 @@ def outside_the_range(dimensions: Sequence[Dimension], sizes: Sequence[int]) -> 
 
 
 def dim_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """Return them from the outermost in memory. Tracing and loading must agree on it."""
+    """Return the dimensions from the outermost in memory. Tracing and loading must agree on this order."""
     return sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
 
 
 def _resized(example: Layout, shape: Sequence[int]) -> Layout:
-    """Return one that is dense, with its dimensions in the same order."""
+    """Return a dense layout of this shape, with its dimensions in the example's order."""
     if tuple(shape) == example.shape:
         return example
     strides = torch.empty_permuted(shape, dim_order(example.shape, example.strides), device="meta").stride()

@@ -87,7 +87,7 @@ def _sizing(
 
 
 def _with_own_kernels(graph: Executable, ops: DeviceOpOverrides, index: int) -> Packed:
-    """Do this partition by partition, as ``compile`` does, since which calls share a launch decides their bits."""
+    """Select kernels for each partition, as ``compile`` does, since which calls share a launch decides their bits."""
     launches, allocations, binaries = list[Launch](), dict(graph.program.allocations), dict[str, Binary]()
     assert isinstance(graph.select, KernelSelector)
     for part in partitions(graph.program):

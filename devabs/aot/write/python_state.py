@@ -33,7 +33,7 @@ class Trace:
         return any(_IN_ARGUMENTS.search(source.name) for source in self._output.guard_on_key_order)
 
     def attribute_read(self, names: Iterable[str]) -> str | None:
-        """Return one of these that it read on an argument."""
+        """Return one of these attributes, if the trace has read it on an argument."""
         paths = [guard.name for guard in self._output.guards if _IN_ARGUMENTS.search(guard.name)]
         words = {word for path in paths for word in re.findall(r"(?:\.|__dict__\[')(\w+)", path)}
         return min(words.intersection(names), default=None)

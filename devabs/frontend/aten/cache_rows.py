@@ -33,7 +33,7 @@ declarations.declare("devabs::store_row", declarations.Declaration(overlap=True,
 
 
 def store_rows_apart(graph: Graph) -> None:
-    """Do this only if those are all of its writes by index, since any other would be made at a clamped place."""
+    """A graph with any other write by index is left alone, since that write would go to a clamped place."""
     puts: list[Any] = [
         node for node in graph.nodes if node.target in (aten.index_put.default, aten.scatter_add.default)
     ]

@@ -29,7 +29,7 @@ def saving_random_results() -> contextlib.AbstractContextManager[None]:
 
 
 def keep_random_results(graph: Graph) -> None:
-    """Do this also in a checkpoint.
+    """Have the forward save its random results, also inside a checkpoint.
 
     torch would repeat them from a generator that it clones once, and that no seed reaches.
     """
@@ -52,7 +52,7 @@ def _recomputes_random(original: Any, module: GraphModule) -> bool:
 
 
 def _recompute_checkpoints(original: Any, module: GraphModule) -> GraphModule:
-    """Do this for a graph that holds a forward and its backward. What is drawn is kept."""
+    """Recompute the checkpoints of a graph that holds a forward and its backward, but keep random results."""
     if not _is_on.get() or not any(map(facts.is_backward, module.graph.nodes)):
         return original(module)
     if not partitioners.has_recomputable_ops(module):
@@ -88,7 +88,7 @@ def _choose_saved_values(original: Any, graph: torch.fx.Graph, node_info: Any, *
 
 
 def _unrepeatable(graph: torch.fx.Graph, node_info: Any, saved: set[Node]) -> list[Node]:
-    """Return such values of the forward that the backward would come to recompute."""
+    """Return the forward's values that cannot be computed twice, but that the backward would recompute."""
     needed, found = set(node_info.required_bw_nodes), []
     for node in reversed(graph.nodes):
         if node not in needed or node in saved or node.op != "call_function":

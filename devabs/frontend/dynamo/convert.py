@@ -34,7 +34,7 @@ class Watcher(Protocol):
 
 
 def keywords() -> set[str]:
-    """Return those that the installed ``torch.compile`` hands on to Dynamo under the same name."""
+    """Return the keywords that the installed ``torch.compile`` hands on to Dynamo under the same name."""
     internal = {"rebuild_ctx", "nopython", "package", "error_on_graph_break", "guard_export_fn", "guard_fail_fn"}
     return inspect.signature(eval_frame._optimize).parameters.keys() - internal
 

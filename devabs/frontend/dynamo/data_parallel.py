@@ -121,7 +121,7 @@ def _buckets(ddp: Any) -> tuple[tuple[str, ...], ...]:
 
 
 def _buffers(ddp: Any) -> tuple[tuple[str, ...], ...] | None:
-    """Return them by dtype, as they are broadcast. None if they would fill a bucket."""
+    """Return the buffers' names by dtype, as DDP broadcasts them, or None if they would fill a bucket."""
     named = {name: each for name, each in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore}
     if sum(each.nbytes for each in named.values()) >= ddp.broadcast_bucket_size:
         return None

@@ -26,7 +26,7 @@ def drop_idle_assignments(module: GraphModule) -> None:
 
 
 def as_written(module: GraphModule) -> None:
-    """Do this for a graph that runs in eager.
+    """Prepare a graph to run in eager.
 
     After Dynamo's ``set_``, earlier forwards would give the weight no gradient.
     """

@@ -131,7 +131,7 @@ def hint_of(size: Any) -> int | None:
 
 
 def _region(tensor: torch.Tensor) -> Region | None:
-    """Return it in bytes, at the sizes of the traced call. None where that is not known."""
+    """Return a tensor's region in bytes, at the sizes of the traced call, or None where that is not known."""
     if tensor.layout != torch.strided or tensor.is_nested or type(tensor).__name__ != "FakeTensor":
         return None
     numbers = [hint_of(n) for n in (tensor.storage_offset(), *tensor.shape, *tensor.stride())]

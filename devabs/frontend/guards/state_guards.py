@@ -48,7 +48,7 @@ def guard_method(tx: Any, fn: Any, receiver: Any) -> None:
 
 
 def guard_static_methods(tx: Any, cls: type) -> None:
-    """Do this of a class whose instance the trace makes, and so has no source for."""
+    """Guard the static methods of a class whose instance is made in the trace, and so has no source."""
     members = {name: member for owner in reversed(cls.__mro__) for name, member in vars(owner).items()}
     for name, member in members.items():
         if type(member) is staticmethod and inspect.isfunction(member.__func__) and not name.startswith("__"):
@@ -64,7 +64,7 @@ def _guard_member(tx: Any, owner: type, path: list[str]) -> None:
 
 
 def guard_hasattr(source: Any, name: str) -> None:
-    """Do this with Dynamo's own kind of guard, since it refuses any other on what a nested region reads."""
+    """Use Dynamo's own kind of guard, since Dynamo refuses any other on what a nested region reads."""
     install_guard(_hasattr_guard(source, name))
 
 

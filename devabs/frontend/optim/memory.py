@@ -37,7 +37,7 @@ class Counts:
         self._places = b""
 
     def _numbers(self) -> list[Any]:
-        """Return them through their memory, which spares an operator call on each."""
+        """Read the tensors' values from their memory, which spares an operator call on each."""
         if (places := self._where(self._steps)) != self._places:
             kind = ctypes.c_double if self._steps[0].dtype == torch.float64 else ctypes.c_float
             self._found, self._places = [kind.from_address(place) for place in memoryview(places).cast("Q")], places

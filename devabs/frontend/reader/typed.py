@@ -31,7 +31,7 @@ _OPERATORS |= {ast.And: "and", ast.Or: "or", ast.Not: "not", ast.USub: "neg"}
 
 
 def statements(node: ast.stmt, lookup: Lookup, cpp: Mapping[str, Kernel]) -> tuple[Statement, ...]:
-    """Return one, unless it is several checks."""
+    """Return a statement's IR. A grouped check becomes several statements."""
     match node:
         case ast.Expr(
             ast.Call(ast.Attribute(ast.Name(kernel), "run"), args, [ast.keyword("stream", ast.Name(stream))])

@@ -94,7 +94,7 @@ class WholeCall(NamedTuple):
 
 
 def whole_call(placed: Placed) -> WholeCall | None:
-    """Return it if the program is one fork-join on the caller's stream, and nothing else of it outlasts the call."""
+    """Return None unless the program is one fork-join on the caller's stream, and nothing else outlasts the call."""
     if [op.operation for op in placed.ops] != ["fork_join"] or placed.events or placed.still_open:
         return None
     (whole,), (taken, given), trace = placed.ops, interface(placed, 0), placed.trace

@@ -70,7 +70,7 @@ class _Finder:
     def _functions(
         self, index: int, calls: list[Call], first: int
     ) -> tuple[generated.Generated, dict[str, Any]] | None:
-        """Return one for each operand that a launch writes. None unless all of those can be produced."""
+        """Return a function for each operand that a launch writes, or None unless all of them can be produced."""
         launch = self._program.launches[index]
         if not (kernel := generated.described(launch, self._namespace)):
             return None
