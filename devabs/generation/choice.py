@@ -152,7 +152,7 @@ def _choose(
 
 
 def _in_blocks(values: torch.Tensor, filling: float) -> torch.Tensor:
-    return torch.nn.functional.pad(values, (0, -values.shape[1] % _BLOCK), value=filling).unflatten(1, (-1, _BLOCK))
+    return torch.nn.functional.pad(values, (0, -values.shape[1] % _BLOCK), value=filling).view(len(values), -1, _BLOCK)
 
 
 def _cumsum(values: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ from devabs.frontend.inductor.prologue import Prologue
 from devabs.jit.autograd import inner_results
 from devabs.jit.autograd.backward import note_origin, records_grad
 from devabs.jit.autograd.sharing import separated
-from devabs.jit.check.first_call import FirstCall
+from devabs.jit.check.first_call import FirstCall, Watch
 from devabs.jit.entry import confirming
 from devabs.jit.graph import GraphRunner
 from devabs.jit.state_lookup import StateLookup
@@ -85,7 +85,7 @@ class Segment:
             self.why_eager = reason
             warnings.warn(f"devabs runs a graph in eager, because {reason}", RuntimeWarning, stacklevel=1)
         self._records_grad, self._has_run, self._has_variants = records_grad(inputs) and records, False, False
-        self._ran_in_eager = self._is_plain = False
+        self._ran_in_eager = False
         self._variants: dict[object, Callable[[list[Any]], Any] | str] = {}
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         self._overlap = Overlap(self.written, varying if self._symbolic else ())
@@ -157,10 +157,8 @@ class Segment:
     @property
     def entry(self) -> Callable[..., Any]:
         """Return what to call: the compiled graph itself where there is nothing to check or note."""
-        return self if self._has_more() or self._is_step else self.compiled
-
-    def _has_more(self) -> bool:
-        return bool(self.written or self._records_grad or self.why_eager or self.fault or self._check)
+        has_more = self.written or self._records_grad or self._is_step or self.why_eager or self._check
+        return self if has_more else self.compiled
 
     def wrote_nothing(self, error: Exception) -> bool:
         """Say whether a step that has raised did so before its first write, and before any other effect."""
@@ -179,10 +177,11 @@ class Segment:
         return not self.why_eager and all(runner.can_be_detached(captured) for runner in self.runners)
 
     def __call__(self, *args: Any) -> Any:
-        if self._is_plain:
-            return self.compiled(*args)
         if not self._records_grad:
-            return self._run(args)
+            if self._check:
+                self._before(args)
+            # Each call must come to the graph through the same frames, since a prediction goes by them.
+            return self._dispatch(args) if self.written or self.fault or self.why_eager else self.compiled(*args)
         earlier = None if self._has_run else [node for node, _ in compiled_nodes(args)]
         results = self._run(args)
         if earlier is not None:
@@ -196,13 +195,15 @@ class Segment:
         note_origin(results, *self._states.for_forward())
         return results
 
-    def _run(self, args: Sequence[Any]) -> Any:
-        watch = None
+    def _before(self, args: Sequence[Any]) -> Watch | None:
         if (check := self._check) and not check.is_pending:
             self._check = None
-            self._is_plain = not self._has_more()
         elif check and (state := self._states.for_forward()[0]).options.check:
-            watch = check.before(args, state.status)
+            return check.before(args, state.status)
+        return None
+
+    def _run(self, args: Sequence[Any]) -> Any:
+        watch = self._before(args)
         results = self._dispatch(args)
         if watch:
             watch(results)

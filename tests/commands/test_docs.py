@@ -17,7 +17,9 @@ def code_of(*pages):
 
 
 def test_the_users_pages_run():
-    pages = (f"docs/{name}.md" for name in ("compile", "reference", "training", "streams", "export", "native"))
+    pages = (
+        f"docs/{name}.md" for name in ("compile", "generate", "reference", "training", "streams", "export", "native")
+    )
     output = run_python(code_of("README.md", *pages))
     assert "3 launches on 2 streams" in output and "with nothing to order them" in output
 

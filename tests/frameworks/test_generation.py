@@ -392,3 +392,22 @@ def test_transformers_own_way_to_compile_the_step_captures_it_once(place):
         got = model.generate(**given, max_new_tokens=6, cache_implementation="static", compile_config=config)
         assert got.tolist() == model.generate(**given, max_new_tokens=6).tolist()
     assert (devabs.stats(model).captures, compiles()) == (1, 1) and is_fast(model)
+
+
+def test_under_a_default_device(place):
+    fast = devabs.compile(model := causal(place))
+    with place:
+        agree(fast, model, **prompts(place, 5), do_sample=True)
+    assert is_fast(fast)
+
+
+def test_half_precision_errs_no_more_than_twice_eager(place):
+    exact = causal(place).bfloat16().float()
+    exact.model.rotary_emb = causal(place).model.rotary_emb
+    model = copy.deepcopy(exact).bfloat16()
+    model.model.rotary_emb, errors = exact.model.rotary_emb, []
+    settings = {"max_new_tokens": 40, "return_dict_in_generate": True, "output_logits": True, "do_sample": True}
+    for result in both(fast := devabs.compile(model), model, **prompts(place, 6, 6, 6), **settings):
+        with torch.no_grad():
+            errors.append((torch.stack(result.logits, 1) - exact(result.sequences[:, :-1]).logits[:, 5:]).norm())
+    assert errors[0] <= 2 * errors[1] and is_fast(fast)
