@@ -108,7 +108,9 @@ def test_a_verdict_is_kept_with_the_compile(place, monkeypatch):
     for _ in range(2):
         torch._dynamo.reset()
         with pytest.warns(devabs.MiscompileWarning):
-            same(devabs.compile(rectified, options=PLANTED)(*args), (args[0] @ args[0]).relu() * 2)
+            got = (fast := devabs.compile(rectified, options=PLANTED))(*args)
+            assert not fast.stats().unchecked
+        same(got, (args[0] @ args[0]).relu() * 2)
         monkeypatch.setattr("devabs.jit.check.trial.run_in_eager", None)
 
 
@@ -254,3 +256,13 @@ def test_checkpoints_and_custom_functions_are_checked(place):
     with pytest.warns(devabs.MiscompileWarning):
         fast = devabs.compile(fn, options=PLANTED, fullgraph=True)
         torch.testing.assert_close(fast(x := torch.randn(8, device=place, requires_grad=True)), fn(x))
+
+
+def test_a_verdict_is_found_though_the_graph_is_compiled_again(place, monkeypatch):
+    args = ints(8, 8, device=place), torch.zeros(3, device=place)
+    for _ in range(2):
+        torch._dynamo.reset()
+        fast = devabs.compile(rectified, options={"fx_graph_cache": False})
+        fast(*args)
+        monkeypatch.setattr("devabs.jit.check.trial.run_in_eager", None)
+    assert not fast.stats().unchecked

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch._dynamo import eval_frame, trace_rules
-from torch._dynamo.convert_frame import has_tensor_in_frame
+from torch._dynamo.convert_frame import compile_lock, has_tensor_in_frame
 from torch._dynamo.exc import ShortenTraceback, TorchDynamoException, Unsupported, exceptions_allowed_to_be_fallback
 from torch._dynamo.external_utils import wrap_inline
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -20,6 +20,14 @@ from devabs.errors import CompileError, DevabsError, ExportError
 # Modules whose frames follow a graph break at backward() or step(). Tracing an optimizer's would make it capturable.
 _UNTRACED = "torch.optim.", "devabs.frontend.inductor.", "devabs.jit.autograd."
 _IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+# Dynamo's profiler marks cost every call, and its weak references make swap_tensors refuse the weights.
+_SETTINGS = {"record_runtime_overhead": False, "invalidate_compile_context_weakrefs": True}
+_SETTINGS |= {"allow_rnn": True, "skip_guards_on_constant_func_defaults": False}
+_BY_DYNAMIC: dict[bool | None, dict[str, bool]] = {
+    None: {},
+    True: {"assume_static_by_default": False},
+    False: {"assume_static_by_default": True, "automatic_dynamic_shapes": False},
+}
 
 
 class Watcher(Protocol):
@@ -44,12 +52,14 @@ def optimize(
 ) -> Callable[..., Any]:
     """Do what ``torch.compile`` does, with a watcher. ``module`` is the one that ``fn`` is or calls, if any."""
     patches.install(delayed_compile=_delayed_compile)
-    context = eval_frame.optimize(backend, **settings)
+    # torch would patch its settings for ``dynamic`` around each call, which threads can undo in the wrong order.
+    dynamic = None if settings.get("dynamic_shapes") is not None else settings.get("dynamic")
+    context = eval_frame.optimize(backend, **(settings if dynamic is None else {**settings, "dynamic": None}))
     if not hasattr(context, "callback"):
         watcher.gave_up("Dynamo is switched off by TORCHDYNAMO_DISABLE")
         return fn
     is_asked_for = getattr(fn, "__globals__", {}).get("__name__", "").startswith(_UNTRACED)
-    context.callback = _Gate(context.callback, watcher, () if is_asked_for else _UNTRACED)
+    context.callback = _Gate(context.callback, watcher, () if is_asked_for else _UNTRACED, dynamic)
     if isinstance(fn, eval_frame.OptimizedModule):  # Dynamo would go round its hooks.
         return context(wrap_inline(fn.__call__))
     if fn is module:
@@ -72,7 +82,8 @@ def why_switched_off() -> str | None:
 def _delayed_compile(original: Any, callback: Any, stance: str) -> Any:
     if not isinstance(callback, _Gate):
         return original(callback, stance)
-    return _Gate(original(callback._torchdynamo_orig_backend, stance), callback._watcher, callback._untraced)
+    delayed = original(callback._torchdynamo_orig_backend, stance)
+    return _Gate(delayed, callback._watcher, callback._untraced, callback._dynamic)
 
 
 def whole(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
@@ -101,7 +112,8 @@ def whole(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
 class _Gate:
     """Dynamo calls this for each frame that it has no code for."""
 
-    def __init__(self, convert: Any, watcher: Watcher, untraced: tuple[str, ...]) -> None:
+    def __init__(self, convert: Any, watcher: Watcher, untraced: tuple[str, ...], dynamic: bool | None) -> None:
+        self._dynamic = dynamic
         self._torchdynamo_orig_backend, self._watcher, self._untraced = convert, watcher, untraced
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
@@ -117,13 +129,7 @@ class _Gate:
         unfinished, breaks = _unfinished_frames(), dict(counters["graph_break"])
         refusals = dict(counters["unimplemented"])
         try:
-            # Its profiler marks cost every call, and its weak references make swap_tensors refuse the weights.
-            with torch._dynamo.config.patch(
-                record_runtime_overhead=False,
-                allow_rnn=True,
-                invalidate_compile_context_weakrefs=True,
-                skip_guards_on_constant_func_defaults=False,
-            ):
+            with compile_lock, torch._dynamo.config.patch(_SETTINGS | _BY_DYNAMIC[self._dynamic]):
                 result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         except Exception as error:
             if (ours := _ours(error)) is error:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from devabs.runtime.device import backend_running, chosen_backend
 _MOST_BYTES = 4 << 30  # This bounds the copies on a device that does not say what is free.
 _COPIES = 4  # So many sets of them can be alive together.
 _TRUSTED = "torch", "operator", "_operator", "math", "builtins", "devabs", "einops"  # Their functions have no effects.
+_COMMENT = re.compile(r"(?m)^# .*")  # A wrapper's first line numbers it among the process's compiles.
 
 Watch = Callable[[Sequence[Any]], None]
 
@@ -44,7 +46,9 @@ class FirstCall:
     ) -> None:
         self._module, self._compiled, self._written, self._on_fault = module, compiled, written, on_fault
         self._names = names
-        self._key = cache.digest(module.code, sources, torch.__version__, _own_code())
+        self._key = cache.digest(
+            module.code, [_COMMENT.sub("", each) for each in sources], torch.__version__, _own_code()
+        )
         self._has_tried = self._has_differentiated = self._has_failed = False
         self._forwards_left = forwards
 
