@@ -17,7 +17,7 @@ import devabs
 from devabs.bench import run
 from devabs.bench.contenders import DEVABS, EAGER, REDUCE_OVERHEAD, Config
 
-# After a colon comes the batch, or Whisper's beams.
+# After a colon comes the batch, or Whisper's beams, with which both contenders run Transformers' loop.
 REQUESTS = ["smollm2", "llama_1b", "qwen3", "gpt2", "gemma3", "smollm2:16", "t5", "whisper", "whisper:5"]
 TOKENS, SHORTEST, LONGEST = 128, 20, 200
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "pad_token_id": 0}
