@@ -278,3 +278,15 @@ def test_the_suite_holds_a_vendor_to_its_hooks(plugin, rule, status):
     with registered(plugin):
         outcome = judge(RULES[rule], devabs.overrides.get_backend("acme"), 10)
     assert outcome.status == status, outcome
+
+
+def test_a_check_of_a_number_from_data_still_raises(place):
+    def fn(x):
+        torch._check((count := x.sum().item()) < 10)
+        return x + count
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        fast, x = devabs.compile(fn, backend="aot_eager", fullgraph=True), torch.ones(4, dtype=torch.long, device=place)
+        same(fast(x), fn(x))
+        with pytest.raises(RuntimeError, match="assertion"):
+            fast(x * 5)

@@ -411,3 +411,9 @@ def test_half_precision_errs_no_more_than_twice_eager(place):
         with torch.no_grad():
             errors.append((torch.stack(result.logits, 1) - exact(result.sequences[:, :-1]).logits[:, 5:]).norm())
     assert errors[0] <= 2 * errors[1] and is_fast(fast)
+
+
+def test_on_eagers_kernels(place):
+    fast = devabs.compile(model := causal(place), backend="aot_eager", replay="require")
+    agree(fast, model, **prompts(place, 5), do_sample=True)
+    assert is_fast(fast)

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor.virtualized import V
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from devabs.frontend.aten import decompositions, partial_writes, recomputation, written_inputs
 from devabs.frontend.eager import in_place, lookups, subgraphs, wrapper
@@ -93,6 +94,7 @@ class EagerKernels:
         in_place.write_in_place(graph)
         with _faking(module):
             partial_writes.narrow_stores(graph)
+        _drop_proved_checks(graph)
         graph.eliminate_dead_code()
         places = {tensor.device for node in graph.nodes for tensor in facts.tensors_of(node)}
         if self.ops and "subgraphs" in self.ops.capabilities:
@@ -117,6 +119,14 @@ class EagerKernels:
 
         vars(boxed)["_boxed_call"] = True
         return boxed
+
+
+def _drop_proved_checks(graph: Graph) -> None:
+    """Each would run on the host, and cut the graph."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        condition = node.args[0].meta.get("val") if isinstance(node.args[0], Node) else node.args[0]
+        if condition is True or (isinstance(condition, torch.SymBool) and condition.node.expr is sympy.true):
+            graph.erase_node(node)
 
 
 def _faking(module: GraphModule) -> Any:
