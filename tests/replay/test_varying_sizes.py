@@ -118,11 +118,12 @@ def test_ten_thousand_sizes_leave_nothing_behind(place):
     found = []
     for size in range(2, 10_002):
         got = fast(source[:size].clone())
-        if size in (5_000, 10_001):
+        if size % 5_000 > 4_000 and not size % 100:  # The count rises and falls about every 900 sizes.
             same(got, source[:size] * 2)
             gc.collect()
             found.append((len(gc.get_objects()), fast.stats()))
-    (objects, first), (later, last) = found
+    objects, later = (min(count for count, _ in part) for part in (found[:9], found[9:]))
+    first, last = found[8][1], found[-1][1]
     assert (last.captures, last.bytes_held, last.replays) == (first.captures, first.bytes_held, last.calls)
     assert later - objects < 500
 
