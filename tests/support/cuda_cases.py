@@ -154,8 +154,7 @@ def an_overflow_stays_in_its_group(A, device, compile):
     fast = compile(layer)
     with torch.no_grad():
         for _ in range(5):
-            got = fast(x)  # Some releases of cuDNN spread it in eager too.
-            assert got[:, 4:].isfinite().all() or torch.equal(got.isfinite(), layer(x).isfinite())
+            assert fast(x)[:, 4:].isfinite().all()
 
 
 def _trained(device, compiler, make, dtype=torch.float32, scale=1.0):
