@@ -43,7 +43,7 @@ class Decoder:
         self._model, self._limit, self._name = model, limit, cache_name(kwargs)
         cache, is_pair = kwargs[self._name], model.config.is_encoder_decoder
         self._own = cache.self_attention_cache if is_pair else cache
-        self._prefix = "decoder_" * is_pair
+        prefix = "decoder_" * is_pair
         self._start = self._length = self._own.get_seq_length()
         self._end, first = self._start + steps, next(layer.keys for layer in self._own.layers if layer.is_initialized)
         self._rows, self._batch = len(first), _power_of_two(len(first))
@@ -51,11 +51,9 @@ class Decoder:
         self._before = torch.full((), self._start - 1, device=first.device)
         self._fixed = {name: kwargs[name] for name in ("use_cache", "logits_to_keep") if name in kwargs}
         self._positions = self._mask = self._source = None
-        if (positions := kwargs.get(f"{self._prefix}position_ids")) is not None:
+        if (positions := kwargs.get(f"{prefix}position_ids")) is not None:
             self._positions = self._padded(positions[:, -1:].expand(self._rows, 1).long(), 1, 1)
-        if (mask := kwargs.get(name := f"{self._prefix}attention_mask")) is not None or (
-            name in kwargs and not is_pair
-        ):
+        if (mask := kwargs.get(name := f"{prefix}attention_mask")) is not None or (name in kwargs and not is_pair):
             self._mask = self._before.new_ones(self._rows, 1) if mask is None else mask.long()
         if is_pair:
             self._source = self._padded_source(cache.cross_attention_cache, kwargs)

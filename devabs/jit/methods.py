@@ -55,9 +55,7 @@ class Routes:
         return stand_in
 
     def of(self, module: Module, skips_hooks: bool) -> CompiledFunction:
-        skips_hooks &= any(
-            vars(module)[f"_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre")
-        )
+        skips_hooks &= has_hooks(module)
         if (key := (id(module), "forward") if skips_hooks else id(module)) not in self._functions:
             self._functions[key] = self._context.function(module.forward if skips_hooks else module)
         return self._functions[key]
@@ -77,6 +75,10 @@ class Routes:
 
     def note(self, reason: str) -> None:
         self._whole._state.status.note("stock loop", f"generate runs Transformers' own loop, because {reason}")
+
+
+def has_hooks(module: Module) -> bool:
+    return any(vars(module)[f"_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre"))
 
 
 def _generates(module: object) -> bool:

@@ -20,7 +20,7 @@ from torch.nn import Module
 
 from devabs.execution import finding
 from devabs.jit import checkpoints
-from devabs.jit.methods import Routes
+from devabs.jit.methods import Routes, has_hooks
 from devabs.runtime.opaque import never_a_frame
 
 _OURS = {"stats": finding.stats, "freeze": finding.freeze, "release": finding.release}
@@ -156,7 +156,7 @@ def compiled_module(model: Module, context: Any) -> CompiledModule:
 def is_bare(wrapper: OptimizedModule) -> bool:
     """Say whether a wrapper, torch's or ours, does nothing but compile."""
     own = vars(wrapper)
-    if any(own[f"_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre")):
+    if has_hooks(wrapper):
         return False
     return "forward" not in own or getattr(own["forward"], "_torchdynamo_wrapper_id", None) == id(own["forward"])
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from devabs.compat.tensors import INDEX_ERROR, compiled_nodes, is_lazy, is_plain, saved_count, unfilled_like
 from devabs.errors import DevabsError, MiscompileWarning
 from devabs.execution.aliasing import Overlap
 from devabs.execution.replay.buckets import key_of
+from devabs.frontend.aten.editing import has_fixed_sizes
 from devabs.frontend.dynamo.convert import why_not_compiled
 from devabs.frontend.eager.compile import EagerKernels
 from devabs.frontend.fx import attention_masks, data_writes, facts, grouped_heads
@@ -57,7 +57,8 @@ class Segment:
         self._options, self._states, self._is_step = options, states, kind == "step"
         self._new_runner = new_runner or functools.partial(GraphRunner, states=states)
         self._names = list(map(facts.variable_name, module.graph.find_nodes(op="placeholder")))
-        varying = _varying_among(module)
+        self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
+        varying = _varying_among(module) if self._symbolic else ()
         self._inner = {} if self._is_step else inner_results.find(module)
         self.runners: list[GraphRunner] = []
         self._module, self._returns_view = _copied(module), facts.returns_a_view(module)
@@ -87,8 +88,7 @@ class Segment:
         self._records_grad, self._has_run, self._has_variants = records_grad(inputs) and records, False, False
         self._ran_in_eager = False
         self._variants: dict[object, Callable[[list[Any]], Any] | str] = {}
-        self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
-        self._overlap = Overlap(self.written, varying if self._symbolic else ())
+        self._overlap = Overlap(self.written, varying)
         self._check: FirstCall | None = None
         if not self.why_eager and options is not None:
             self._check = self._check_of(self.compiled, _MOST_FORWARDS)
@@ -284,7 +284,7 @@ def _varying_among(module: torch.fx.GraphModule) -> frozenset[int]:
 
 
 def _is_fixed(tensor: torch.Tensor) -> bool:
-    return tensor.layout is not torch.strided or not (tensor.is_nested or has_free_symbols(tensor))
+    return tensor.layout is not torch.strided or (not tensor.is_nested and has_fixed_sizes(tensor))
 
 
 def _warn_of(error: Exception) -> str:

@@ -49,15 +49,15 @@ class FirstCall:
         self._key = cache.digest(
             module.code, [_COMMENT.sub("", each) for each in sources], torch.__version__, _own_code()
         )
-        self._has_tried = self._has_differentiated = self._has_failed = False
+        self._has_tried = self._has_differentiated = False
         self._forwards_left = forwards
 
     def before(self, args: Sequence[Any], status: Status) -> Watch | None:
         """Check the results if that is still to do. Return what to give the call's own, if gradients are to follow."""
         forwards, self._forwards_left = self._forwards_left, 0
-        if not self._has_tried and self._is_known("results"):
+        if not self._has_tried and (is_right := self._recall("results")) is not None:
             self._has_tried = True
-            if self._has_failed or not records_grad(args):
+            if not (is_right and records_grad(args)):
                 return None
         trial = _why_not_repeated(self._module) or self._trial(args)
         if isinstance(trial, str):
@@ -72,7 +72,7 @@ class FirstCall:
             for p, x in enumerate(args)
             if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
         }
-        if not edges or self._is_known("gradients"):
+        if not edges or self._recall("gradients") is not None:
             return None
         trial = dataclasses.replace(trial, args=copies_of(args, self._written))
         earlier, versions = [node for node, _ in compiled_nodes(args)], versions_of(trial.args)
@@ -121,29 +121,30 @@ class FirstCall:
         self._judge("gradients", find, status)
         return tuple(ours if ours is None else in_eager.get(p, ours) for p, ours in zip(inputs, outgoing))  # type: ignore[arg-type]
 
-    def _is_known(self, what: str) -> bool:
-        if fault := (verdict := cache.load(self._path(what))) and verdict["fault"]:
-            self._has_failed = True
-            self._on_fault(fault)
-        return verdict is not None
+    def _recall(self, what: str) -> bool | None:
+        """Say whether a stored verdict finds the graph right, or return None if there is none."""
+        verdict = cache.load(self._path(what))
+        return None if verdict is None else self._act_on(verdict["fault"])
 
     def _judge(self, what: str, find: Callable[[], str | None], status: Status) -> bool:
-        """Say whether the graph is known to be right."""
-        if (verdict := cache.load(path := self._path(what))) is None:
-            try:
-                cache.store(path, verdict := {"fault": find()})
-            except HasEffects as why:
-                status.not_checked(str(why))
-                return False
-            except torch.OutOfMemoryError:
-                status.not_checked("the device has no room to run it in eager")
-                return False
-            except Exception as error:  # If the program is at fault, the call itself raises next.
-                status.not_checked(f"its trial raised {type(error).__name__}: {error}".partition("\n")[0])
-                return False
-        if verdict["fault"]:
-            self._on_fault(verdict["fault"])
-        return not verdict["fault"]
+        """Say whether a trial finds the graph right, and store that."""
+        try:
+            cache.store(self._path(what), {"fault": (fault := find())})
+        except HasEffects as why:
+            status.not_checked(str(why))
+            return False
+        except torch.OutOfMemoryError:
+            status.not_checked("the device has no room to run it in eager")
+            return False
+        except Exception as error:  # If the program is at fault, the call itself raises next.
+            status.not_checked(f"its trial raised {type(error).__name__}: {error}".partition("\n")[0])
+            return False
+        return self._act_on(fault)
+
+    def _act_on(self, fault: str | None) -> bool:
+        if fault:
+            self._on_fault(fault)
+        return not fault
 
     def _path(self, what: str) -> Path | None:
         return (folder := cache_folder()) and cache.path_for(folder, self._key, what)
