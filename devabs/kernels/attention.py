@@ -16,7 +16,8 @@ from devabs.kernels.tiles import Tiling, steps, wait_for_turn
 
 def choose(offer: Offer) -> Launcher | None:
     call = offer.calls[0]
-    if len(offer.calls) > 1 or not has_heads(call, *call[-4:-1], 128) or call[-1].stride(3) != 1:
+    widest = 256 if offer.is_needed and call[-1].dtype in HALF else 128
+    if len(offer.calls) > 1 or not has_heads(call, *call[-4:-1], widest) or call[-1].stride(3) != 1:
         return None
     if not fits_a_grid(*call[-1].shape[:2]):
         return None
@@ -38,6 +39,8 @@ def _tiling(query: Tensor, key: Tensor, units: int, is_needed: bool) -> Tiling |
     depth, keys = power_of_two(width), power_of_two(n, 64 if is_needed else 16)  # The typical call is not the longest.
     if is_needed and 4 * batch * heads * m * n * width > LONG[query.itemsize]:
         return None
+    if depth > 128:
+        return Tiling(16, 32, depth, 1, 4, 2)
     if query.dtype == torch.float32 and query.shape[2] == 1:
         tiling, blocks, turns = Tiling(1, min(keys, 16384 // depth), depth, 1, 16, 2), units, 4
     elif query.dtype not in HALF:

@@ -94,6 +94,22 @@ def test_attention_in_parts_errs_no_more_than_twice_eager(sizes, dtype, ampere_o
     assert "own_attention" + "_parts" * (dtype != torch.float32) in devabs.explain(attend, *tensors, mask).source
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("width", [192, 256])
+def test_a_prefill_with_wide_heads_replays_at_any_length(width, ampere_or_later):
+    def prefill(heads):
+        query, key, value = (part * 1 for part in heads.split([4, 1, 1], 1))
+        return F.scaled_dot_product_attention(query, repeated(key, 4), repeated(value, 4), is_causal=True)
+
+    fast = devabs.compile(prefill, replay="require")
+    for length in (200, 21, 90, 37, 150):
+        heads = torch.randn(1, 6, length, width, device="cuda").bfloat16()
+        want = prefill(heads.cpu().double())
+        ours, eagers = ((run(heads).cpu() - want).norm() for run in (fast, prefill))
+        assert ours <= 2 * eagers
+    assert fast.stats().replays >= 4 and not fast.stats().fallbacks, fast.stats()
+
+
 @pytest.mark.devabs(capability="capture")
 def test_repeated_heads_leave_the_sizes_free(place):
     fast = devabs.compile(attend)

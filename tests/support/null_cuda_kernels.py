@@ -57,6 +57,7 @@ CALLS = [
     *(attention(HALF, *sizes) for sizes in [(4, 16, 128, 64), (4, 16, 128, 128), (64, 128, 64, 64)]),
     attention(SINGLE, 4, 1, 512, 128, floor=-1e38),
     attention(SINGLE, 4, 64, 512, 128, **NEEDED),
+    attention(HALF, 4, 64, 512, 256, **NEEDED),
     *(attention(dtype, 8, 1, 1024, 128, in_parts=True) for dtype in (HALF, SINGLE)),
     product(HALF, 1, 2048, 2048, constant=True),
     product(HALF, 1, 576, 8192, constant=True),

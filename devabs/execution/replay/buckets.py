@@ -23,7 +23,7 @@ REMEMBERED = 2048  # So many sets of sizes are remembered.
 _HEADROOM, _MOST_HEADROOM = 1.4, 16
 _SMALL = 8  # A buffer that is so many times smaller than the largest gets its headroom twice.
 _FEWEST_ROWS = 16
-# Fewer operations on padding than the first are not worth a bucket. More than the second are worth a late capture.
+# A bucket must save so many operations on padding: the first at a coarse level, and the second at a fine one.
 _NEGLIGIBLE, _WASTEFUL = 5e8, 2e10
 
 
@@ -147,11 +147,8 @@ class Buckets:
         bucket = next(
             (bucket for most, bucket in self._buckets if bucket.variant == variant and row_count <= most), None
         )
-        if bucket and not all(map(operator.le, rows, bucket.rows)):
-            bucket = None
-        useful = formulas.flops(symbols, rows)
-        if bucket is None or formulas.flops(symbols, bucket.rows) - useful > max(_WASTEFUL, useful / 8):
-            bucket = Bucket(variant, tuple(map(min, map(_finely, rows), self._limits_of(variant)[1])))
+        if bucket is None or not all(map(operator.le, rows, bucket.rows)):
+            bucket = Bucket(variant, tuple(most_rows))
         return self._sizes(bucket, args, symbols, values)
 
     def _sizes(self, bucket: Bucket, args: list[Any], symbols: tuple[Any, ...], values: tuple[Any, ...]) -> Sizes:
@@ -189,11 +186,12 @@ class Buckets:
         self._headroom = min(max(_HEADROOM, self._free_bytes() / self._bytes_of(variant, args)), _MOST_HEADROOM)
         self._limits, top = {}, peak * self._headroom
         for level in reversed(list(_levels(top))):
+            worth = _NEGLIGIBLE if _is_coarse(level) else _WASTEFUL
             variant = plan.without_new_libraries(peak, min(level, top))
             bucket = Bucket(variant, tuple(min(level, most) for most in self._limits_of(variant)[1]))
             flops = functools.partial(plan.each[variant].flops, symbols)
             above = self._buckets[0][1] if self._buckets else None
-            if not (above and above.variant == variant and flops(above.rows) - flops(bucket.rows) < _NEGLIGIBLE):
+            if not (above and above.variant == variant and flops(above.rows) - flops(bucket.rows) < worth):
                 self._buckets.insert(0, (level, bucket))
         variants = {bucket.variant for _, bucket in self._buckets if not plan.each[bucket.variant].is_fixed}
         self._arena_bytes = max((self._bytes_of(variant, args) for variant in variants), default=0)
@@ -246,15 +244,12 @@ def _placed(
 
 
 def _levels(top: float) -> Iterator[int]:
-    """Yield powers of two and, from 128 on, the halves between them, until one is no less than ``top``."""
-    level = _FEWEST_ROWS
-    yield level
+    """Yield powers of two and the quarters between them, until one is no less than ``top``."""
+    yield (level := _FEWEST_ROWS)
     while level < top:
-        is_power = not level & (level - 1)
-        yield (level := level * 2 if level < 128 else level * 3 // 2 if is_power else level * 4 // 3)
+        yield (level := level + (1 << level.bit_length() - 3))
 
 
-def _finely(rows: int) -> int:
-    """Round up by an eighth at most."""
-    step = 1 << max(rows.bit_length() - 4, 0)
-    return -(-rows // step) * step
+def _is_coarse(level: int) -> bool:
+    """Those are powers of two and, from 128 on, the halves between them."""
+    return not level % (1 << level.bit_length() - 1 - (level >= 128))
