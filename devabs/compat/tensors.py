@@ -1,6 +1,7 @@
 """Fast paths and facts about tensors that only torch's private API offers."""
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from torch._C import _functorch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 ALIGNMENT = 16  # Triton kernels are specialised on a multiple of so many bytes.
+# The GPU's libraries multiply attention's scores by log2(e), so a mask of ``finfo.min`` overflows there.
+SCORE_FLOOR = torch.finfo(torch.float32).min * math.log(2)
 INDEX_ERROR = "index out of bounds in an embedding, a gather or an indexing expression"
 _FUSED = {  # These are the dtypes that every foreach copy takes.
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from devabs.execution import training
 from devabs.execution.executable import Executable, Planned
 from devabs.execution.partition import BoundPartition
 from devabs.execution.replay.buckets import Buckets
@@ -44,6 +45,8 @@ def bind(graph: Executable, state: FunctionState, ops: DeviceOpOverrides, specul
     if state.options.capture_collectives and any(each.collective and each.uncapturable for each in launches):
         if whole := _with_collectives(graph.program, ops, state.status):
             return bind(replace(graph, program=whole, late=None, vary=None, _planned={}), state, ops, False)
+    if graph.is_backward and not graph.fresh and (found := training.with_fresh_gradients(graph, state.status, ops)):
+        return training.allocating(bind(found[0], state, ops, speculates), found[1])
     if "draws" not in ops.capabilities or not any(launch.random for launch in launches):
         return _bind(graph, state, ops, without_rng, speculates)[0]
     run, caches = _bind(graph, state, ops, _with_rng(graph.program, graph.late is not None), speculates)
@@ -64,7 +67,11 @@ def _bind(
 ) -> tuple[Run, list[GraphCache]]:
     program, status = graph.program, state.status
     index = ops.current_device() if graph.device.index is None else graph.device.index
-    parts = partitions(program, fits) if _can_replay(program, status, ops, fits) else [Partition(program, False)]
+    replays = _can_replay(program, status, ops, fits)
+    if replays and not program.scalars and training.is_too_large(graph, status):
+        replays = False
+        status.note("no replay", training.DEVICE_BOUND)
+    parts = partitions(program, fits) if replays else [Partition(program, False)]
     runs, caches = list[Run](), list[GraphCache]()
     for number, part in enumerate(parts):
         planned = graph.planned(part, name := (number, fits is without_rng), state.options, ops, index, speculates)
@@ -78,13 +85,13 @@ def _bind(
         if work.signature.symbolic:
             prepare = functools.partial(_resizable, graph, part, planned, work, status, index, speculates)
             keyed = [position for position in range(len(part.program.inputs)) if position in work.signature.sized]
-            buckets = Buckets(prepare, keyed, status, pools.free_bytes)
+            buckets = Buckets(prepare, keyed, status, pools.free_bytes, graph.trains)
             if not graph.vary:
-                buckets.refuse("the graph is part of training" if graph.trains else "it runs on eager's kernels")
+                buckets.refuse("it runs on eager's kernels")
             elif "resizing" not in ops.capabilities:
                 buckets.refuse(f"the {ops.name} backend lacks the capability resizing")
         caches.append(GraphCache(pools, status, buckets))
-        runs.append(replayed(work, caches[-1], ops, index))
+        runs.append(training.where_it_pays(replayed(work, caches[-1], ops, index), work, graph, part, status))
     run = runs[0] if len(runs) == 1 else in_turn(program, parts, runs)
     return asserting_flag(run, len(program.results)) if program.returns_flag else run, caches
 
@@ -110,7 +117,7 @@ def _resizable(
     args: list[Any],
 ) -> tuple[PlanFormulas, list[BoundVariant]]:
     is_whole = part.program is graph.program
-    formulas, variants = graph.resizable(base, status.options.own_kernels, index, speculates and is_whole, args)
+    formulas, variants = graph.resizable(part, base, status.options.own_kernels, index, speculates, args)
     _report_unparsed(graph, status)
     works = []
     for (variant, planners, fresh), each in zip(variants, formulas.each):

@@ -15,12 +15,12 @@ from devabs.execution.work import Signature
 from devabs.ir.printer import listed, python
 from devabs.ir.program import Launch, Partition, Program
 from devabs.ir.replay import ReplayPlan, Resizable, Stage, StagedVariant
-from devabs.ir.sizes import checked_shapes
+from devabs.ir.sizes import PAD_ROWS, checked_shapes
 from devabs.ir.statements import CppCall
 from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
 from devabs.passes import resize
-from devabs.passes.saved import only_saved
+from devabs.passes.saved import only_saved, result_buffers
 from devabs.pipeline.formulas import PlanFormulas, holds_at, known_shapes, reader_of_symbols, symbols_of
 from devabs.pipeline.loader import load
 from devabs.pipeline.plan import Planner, Stored
@@ -58,7 +58,8 @@ class Executable:
     is_backward: bool = False
     trains: bool = False
     saved: Saved = field(default_factory=Saved)
-    vary: Vary | None = None  # This is None in training, where a graph serves one set of sizes.
+    vary: Vary | None = None  # This is None for eager's kernels, where a graph serves one set of sizes.
+    fresh: int = 0  # So many of its last inputs are new memory for results.
     # Only a compiler can give the next five.
     select: Select | None = None
     to_cpp: ToCpp | None = None
@@ -88,7 +89,7 @@ class Executable:
         return self._planned[key]
 
     def resizable(
-        self, base: Planned, own_kernels: bool, index: int, speculates: bool, args: list[Any]
+        self, part: Partition, base: Planned, own_kernels: bool, index: int, speculates: bool, args: list[Any]
     ) -> tuple[PlanFormulas, list[Planned]]:
         """Return the plan for any sizes, once a call with these arguments has run ``base``."""
         vary, whole, program, ops = self.vary, self.program, base.variant.program, base.planners[0].ops
@@ -96,24 +97,32 @@ class Executable:
         if (key := (base.planners[0], index, own_kernels, speculates)) in self._resizable:
             return self._resizable[key]
         namespace, symbols = base.planners[0].namespace, symbols_of(program)
-        example = reader_of_symbols(program, namespace)(args)
+        example, kernels = reader_of_symbols(program, namespace)(args), base.variant.stages[0].kernels
+        late, is_whole = self.late if len(base.variant.stages) > 1 else None, part.program is whole
+        if late is not None and own_kernels and self.select:  # A step's own kernels were chosen for each stage.
+            chosen, kernels = self.select(program, ops, index, False)
+            program = chosen.each[0].program
+        buffers, saved = result_buffers(part.program, whole), _saved(whole, self.saved, part.program)
+        for_backward = frozenset().union(*(buffers[position] for position in saved))
 
         def select(part: Program) -> tuple[Variants, Kernels]:
             return vary(part, whole, ops, index, dict(zip(symbols, example)), own_kernels)
 
         def runs_again(launch: Launch) -> bool:
-            return ops.queues_on_host and (isinstance(launch.code[0], CppCall) or ops.info.resizes_library_calls)
+            is_ours = isinstance(launch.code[0], CppCall) or launch.name == PAD_ROWS
+            return ops.queues_on_host and (is_ours or ops.info.resizes_library_calls)
 
         def resized(stage: Stage) -> Resizable:
             named = {**namespace, **stage.kernels}.items()
             parameters = {name: each.binary.parameters for name, each in named if isinstance(each, LoadedKernel)}
             shapes, holds = known_shapes(stage.program, whole), holds_at(symbols, example)
+            kept = for_backward.intersection(stage.program.allocations)
             request = resize.Request(
-                shapes, symbols, parameters, runs_again, holds, self.partly_mutated, ops.info.max_grid
+                shapes, symbols, parameters, runs_again, holds, self.partly_mutated, ops.info.max_grid, kept
             )
             return resize.resize(stage.program, request)
 
-        plan = self._plan(program, base.variant.stages[0].kernels, Request(select, None, resized, speculates))
+        plan = self._plan(program, kernels, Request(select, late, resized, speculates and is_whole and not self.trains))
         return self._resizable.setdefault(key, (PlanFormulas(plan, whole, namespace), self._with_planners(plan, ops)))
 
     def _plan(self, program: Program, kernels: Kernels, request: Request) -> ReplayPlan:
@@ -160,6 +169,7 @@ class Executable:
             has_custom_operators=any(_is_custom(launch.name) for launch in program.launches),
             runs_host_code=any(launch.on_host for launch in program.launches),
             saved=functools.partial(_saved, whole, saved, program),
+            fresh=frozenset(p for p, name in inputs if name in whole.inputs[len(whole.inputs) - self.fresh :]),
         )
 
 

@@ -96,7 +96,8 @@ class BoundPartition:
         buffers.
         """
         if self._is_auto:
-            self._replay_limit = min(self._replay_limit, 1 + _FOR_STREAMS // (2 * max([1, *sizes.values()])))
+            allowed = _IN_TRAINING if self.signature.trains else _FOR_STREAMS
+            self._replay_limit = min(self._replay_limit, 1 + allowed // (2 * max([1, *sizes.values()])))
         return arena.offsets(self._captured(self._replay_limit).plan, sizes)
 
     def fit_streams(self, args: list[Any], pool: Any) -> None:

@@ -50,5 +50,6 @@ class BoundVariant:
     def _in_turn(self, call: Callable[[BoundPartition, list[Any]], list[Any]], args: list[Any]) -> list[Any]:
         if len(self.stages) > 1:
             passed = call(self.stages[0], list(args))
-            args = [*args, *self.fresh(), *passed]
+            args += [*self.fresh(), *passed]
+            del passed
         return call(self.stages[-1], args)

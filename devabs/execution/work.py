@@ -26,6 +26,7 @@ class Signature:
     uses_rng: bool = False
     runs_host_code: bool = False  # Such code would notice being recorded twice.
     has_custom_operators: bool = False  # Those need not say that they use the generator.
+    fresh: frozenset[int] = frozenset()  # These arguments are new memory for results, which a graph is pointed at.
     saved: Callable[[], frozenset[int]] = frozenset  # Only a backward sees these results. The first call shows which.
 
 

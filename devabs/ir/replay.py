@@ -30,6 +30,8 @@ class Resizable:
     reaches: tuple[tuple[int, Operand], ...]  # Each is a capacity's number and what a padded matrix needs of it.
     capacities: Mapping[str, int]  # This numbers the capacity of each buffer, and of each input that is copied.
     dtypes: Mapping[str, Operand]  # These are of the buffers that it allocates.
+    padded_buffers: frozenset[str]  # A matmul reads or writes past the end of these.
+    saved: frozenset[str]  # These lie apart from its other buffers, since a backward reads them where they are.
 
 
 class Stage(NamedTuple):

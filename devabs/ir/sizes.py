@@ -1,12 +1,17 @@
 """Arithmetic on sizes that are known only at run time."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from devabs.ir.operands import Buffer, Empty, Operand, SizeOp, Symbol
 from devabs.ir.program import Program
-from devabs.ir.statements import LayoutCheck, Statement, walk
+from devabs.ir.statements import LayoutCheck, Statement, T, rewritten, walk
+
+PADDED = "padded"
+PAD_ROWS = "pad_rows"  # This names a function that fills a padded matrix, and the launches that call it.
 
 
 class Shape(NamedTuple):
@@ -28,6 +33,28 @@ def times(left: Operand, right: Operand) -> Operand:
     if isinstance(left, int) and isinstance(right, int):
         return left * right
     return 0 if 0 in (left, right) else _joined("*", [factor for factor in (left, right) if factor != 1], 1)
+
+
+def factors(size: Operand) -> tuple[int, Counter[Operand]]:
+    """Return a product's number and its other factors, which are the same however it is written."""
+    if isinstance(size, SizeOp) and size.operator == "*":
+        numbers, others = zip(*map(factors, size.operands))
+        return math.prod(numbers), sum(others, Counter())
+    return (size, Counter()) if isinstance(size, int) else (1, Counter([size]))
+
+
+def padded(rows: Operand) -> SizeOp:
+    """Return the count that a captured graph rounds so many rows up to."""
+    return SizeOp(PADDED, (rows,))
+
+
+def with_padding(node: T, bound: Callable[[Operand], Operand]) -> T:
+    """Put something else in the place of each such count. ``bound`` is given the true one."""
+    return rewritten(node, lambda part: bound(part.operands[0]) if getattr(part, "operator", "") == PADDED else None)
+
+
+def is_padded(node: object) -> bool:
+    return any(isinstance(part, SizeOp) and part.operator == PADDED for part in walk(node))
 
 
 def largest(sizes: Sequence[Operand]) -> Operand:

@@ -12,7 +12,7 @@ from devabs.compat.versions import warn_of_trial, why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
 from devabs.frontend.dynamo import bytecode, data_parallel, training
-from devabs.frontend.fx import cutting, data_writes, facts
+from devabs.frontend.fx import cutting, data_writes, facts, own_attention
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
 from devabs.frontend.guards.conditions import guard
@@ -30,6 +30,7 @@ from devabs.runtime.device import backend_running, chosen_backend
 
 # What the max-autotune modes set. With any other setting, the user has chosen more closely.
 _AUTOTUNING = {"max_autotune", "coordinate_descent_tuning", "triton.cudagraphs"}
+_SETTLED = 3  # A size that so many calls had, before any other came, is the usual one.
 
 if not why_untested():  # Compiling then reports that.
     bytecode.install(entry)
@@ -60,7 +61,9 @@ class Backend:
             training.restart_without("its graph would be cut, at a stream operation or a write to part of a tensor")
         if is_step:
             training.check_steps(module)
-            training.spare_fixed_sizes(module)
+        if is_step or records_grad(inputs):
+            state = current_call.get().state
+            training.spare_fixed_sizes(module, has_settled=not state or state.status.calls >= _SETTLED)
         steps = Steps(module, inputs)
         compiled = self._compiled(steps.module, steps.inputs, StateLookup(self.options), is_step)
         compiled = steps.around(compiled, getattr(compiled, "wrote_nothing", lambda error: False))
@@ -81,8 +84,11 @@ class Backend:
             and self._replays_own_kernels(inputs)
         ):
             options = {"max_autotune_pointwise": True}  # Own kernels cannot take the place of Inductor's templates.
+        attends = options is not None and own_attention.has_candidates(module) and self._replays_own_kernels(inputs)
         runner = functools.partial(PlannedForEachSize if self.plans_each_size else GraphRunner, states=states)
-        return Segment(module, inputs, options, states, "step" if is_step else self._kind(module, inputs), runner).entry
+        return Segment(
+            module, inputs, options, states, "step" if is_step else self._kind(module, inputs), runner, attends
+        ).entry
 
     def _kind(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Kind | None:
         if not defers_index_checks(inputs):

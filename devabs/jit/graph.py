@@ -133,7 +133,8 @@ class GraphRunner:
         bodies = {name: GraphRunner(lowered.body(name), self._states) for name in reading.calls}
         namespace = {**wrapper_globals(lowered.device_types), **(lowered.namespace or {}), **bodies}
         has_own_kernels = lowered.why_eager_kernels is None
-        select = KernelSelector(input_layouts(reading.program, args), namespace, aligned)
+        trains = lowered.saves or lowered.is_backward or lowered.is_step
+        select = KernelSelector(input_layouts(reading.program, args), namespace, aligned, trains)
         return Executable(
             program,
             namespace,
@@ -144,8 +145,8 @@ class GraphRunner:
             is_backward=lowered.is_backward,
             saved=self.saved,
             select=select if has_own_kernels else None,
-            trains=(trains := lowered.saves or lowered.is_backward or lowered.is_step),
-            vary=select.variants if has_own_kernels and not trains else None,
+            trains=trains,
+            vary=select.variants if has_own_kernels else None,
             late=frozenset(n for n, value in zip(inputs, args) if is_set_late(value)) if lowered.is_step else None,
             to_cpp=build.to_cpp,
             unparsed=unparsed,
@@ -154,7 +155,9 @@ class GraphRunner:
 
     def _read_by_value(self, executable: Executable, args: list[Any]) -> tuple[list[int], Executable] | None:
         """This is not for training at fixed sizes: Dynamo then passes a float only once it has varied."""
-        if executable.device.type == "cpu" or not (executable.program.scalars or executable.vary):
+        if executable.device.type == "cpu" or not (
+            executable.program.scalars or (executable.vary and not executable.trains)
+        ):
             return None
         if not (positions := host_numbers.find(self.lowered.source, self.lowered.function, args)):
             return None

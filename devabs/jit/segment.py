@@ -16,7 +16,8 @@ from devabs.execution.replay.buckets import key_of
 from devabs.frontend.aten.editing import has_fixed_sizes
 from devabs.frontend.dynamo.convert import why_not_compiled
 from devabs.frontend.eager.compile import EagerKernels
-from devabs.frontend.fx import attention_masks, data_writes, facts, grouped_heads
+from devabs.frontend.fx import attention_masks, data_writes, facts, grouped_heads, own_attention
+from devabs.frontend.fx.copies import copied_whole
 from devabs.frontend.inductor.compile import SecondTier, compile_graph, makes_kernels_for
 from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.inductor.passes import Kind
@@ -28,7 +29,6 @@ from devabs.jit.check.first_call import FirstCall, Watch
 from devabs.jit.entry import confirming
 from devabs.jit.graph import GraphRunner
 from devabs.jit.state_lookup import StateLookup
-from devabs.jit.step import copied_whole
 from devabs.passes.checks import fails_cleanly
 from devabs.runtime.device import backend_running, chosen_backend
 
@@ -53,7 +53,9 @@ class Segment:
         states: StateLookup,
         kind: Kind | None = None,
         new_runner: Callable[[Lowered], GraphRunner] | None = None,
+        has_own_attention: bool = False,
     ) -> None:
+        self._has_own_attention = has_own_attention
         self._options, self._states, self._is_step = options, states, kind == "step"
         self._new_runner = new_runner or functools.partial(GraphRunner, states=states)
         self._names = list(map(facts.variable_name, module.graph.find_nodes(op="placeholder")))
@@ -111,6 +113,8 @@ class Segment:
         try:
             attention_masks.simplify(module)
             grouped_heads.read_in_place(module)
+            if self._ops and self._has_own_attention:
+                own_attention.substitute(module, self._ops)
             return self._compiled(module, inputs, kind, _prologue_for(inputs))
         except Exception as error:
             self.why_eager_kernels, self.runners = _warn_of(error), []

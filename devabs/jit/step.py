@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from devabs.frontend.dynamo import consumed_loss
 from devabs.frontend.fx import facts
+from devabs.frontend.fx.copies import copied_whole
 from devabs.frontend.optim import nodes, schedulers
 from devabs.frontend.optim.step import Step
 from devabs.jit.failed_steps import mark_as_harmless
@@ -29,7 +30,9 @@ class Steps:
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         self._is_changed = is_changed = is_training(module) or any(map(consumed_loss.is_consumed, module.graph.nodes))
-        self.module = module = copied_whole(module) if is_changed else module
+        self.module = module = (
+            copied_whole(module) if is_changed else module
+        )  # Dynamo reads its own, to write the call.
         graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
         steps = list(filter(nodes.is_step, graph.nodes))
         self._steps: list[tuple[int, Step | None]] = []  # where the object is among the inputs. None is a scheduler's.
@@ -137,18 +140,6 @@ def _unused_losses(graph: Graph) -> list[Node]:
             used.update(node.all_input_nodes)
     roots = [root for node in backwards for root in tree_leaves(node.args[:1]) if root not in used]
     return [root for root in dict.fromkeys(roots) if not facts.value_of(root).dim()]
-
-
-def copied_whole(module: GraphModule) -> GraphModule:
-    """Dynamo still reads its own graph, to write the call."""
-    graph, twins = torch.fx.Graph(), dict[Node, Node]()
-    graph.output(graph.graph_copy(module.graph, twins))
-    for node in module.graph.find_nodes(op="placeholder"):
-        vars(twins[node]).update({name: value for name, value in vars(node).items() if name == "_dynamo_source"})
-    copy = GraphModule(module, graph)
-    copy.meta.update(module.meta)
-    vars(copy).update({name: value for name, value in vars(module).items() if name not in vars(copy)})
-    return copy
 
 
 def _is_tensor(node: Node) -> bool:

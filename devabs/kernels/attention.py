@@ -55,15 +55,22 @@ def _tiling(query: Tensor, key: Tensor, units: int, is_needed: bool) -> Tiling |
     return tiling if is_small or is_needed else None
 
 
-def launch(tiling: Tiling, options: Mapping[str, Any], call: Sequence[Tensor]) -> None:
+def launch(
+    tiling: Tiling,
+    options: Mapping[str, Any],
+    call: Sequence[Tensor],
+    seed: Tensor | None = None,
+    statistics: Tensor | None = None,
+) -> None:
     *bias, query, key, value, out = call
     (batch, heads, m, width), n = query.shape, key.shape[2]
     attention[-(-m // tiling.rows), heads, batch](
         bias[0] if bias else None,
-        *(query, key, value, out),
+        *(query, key, value, out, seed, statistics),
         steps(bias[0].expand(batch, heads, m, n)) if bias else None,
-        *(steps(tensor)[:3] for tensor in (query, key, value, out)),
+        *map(steps, (query, key, value, out)),
         *(m, n, width, heads // key.shape[1], options["scale"]),
+        options["dropout"] if seed is not None else None,
         CAUSAL=options["causal"],
         FLOOR=options.get("floor"),
         **tiling.options(),
@@ -82,8 +89,38 @@ def softmax_step(scores, best, weight, FLOOR: tl.constexpr):
 
 
 @triton.jit
-def _rows_of(tensor, strides, head, rows):
-    return tensor + tl.program_id(2) * strides[0] + head * strides[1] + rows[:, None] * strides[2]
+def head_of(tensor, strides, head):
+    return tensor + tl.program_id(2) * strides[0] + head * strides[1]
+
+
+@triton.jit
+def _at(tensor, strides, head, rows, inner):
+    return head_of(tensor, strides, head) + rows[:, None] * strides[2] + inner * strides[3]
+
+
+@triton.jit
+def masked(scores, bias, strides, head, row, column, m, n, CAUSAL: tl.constexpr):
+    """Add a bias, or minus infinity where a mask is false, as torch does. What is not seen is minus infinity."""
+    seen = (row < m) & (column < n)
+    if bias is not None:
+        given = tl.load(head_of(bias, strides, head) + row * strides[2] + column * strides[3], seen, 0)
+        scores += given if given.dtype.is_floating() else tl.where(given, 0.0, -float("inf"))
+    if CAUSAL:
+        seen &= column <= row
+    return tl.where(seen, scores, -float("inf"))
+
+
+@triton.jit
+def dropped(values, seed, rate, head, heads, row, column, m):
+    """Apply dropout. Philox gives each row two keys, and a hash of those and the column decides each element."""
+    first, second, _, _ = tl.randint4x(
+        tl.load(seed) + (tl.load(seed + 1) << 31), (tl.program_id(2) * heads + head) * m + row
+    )
+    bits = first.to(tl.uint32) + column.to(tl.uint32) * 0x61C88647
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15) ^ second.to(tl.uint32)) * 0x735A2D97
+    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
+    return values * tl.where((bits >> 8).to(tl.float32) < rate * 2**24, 0.0, 1.0 / (1.0 - rate))
 
 
 @triton.jit(do_not_specialize=["m", "n", "group"])
@@ -93,6 +130,8 @@ def attention(
     key,
     value,
     out,
+    seed,
+    statistics,
     bias_steps,
     query_steps,
     key_steps,
@@ -103,6 +142,7 @@ def attention(
     width,
     group,
     scale,
+    dropout,
     CAUSAL: tl.constexpr,
     FLOOR: tl.constexpr,
     ROWS: tl.constexpr,
@@ -114,27 +154,28 @@ def attention(
     head, rows, inner = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
     asked = (rows[:, None] < m) & (inner < width)
     wait_for_turn()
-    q = tl.load(_rows_of(query, query_steps, head, rows) + inner, asked, 0.0)
+    q = tl.load(_at(query, query_steps, head, rows, inner), asked, 0.0)
     best, weight = tl.full((ROWS, 1), -float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     total = tl.zeros((ROWS, DEPTH), tl.float32)
     for start in range(0, tl.minimum(n, (tl.program_id(0) + 1) * ROWS) if CAUSAL else n, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         inside = (columns[:, None] < n) & (inner < width)
-        k = tl.load(_rows_of(key, key_steps, head // group, columns) + inner, inside, 0.0)
-        v = tl.load(_rows_of(value, value_steps, head // group, columns) + inner, inside, 0.0)
+        k = tl.load(_at(key, key_steps, head // group, columns, inner), inside, 0.0)
+        v = tl.load(_at(value, value_steps, head // group, columns, inner), inside, 0.0)
         if ROWS == 1:
             scores = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)[None, :] * scale
         else:
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        seen = (rows[:, None] < m) & (columns[None, :] < n)
-        if bias is not None:
-            scores += tl.load(_rows_of(bias, bias_steps, head, rows) + columns[None, :] * bias_steps[3], seen, 0.0)
-        if CAUSAL:
-            seen &= columns[None, :] <= rows[:, None]
-        shares, fade, best, weight = softmax_step(tl.where(seen, scores, -float("inf")), best, weight, FLOOR)
+        scores = masked(scores, bias, bias_steps, head, rows[:, None], columns[None, :], m, n, CAUSAL)
+        shares, fade, best, weight = softmax_step(scores, best, weight, FLOOR)
+        if seed is not None:
+            shares = dropped(shares, seed, dropout, head, tl.num_programs(1), rows[:, None], columns[None, :], m)
         if ROWS == 1:
             total = total * fade + tl.sum(tl.reshape(shares, (COLUMNS, 1)) * v.to(tl.float32), 0, keep_dims=True)
         else:
             total = tl.dot(shares.to(v.dtype), v, total * fade, input_precision="ieee")
     # A query that may see no key gives zeros, as in torch.
-    tl.store(_rows_of(out, out_steps, head, rows) + inner, total / tl.where(weight == 0, 1.0, weight), asked)
+    tl.store(_at(out, out_steps, head, rows, inner), total / tl.where(weight == 0, 1.0, weight), asked)
+    if statistics is not None:  # Each is the logarithm of a row's sum, and makes all shares zero where there is none.
+        place = (tl.program_id(2) * tl.num_programs(1) + head) * m + rows[:, None]
+        tl.store(statistics + place, tl.where(weight == 0, float("inf"), best + tl.log(weight)), rows[:, None] < m)

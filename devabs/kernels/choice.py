@@ -9,11 +9,13 @@ import torch
 from devabs.compat.tensors import is_dense
 from devabs.kernels import (
     attention,
+    attention_gradients,
     convolution,
     decode_attention,
     depthwise,
     grouped,
     matmul,
+    padded_rows,
     row_stores,
     square_sums,
     vector,
@@ -35,6 +37,9 @@ _RULES: dict[str, list[Callable[[Offer], Launcher | None]]] = {
         for extended in ("", "extended ")
         for heads in ("", " with heads")
     },
+    "attention with statistics": [attention_gradients.choose_forward],
+    "attention gradients": [attention_gradients.choose_backward],
+    "padded rows": [padded_rows.choose],
     "attention sum": [decode_attention.choose_sum],
     "row stores": [row_stores.choose],
     "square sums": [
@@ -47,6 +52,8 @@ def choose(operator: str, calls: Sequence[Tensors], options: Mapping[str, Any], 
     """Return what launches these calls together on a device with this many multiprocessors, if that pays."""
     if (plain := operator.removeprefix("sized ")) not in _RULES:
         return None
+    if options.get("chosen"):  # The graph has no other way to do it.
+        return _RULES[plain][0](Offer(calls, options, units, plain != operator))
     if not all(isinstance(size, int) for size in _fixed_sizes(plain, calls[0])):
         return None
     if any(not tensor.numel() or _extent(tensor) >= 2**30 for call in calls for tensor in call):

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from devabs.ir.operands import Buffer, LibraryCall, Operand, View
 from devabs.ir.program import Program
-from devabs.ir.sizes import Shape, at_most, plus, symbols_in, times
+from devabs.ir.sizes import Shape, at_most, is_padded, padded, symbols_in, times
 
-_MATMULS = {f"extern_kernels.{name}" for name in ("mm", "addmm", "bias_addmm")}
+MATMULS = {f"extern_kernels.{name}" for name in ("mm", "addmm", "bias_addmm")}
 
 
 class Matrix(NamedTuple):
@@ -22,26 +22,21 @@ class Matrix(NamedTuple):
     strides: tuple[Operand, ...]
     offset: Operand
 
-    def reach(self, rows: Operand) -> Operand:
-        """Return the elements that its buffer needs for so many rows."""
-        return plus(self.offset, Shape((rows, self.columns), self.strides).extent)
-
 
 class Padding(NamedTuple):
     call: LibraryCall
     matrices: Mapping[Operand, Matrix]  # These are those whose rows vary, by the operands that they are.
     rows: Operand
     fixed: frozenset[str]  # These are the symbols in all but the rows, which the library must be able to count on.
-    flops: Operand  # These are for each row.
     requirement: Operand
 
-    def with_rows(self, count: Operand) -> LibraryCall:
-        def padded(operand: Operand) -> Operand:
+    def padded_call(self) -> LibraryCall:
+        def longer(operand: Operand) -> Operand:
             of = self.matrices.get(operand)
-            return View(Buffer(of.buffer), (count, of.columns), of.strides, of.offset) if of else operand
+            return View(Buffer(of.buffer), (padded(of.rows), of.columns), of.strides, of.offset) if of else operand
 
-        kwargs = tuple((name, padded(value)) for name, value in self.call.kwargs)
-        return replace(self.call, args=tuple(map(padded, self.call.args)), kwargs=kwargs)
+        kwargs = tuple((name, longer(value)) for name, value in self.call.kwargs)
+        return replace(self.call, args=tuple(map(longer, self.call.args)), kwargs=kwargs)
 
 
 def paddings(
@@ -56,7 +51,7 @@ def paddings(
     found = {}
     for index, launch in enumerate(program.launches):
         match launch.code:
-            case [LibraryCall(function) as call] if function in _MATMULS:
+            case [LibraryCall(function) as call] if function in MATMULS and not is_padded(call):
                 padding = _padding(call, shapes, own, program.allocations)
                 if padding and holds(padding.requirement):
                     found[index] = padding
@@ -81,14 +76,20 @@ def _padding(call: LibraryCall, shapes: Mapping[str, Shape], own: set[str], made
     rest = [shapes.get(each.name, ()) if isinstance(each, Buffer) else each for each in others]
     fixed = frozenset(symbols_in((*rest, *(each[2:] for each in matrices.values()))))
     is_past_the_end = at_most(shapes[product.buffer].extent, times(product.rows, product.strides[0]))
-    flops = times(2, times(product.columns, matrices[left].columns))
-    return Padding(call, matrices, product.rows, fixed, flops, is_past_the_end)
+    return Padding(call, matrices, product.rows, fixed, is_past_the_end)
 
 
 def _matrix(operand: Operand, shapes: Mapping[str, Shape]) -> Matrix | None:
-    if isinstance(operand, Buffer) and operand.name in shapes:
-        operand = View(operand, *shapes[operand.name], 0)
-    match operand:
+    match as_view(operand, shapes):
         case View(Buffer(name), (rows, columns), strides, offset) if symbols_in(rows):
             return Matrix(name, rows, columns, strides, offset)
     return None
+
+
+def as_view(operand: Operand, shapes: Mapping[str, Shape]) -> View | None:
+    """Return a matrix in a variable with its layout written out, or None for anything else."""
+    if isinstance(operand, Buffer) and operand.name in shapes:
+        operand = View(operand, *shapes[operand.name], 0)
+    return (
+        operand if isinstance(operand, View) and isinstance(operand.base, Buffer) and len(operand.sizes) == 2 else None
+    )

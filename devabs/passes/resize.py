@@ -5,8 +5,9 @@ the rows that matmuls are padded to. ``sizes`` is set before each replay. A laun
 symbols *specialized*: each of their values needs a capture.
 """
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -17,6 +18,7 @@ from devabs.ir.operands import (
     Empty,
     Item,
     Items,
+    LibraryCall,
     MethodCall,
     Operand,
     SizeOp,
@@ -26,9 +28,9 @@ from devabs.ir.operands import (
 )
 from devabs.ir.program import Allocation, Launch, Program
 from devabs.ir.replay import Resizable
-from devabs.ir.sizes import Shape, at_most, plus, symbols_in, times
+from devabs.ir.sizes import Shape, at_most, is_padded, plus, symbols_in, times, with_padding
 from devabs.ir.statements import Assign, BinaryCall, Statement, rewritten, variables, walk
-from devabs.passes.padding import Padding, paddings
+from devabs.passes.padding import MATMULS, Padding, as_view, paddings
 
 SIZES, BOUNDS, ROWS = Symbol("sizes"), Symbol("bounds"), Symbol("rows")
 _BITS = {"f": "float_bits", "d": "double_bits"}
@@ -43,6 +45,7 @@ class Request(NamedTuple):
     holds: Callable[[Operand], bool]
     in_place: frozenset[str]  # These inputs are never copied, so they have no room for padded rows.
     max_grid: tuple[int, int, int]
+    saved: frozenset[str]  # Only a backward sees these buffers.
 
 
 def resize(program: Program, request: Request) -> Resizable:
@@ -69,6 +72,7 @@ def _specialized(program: Program, request: Request, padded: Mapping[int, Paddin
         can_follow = request.runs_again(launch) or all(map(_can_follow, launch.code))
         if _holds_source(launch.code) or not can_follow:
             fixed = tuple(map(Symbol, padded[index].fixed)) if index in padded else launch.code
+            fixed = with_padding(fixed, lambda rows: 0)
             fix(fixed, f"{launch.name} chooses its kernels by size")
     # A buffer whose size is specialized has no room for more rows.
     for padding in [*padded.values()] * len(request.symbols):
@@ -94,7 +98,12 @@ def _holds_source(node: object) -> bool:
 
 
 def _can_follow(statement: Statement) -> bool:
-    return isinstance(statement, BinaryCall) and None not in map(_offset, statement.args)
+    """A number is either set at each replay or fixed by the capture, and so cannot mix sizes with padded rows."""
+    if not isinstance(statement, BinaryCall) or is_padded(statement.grid):
+        return False
+    numbers = [each if isinstance(each, SizeOp) else _offset(each) for each in statement.args]
+    mixed = (each for each in numbers if is_padded(each) and symbols_in(with_padding(each, lambda rows: 0)))
+    return None not in numbers and not any(mixed)
 
 
 def _offset(operand: Operand) -> Operand | None:
@@ -112,8 +121,14 @@ class _Rewriter:
         self._varying = set(request.symbols) - specialized.keys()
         self._sizes: dict[Operand, int] = {Symbol(name): number for number, name in enumerate(request.symbols)}
         self._requirements: dict[Operand, None] = {}
+        self._rows: dict[Operand, int] = {}
+        # A backward's graph finds a result at one address, whatever its sizes.
+        moving = variables(
+            tuple(each for each in program.results if self._varies(_offset(each)) or _offset(each) is None)
+        )
+        self._saved = {name for name in request.saved - moving if isinstance(program.allocations[name].value, Empty)}
         shapes = ((name, request.shapes.get(name)) for name in (*program.inputs, *program.allocations))
-        self._shapes = {name: shape for name, shape in shapes if shape and self._varies(shape)}
+        self._shapes = {name: shape for name, shape in shapes if shape and (self._varies(shape) or name in self._saved)}
         self._extents: dict[int, int] = {}
         self._capacities = {
             name: self._capacity(shape) for name, shape in self._shapes.items() if name not in request.in_place
@@ -169,9 +184,14 @@ class _Rewriter:
             self._require(1, size, most)
         return [MethodCall(SIZES, "follow", (Items(tuple(map(self._slot, call.grid))), *fields))]
 
-    def _launch(self, launch: Launch, padded: Statement | None) -> Launch:
-        code = [] if padded is None else [padded]
-        for statement in () if padded else launch.code:
+    def _bound(self, rows: Operand, among: Symbol = BOUNDS) -> Operand:
+        """Return a capture's count for so many rows. Among the bounds, those follow the capacities."""
+        first = len(self._extents) if among is BOUNDS else 0
+        return Item(among, first + self._rows.setdefault(rows, len(self._rows))) if self._varies(rows) else rows
+
+    def _launch(self, launch: Launch) -> Launch:
+        code = list[Statement]()
+        for statement in with_padding(launch.code, self._bound) if is_padded(launch.code) else launch.code:
             code.append(self._live(statement))
             code += self._following(statement) if isinstance(statement, BinaryCall) else []
         uses = launch.uses | {SIZES.name, BOUNDS.name}
@@ -182,27 +202,41 @@ class _Rewriter:
             return allocation
         assert isinstance(allocation.value, Empty)
         row = replace(allocation.value, sizes=(Item(BOUNDS, self._capacities[name]),), strides=(1,))
-        return replace(Allocation.of(row), value=MethodCall(BOUNDS, "buffer", (Constant(name), row.dtype)))
+        value = MethodCall(BOUNDS, "buffer", (Constant(name), row.dtype))
+        return Allocation(value) if name in self._saved else replace(Allocation.of(row), value=value)
+
+    def _padded_matrices(self, launches: Sequence[Launch]) -> tuple[list[View], list[Operand]]:
+        """Return the matrices that take more memory for their padding, and the operations of each padded matmul."""
+        matrices, flops = list[View](), list[Operand]()
+        for launch in launches:
+            call = launch.code[0]
+            if isinstance(call, LibraryCall) and call.function in MATMULS and is_padded(call):
+                for view in (each for each in walk(call) if isinstance(each, View)):
+                    longer = [size for size, stride in zip(view.sizes, view.strides) if stride and is_padded(size)]
+                    matrices += [view] * self._varies(tuple(longer))
+                left, out = (as_view(each, self._request.shapes) for each in (call.args[-2], dict(call.kwargs)["out"]))
+                assert left and out
+                flops += [times(times(2, out.sizes[1]), times(*left.sizes))] * self._varies(left.sizes)
+        return matrices, flops
 
     def resizable(self, paddable: Mapping[int, Padding]) -> Resizable:
-        program, symbols = self._program, self._request.symbols
-        rows, reaches, calls = dict[Operand, int](), dict[tuple[int, Operand], None](), dict[int, Statement]()
-        flops = Counter[Operand]()
+        program, symbols, launches = self._program, self._request.symbols, list(self._program.launches)
         for index, padding in paddable.items():
             if self._varies(padding.rows):
-                number = rows.setdefault(padding.rows, len(rows))
-                calls[index] = padding.with_rows(Item(BOUNDS, len(self._extents) + number))
-                flops[times(padding.flops, Item(ROWS, number))] += 1
+                launches[index] = replace(launches[index], code=(padding.padded_call(),))
                 self._requirements[padding.requirement] = None
-                for each in padding.matrices.values():
-                    if each.strides[0]:
-                        reaches[self._capacities[each.buffer], each.reach(Item(ROWS, number))] = None
+        matrices, flops = self._padded_matrices(launches)
+        longer = [
+            (cast(Buffer, each.base).name, plus(each.offset, Shape(each.sizes, each.strides).extent))
+            for each in matrices
+        ]
+        by_rows = functools.partial(with_padding, bound=functools.partial(self._bound, among=ROWS))
         made = sorted(program.result_uses - program.scalars)
         rewritten_program = replace(
             program,
             inputs=(*program.inputs, SIZES.name, BOUNDS.name),
             prologue=tuple(Assign(name, Item(SIZES, number)) for number, name in enumerate(symbols)),
-            launches=tuple(self._launch(launch, calls.get(index)) for index, launch in enumerate(program.launches)),
+            launches=tuple(map(self._launch, launches)),
             allocations={name: self._allocation(name, each) for name, each in program.allocations.items()},
             results=tuple(map(Buffer, made)),
             result_uses=frozenset(made),
@@ -212,14 +246,16 @@ class _Rewriter:
             rewritten_program,
             self._live(program.results),
             self._specialized,
-            bool(self._shapes) or self._varies((program.results, *(launch.code for launch in program.launches))),
+            self._varies((*self._shapes.values(), program.results, *(launch.code for launch in program.launches))),
             tuple(self._sizes),
             tuple(self._requirements),
             tuple(self._extents),
-            len(calls),
-            tuple(rows),
-            plus(*(times(each, count) for each, count in flops.items())),
-            tuple(reaches),
+            len(flops),
+            tuple(self._rows),
+            plus(*(times(by_rows(each), count) for each, count in Counter(flops).items())),
+            tuple(dict.fromkeys((self._capacities[name], by_rows(reach)) for name, reach in longer)),
             self._capacities,
             {name: cast(Empty, of.value).dtype for name, of in program.allocations.items() if name in self._shapes},
+            frozenset(name for name, _ in longer),
+            frozenset(self._saved),
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from devabs.ir.operands import Empty
 from devabs.ir.program import Launch, Program
-from devabs.ir.statements import CppCall, TritonCall, variables
+from devabs.ir.statements import BinaryCall, CppCall, TritonCall, variables
 from devabs.passes.dependences import dependences
 
 
@@ -34,10 +34,7 @@ def split(program: Program, late: Container[str] | None) -> Split | None:
     if not (first and last) or any(not inputs.isdisjoint(program.buffers_of(name)) for name in passed):
         return None
     own = {name: each for name, each in program.allocations.items() if name in needed - made}
-    opaque = _variables(tuple(launch for launch in last if not isinstance(launch.code[0], TritonCall | CppCall)))
-    results = {name: each.value for name, each in own.items() if name in program.result_uses - opaque}
-    fresh = {name: value for name, value in results.items() if isinstance(value, Empty) and not variables(value)}
-    fresh = {} if late is None else fresh
+    fresh = {} if late is None else fresh_results(replace(program, launches=last, allocations=own))
     before = replace(
         program,
         launches=first,
@@ -54,6 +51,14 @@ def split(program: Program, late: Container[str] | None) -> Split | None:
         aliases={name: buffers for name, buffers in program.aliases.items() if name in needed},
     )
     return Split(before, after, tuple(fresh.values()))
+
+
+def fresh_results(program: Program) -> dict[str, Empty]:
+    """Return the results of fixed sizes that only generated kernels touch, and that a graph can so write anywhere."""
+    generated = TritonCall | CppCall | BinaryCall
+    opaque = _variables(tuple(launch for launch in program.launches if not isinstance(launch.code[0], generated)))
+    results = {name: each.value for name, each in program.allocations.items() if name in program.result_uses - opaque}
+    return {name: value for name, value in results.items() if isinstance(value, Empty) and not variables(value)}
 
 
 def _variables(launches: tuple[Launch, ...]) -> set[str]:

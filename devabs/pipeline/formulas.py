@@ -11,13 +11,14 @@ from devabs.ir.operands import Items, Operand, Symbol
 from devabs.ir.printer import python
 from devabs.ir.program import Program
 from devabs.ir.replay import ReplayPlan, StagedVariant
-from devabs.ir.sizes import Shape, largest, shapes_of, symbols_in
-from devabs.ir.statements import Assign, Statement
+from devabs.ir.sizes import PADDED, Shape, largest, shapes_of, symbols_in
+from devabs.ir.statements import Assign, Statement, variables
 from devabs.passes.resize import ROWS, SIZES
 from devabs.pipeline.loader import load
 
 _FUNCTIONS = {
     "math": math,
+    PADDED: lambda rows: rows,  # A requirement that holds for any count is tried on the true one.
     "reinterpret_tensor": reinterpret,
     "float_bits": lambda value: ctypes.c_int32.from_buffer(ctypes.c_float(value)).value,
     "double_bits": lambda value: ctypes.c_int64.from_buffer(ctypes.c_double(value)).value,
@@ -62,6 +63,7 @@ class Formulas:
         self.sizes = function(symbols, resizable.sizes, namespace)
         self.rows = function(symbols, resizable.rows, namespace)
         self.extents = function(symbols, [resizable.sizes[slot] for slot in resizable.extents], namespace)
+        self.fixed_extents = [isinstance(resizable.sizes[slot], int) for slot in resizable.extents]
         requirements = dict.fromkeys([*variant.requirements, *resizable.requirements])
         self._requirements = function(symbols, list(requirements), namespace)
         padding = [resizable.flops, *(reach for _, reach in resizable.reaches)]
@@ -72,11 +74,14 @@ class Formulas:
         self.result_slots = {
             n: resizable.extents[capacities[name]] for n, name in enumerate(made) if name in capacities
         }
-        dtypes = function([], list(resizable.dtypes.values()), namespace)([])
-        self.itemsizes = {name: dtype.itemsize for name, dtype in zip(resizable.dtypes, dtypes)}
+        self.has_fixed_results = SIZES.name not in variables(resizable.results)
+        self.saved_results = [n for n, each in enumerate(resizable.results) if variables(each) & resizable.saved]
+        self.dtypes = dict(zip(resizable.dtypes, function([], list(resizable.dtypes.values()), namespace)([])))
+        self.made = made
         known = program.scalars.union(known_shapes(variant.program, whole))
         self.unknown_inputs = [position for position, name in enumerate(program.inputs) if name not in known]
         self.sized_inputs = {p: capacities[name] for p, name in enumerate(program.inputs) if name in capacities}
+        self.padded_inputs = {p for p, name in enumerate(program.inputs) if name in resizable.padded_buffers}
 
     def allows(self, symbols: Sequence[Any]) -> bool:
         return all(self._requirements(symbols))

@@ -47,6 +47,14 @@ def _select(plan: ReplayPlan, request: Request) -> ReplayPlan:
     return ReplayPlan(tuple(each), variants.row_count)
 
 
+def _splits_first(request: Request) -> bool:
+    return request.late is not None and not request.resize
+
+
+def _splits_last(request: Request) -> bool:
+    return request.speculates or (request.late is not None and bool(request.resize))
+
+
 def _resize(variant: StagedVariant, request: Request) -> StagedVariant:
     assert request.resize
     resizable = request.resize(stage := variant.stages[0])
@@ -58,12 +66,12 @@ def _each(change: Callable[[StagedVariant, Request], StagedVariant]) -> Callable
 
 
 # This runs once for a partition, and where sizes vary once more, after the first call has tuned Inductor's kernels.
-# A training step is split first, so that no kernel is fused across the split. ``PLAN`` then takes each stage.
+# A training step of fixed sizes is split first, so that no kernel is fused across the split. ``PLAN`` takes each stage.
 REPLAY = [
-    Pass("split_training_step", _each(lambda each, to: _split(each, to.late)), lambda to: to.late is not None),
+    Pass("split_training_step", _each(lambda each, to: _split(each, to.late)), _splits_first),
     Pass("select", _select, lambda request: request.select),
     Pass("resize", _each(_resize), lambda request: request.resize),
-    Pass("split_before_writes", _each(lambda each, _: _split(each, None)), lambda request: request.speculates),
+    Pass("split_before_writes", _each(lambda each, to: _split(each, to.late)), _splits_last),
 ]
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devabs.ir.program import Program
+from devabs.ir.sizes import PAD_ROWS, is_padded
 from devabs.ir.variants import Variants
 from devabs.overrides import DeviceOpOverrides
+from devabs.passes.factors import lay_out_factors
 from devabs.passes.padding import freely, paddings
 from devabs.passes.table import Pass, run_passes
 from devabs.pipeline.formulas import holds_at, known_shapes
@@ -61,6 +63,8 @@ def _calls(selection: Selection, to: _Target) -> dict[int, Call]:
         calls = varying.aligned_among(calls, program, to.graph.aligned)
     if to.sizing:
         calls = varying.varying_among(calls, to.padded)
+    if to.sizing and to.graph.trains:
+        calls = {index: call for index, call in calls.items() if index not in to.padded}
     return {index: call for index, call in calls.items() if call.operator == MATMUL or not to.in_cpp}
 
 
@@ -100,6 +104,7 @@ class KernelSelector:
     layouts: Layouts
     namespace: Mapping[str, Any]
     aligned: frozenset[str]
+    trains: bool
 
     def for_capture(self, program: Program, ops: DeviceOpOverrides, index: int) -> Selection:
         """Launched from Python one by one, a Triton kernel costs the host more than it saves the device."""
@@ -124,19 +129,28 @@ class KernelSelector:
     def vary(
         self, program: Program, whole: Program, ops: DeviceOpOverrides, index: int, example: Mapping[str, Any]
     ) -> tuple[Variants, dict[str, Binary]]:
-        """Choose for a partition whose sizes vary. ``example`` has one call's symbols."""
+        """Choose for a partition whose sizes vary. ``example`` has one call's symbols.
+
+        Training has one variant, in which libraries do all that they can. A backward then finds what its forward saved
+        in the same places at all sizes.
+        """
         if not {"own_kernels", "binary_kernels"} <= ops.capabilities:
             return Variants.of(program), {}
         holds = holds_at(list(example), list(example.values()))
         padded = freely(paddings(program, known_shapes(program, whole), holds))
+        padded |= {n for n, each in enumerate(program.launches) if each.name != PAD_ROWS and is_padded(each.code)}
         target = functools.cache(lambda sizing: _Target(self, ops, index, sizing, padded))
-        calls = _calls(Selection(program), target(Sizing([example])))
+        first = Sizing([example])
 
         def select(sizing: Sizing) -> Selection:
             return run_passes(SELECT, Selection(program), target(sizing))
 
         with ops.device_guard(index):
-            return varying.variants(program, calls, example, select, Format(ops, index))
+            if self.trains:
+                return varying.single(select(first), first, Format(ops, index))
+            return varying.variants(
+                program, _calls(Selection(program), target(first)), example, select, Format(ops, index)
+            )
 
     def variants(
         self, program: Program, whole: Program, ops: DeviceOpOverrides, index: int, example: Any, own_kernels: bool
@@ -145,6 +159,8 @@ class KernelSelector:
 
         Also return what they call.
         """
+        if self.trains and not (ops.queues_on_host and ops.info.resizes_library_calls):
+            program = lay_out_factors(program, known_shapes(program, whole))
         if "binary_kernels" not in ops.capabilities:
             return Variants.of(program), {}
         found, own = self.vary(program, whole, ops, index, example) if own_kernels else (Variants.of(program), {})

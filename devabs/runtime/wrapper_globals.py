@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from devabs.ir.sizes import PAD_ROWS
+
 EMPTY_STRIDED = "empty_strided_"  # An allocating function is named by this and its device type.
 _GUARDS: Any = torch._C._dynamo.guards
 
@@ -30,6 +32,11 @@ def assert_tensor_metadata(
         _GUARDS.assert_size_stride(tensor, sizes, strides, op)
 
 
+def pad_rows(source: torch.Tensor, target: torch.Tensor) -> None:
+    target[: len(source)] = source
+    target[len(source) :] = 0
+
+
 def wrapper_globals(device_types: Iterable[str]) -> dict[str, Any]:
     found = {
         "aten": torch.ops.aten,
@@ -37,6 +44,7 @@ def wrapper_globals(device_types: Iterable[str]) -> dict[str, Any]:
         "assert_size_stride": _GUARDS.assert_size_stride,
         "assert_alignment": _GUARDS.assert_alignment,
         "assert_tensor_metadata": assert_tensor_metadata,
+        PAD_ROWS: pad_rows,
     }
     for kind in device_types:
         found[EMPTY_STRIDED + kind] = getattr(_GUARDS, f"_{EMPTY_STRIDED}{kind}", EmptyStrided(kind))

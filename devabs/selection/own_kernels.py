@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from devabs.ir.listing import listing
 from devabs.ir.operands import Buffer, Empty, Global, Operand
 from devabs.ir.program import Allocation, Program
+from devabs.ir.region import Region
 from devabs.ir.statements import OwnCall, variables
 from devabs.passes import merge
 from devabs.selection.epilogue import candidates
@@ -114,12 +115,15 @@ def allocating(program: Program, calls: Mapping[int, Call], device_type: str) ->
     launches, allocations, aliases = list(program.launches), dict(program.allocations), dict(program.aliases)
     for index, call in calls.items():
         if (launch := launches[index]).defines:
-            (*wholes, out), like = launch.defines, call.tensors[-1]
-            sizes, strides = (tuple(map(formula_of, each)) for each in (like.shape, like.stride()))
-            allocations[out] = Allocation.of(Empty(device_type, sizes, strides, Global(str(like.dtype))))
-            writes = tuple(region for region in launch.writes if region.buffer not in wholes)
-            touched = launch.touched[0], (Buffer(out),)
-            launches[index] = replace(launch, defines=(), uses=launch.uses | {out}, writes=writes, touched=touched)
+            outs = {
+                cast(Buffer, each).name: like for each, like in [*zip(call.operands, call.tensors)][-call.outputs :]
+            }
+            for out, like in outs.items():
+                sizes, strides = (tuple(map(formula_of, each)) for each in (like.shape, like.stride()))
+                allocations[out] = Allocation.of(Empty(device_type, sizes, strides, Global(str(like.dtype))))
+            writes = *(region for region in launch.writes if region.buffer not in launch.defines), *map(Region, outs)
+            touched = launch.touched[0], tuple(map(Buffer, outs))
+            launches[index] = replace(launch, defines=(), uses=launch.uses | set(outs), writes=writes, touched=touched)
             for name in launch.defines:
                 aliases.pop(name, None)
     return replace(program, launches=tuple(launches), allocations=allocations, aliases=aliases)

@@ -17,6 +17,7 @@ import torch
 
 from devabs.ir.operands import Operand, SizeOp
 from devabs.ir.printer import python
+from devabs.ir.sizes import PADDED
 
 _PROBES = 24  # With fewer, a size would too often be even at all of them.
 
@@ -44,7 +45,12 @@ class Sizing:
 
 def values_at(formula: Operand, points: Iterable[Mapping[str, Any]]) -> list[Any]:
     code = compile(python(formula), "<a size>", "eval")
-    return [eval(code, {"math": math, "torch": torch}, point) for point in points]
+    return [eval(code, {"math": math, "torch": torch, PADDED: _any_padding}, point) for point in points]
+
+
+def _any_padding(rows: int) -> int:
+    """Nothing is known of that count, such as its divisors, but that it is no less."""
+    return rows + random.Random(rows).randrange(1, 64)
 
 
 def formula_of(size: Size | int) -> Operand:

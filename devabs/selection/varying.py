@@ -61,7 +61,8 @@ def aligned_among(calls: Mapping[int, Call], program: Program, inputs: frozenset
     """Return the calls whose operands are always aligned, which a binary takes for granted."""
     known = {each.tensor for launch in program.launches for each in launch.code if isinstance(each, AlignmentCheck)}
     known |= set(map(Buffer, [*inputs, *program.allocations]))
-    known |= {call.operands[-1] for index, call in calls.items() if program.launches[index].defines}
+    defining = (call for index, call in calls.items() if program.launches[index].defines)
+    known |= {out for call in defining for out in call.operands[-call.outputs :]}
     return {index: call for index, call in calls.items() if known.issuperset(map(base_of, call.operands))}
 
 
@@ -105,6 +106,17 @@ def variants(
             found.append(Variant(level, _with(program, taken, launches, form), _required(taken, sizing)))
         last = launches
     return Variants(row_count, (*(found if last else found[:-1]), Variant(None, program))), binaries
+
+
+def single(selection: Selection, sizing: Sizing, form: triton_binaries.Format) -> tuple[Variants, dict[str, Binary]]:
+    """Return one variant for all sizes, with the kernels that were chosen at the sizing's one level."""
+    sizing.is_choosing, binaries = False, dict[str, Binary]()
+    own_builds.build_together([choice.kernel for choice in selection.choices.values()])
+    launches = dict(_launches(selection.choices.values(), binaries, form))
+    taken = {index: selection.calls[index] for group in launches for index in group if index in selection.calls}
+    return Variants(
+        0, (Variant(None, _with(selection.program, taken, launches, form), _required(taken, sizing)),)
+    ), binaries
 
 
 def few_rows(program: Program) -> Sizing:

@@ -7,6 +7,7 @@ import torch
 
 from devabs.compat.tensors import at_address
 from devabs.execution.replay.buckets import Sizes
+from devabs.execution.replay.leases import SavedBlock
 from devabs.overrides import DeviceOpOverrides, KernelUpdate
 
 
@@ -30,9 +31,10 @@ class Slots(list[Any]):
 class Bounds(list[int]):
     """The wrapper reads its bounds from this, and takes from it the buffers whose sizes vary."""
 
-    def __init__(self, sizes: Sizes, arena: torch.Tensor, offsets: Mapping[Any, int]) -> None:
+    def __init__(self, sizes: Sizes, arena: torch.Tensor, offsets: Mapping[Any, int], block: SavedBlock | None) -> None:
         super().__init__(sizes.bounds)
         self.sizes, self._arena, self._offsets = sizes, arena, offsets
+        self._saved = block.buffers if block else {}
         self._capacities: dict[Any, int] = {**sizes.formulas.resizable.capacities, **sizes.formulas.sized_inputs}
 
     def __bool__(self) -> bool:
@@ -40,5 +42,6 @@ class Bounds(list[int]):
 
     def buffer(self, key: Any, dtype: torch.dtype) -> torch.Tensor:
         """Return a buffer by its name, or an input's by its position. Its own storage tells it from the others."""
-        part = self._arena[self._offsets[key] :][: self[self._capacities[key]] * dtype.itemsize].view(dtype)
+        if (part := self._saved.get(key)) is None:
+            part = self._arena[self._offsets[key] :][: self[self._capacities[key]] * dtype.itemsize].view(dtype)
         return at_address(part, part.data_ptr())

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from devabs.execution.replay.leases import BlockLayout, is_leased
 from devabs.execution.status import Status
 from devabs.execution.work import ResizableWork
 from devabs.passes.arena import aligned
@@ -21,6 +22,7 @@ from devabs.pipeline.formulas import Formulas, PlanFormulas
 
 REMEMBERED = 2048  # So many sets of sizes are remembered.
 _HEADROOM, _MOST_HEADROOM = 1.4, 16
+_IN_TRAINING, _SPARE = 1.125, 48 << 20  # That is the headroom there, unless these bytes are more.
 _SMALL = 8  # A buffer that is so many times smaller than the largest gets its headroom twice.
 _FEWEST_ROWS = 16
 # A bucket must save so many operations on padding: the first at a coarse level, and the second at a fine one.
@@ -48,10 +50,14 @@ class Sizes:
         self.key = key  # Calls with the same key share a graph.
         self.why_specialized: str | None = None  # Why its graph is not among those that the first call brought.
         self.arena_bytes = 0  # So many serve all buckets.
+        self.saved: BlockLayout | None = None
         self.outputs: tuple[int, Any] | None = None  # This goes by the serial of the graph that last served it.
 
     def placed(self, args: Sequence[Any]) -> tuple[dict[Any, int], int]:
         return _placed(self.work, self.formulas, self.bounds, args)
+
+    def copied(self, args: Sequence[Any]) -> dict[int, int]:
+        return _copied(self.formulas, args)
 
     def input_slots(self) -> dict[int, int]:
         """Return the slot of each varying input's extent, by its position."""
@@ -71,7 +77,10 @@ class Buckets:
         keyed: Sequence[int],
         status: Status,
         free_bytes: Callable[[], int],
+        trains: bool,
     ) -> None:
+        self._trains, self._fewest = trains, math.inf  # That is the least row count so far.
+        self._saved: BlockLayout | None = None
         self._free_bytes, self._headroom = free_bytes, _HEADROOM
         self._prepare, self._keyed, self._status = prepare, keyed, status
         self._plan: PlanFormulas
@@ -120,6 +129,7 @@ class Buckets:
     def _fit(self, args: list[Any]) -> Sizes | str:
         plan, symbols = self._plan, self._plan.symbols(args)
         variant = plan.variant(row_count := plan.row_count(symbols))
+        self._fewest = min(self._fewest, row_count)
         if row_count <= self._peak * _HEADROOM:
             variant = next((bucket.variant for most, bucket in self._buckets if row_count <= most), variant)
         formulas = plan.each[variant]
@@ -157,7 +167,7 @@ class Buckets:
         unknown = [key_of(args[position]) for position in formulas.unknown_inputs if position in self._keyed]
         bounds = [*self._limits_of(bucket.variant)[0], *bucket.rows]
         sizes = Sizes(self._works[bucket.variant], formulas, values, bounds, (bucket, *fixed, *unknown))
-        sizes.arena_bytes = self._arena_bytes
+        sizes.arena_bytes, sizes.saved = self._arena_bytes, self._saved
         if changed := [n for n in formulas.specialized if key_of(symbols[n]) != key_of(self._first[n])]:
             sizes.why_specialized = formulas.specialized[changed[0]]
         elif self._unknown.setdefault(bucket.variant, unknown) != unknown:
@@ -170,7 +180,11 @@ class Buckets:
             formulas = self._plan.each[variant]
             extents, most = (list(map(max, zip(*map(of, self._peaks)))) for of in (formulas.extents, formulas.rows))
             small = max(extents, default=0) / _SMALL  # Masks are among them, and grow with the square of a length.
-            capacities = [math.ceil(each * self._headroom * (_HEADROOM if each < small else 1)) for each in extents]
+            small = min(small, _SPARE / 64) if self._trains else small
+            capacities = [
+                each if is_fixed else math.ceil(each * self._headroom * (_HEADROOM if each < small else 1))
+                for each, is_fixed in zip(extents, formulas.fixed_extents)
+            ]
             rows = [math.ceil(each * self._headroom) for each in most]
             for peak in self._peaks:
                 for number, need in formulas.reaches(peak, rows):
@@ -183,9 +197,12 @@ class Buckets:
         self._start_over([*self._peaks, symbols])
         self._peak = peak = max(map(plan.row_count, self._peaks))
         self._headroom, variant = 1.0, plan.variant(peak)
-        self._headroom = min(max(_HEADROOM, self._free_bytes() / self._bytes_of(variant, args)), _MOST_HEADROOM)
+        needed = self._bytes_of(variant, args) + self._block_of(variant).size
+        wanted = max(_IN_TRAINING, 1 + _SPARE / needed) if self._trains else max(_HEADROOM, self._free_bytes() / needed)
+        self._headroom = min(wanted, _MOST_HEADROOM)
         self._limits, top = {}, peak * self._headroom
-        for level in reversed(list(_levels(top))):
+        # A step takes long to capture, and so gets no buckets far below the sizes that have come.
+        for level in reversed([each for each in _levels(top) if not self._trains or 2 * each >= self._fewest]):
             worth = _NEGLIGIBLE if _is_coarse(level) else _WASTEFUL
             variant = plan.without_new_libraries(peak, min(level, top))
             bucket = Bucket(variant, tuple(min(level, most) for most in self._limits_of(variant)[1]))
@@ -195,6 +212,7 @@ class Buckets:
                 self._buckets.insert(0, (level, bucket))
         variants = {bucket.variant for _, bucket in self._buckets if not plan.each[bucket.variant].is_fixed}
         self._arena_bytes = max((self._bytes_of(variant, args) for variant in variants), default=0)
+        self._saved = block if (block := self._block_of(variant)).parts else None
 
     def _start_over(self, peaks: list[tuple[Any, ...]]) -> None:
         self._peaks, self._limits, self._buckets, self._peak = peaks, {}, [], 0
@@ -203,6 +221,14 @@ class Buckets:
 
     def _bytes_of(self, variant: int, args: list[Any]) -> int:
         return _placed(self._works[variant], self._plan.each[variant], self._limits_of(variant)[0], args)[1] or 1
+
+    def _block_of(self, variant: int) -> BlockLayout:
+        """Only training saves anything, and it has one variant."""
+        formulas, capacities, parts, end = self._plan.each[variant], self._limits_of(variant)[0], {}, 0
+        for name in sorted(formulas.resizable.saved):
+            size = capacities[formulas.resizable.capacities[name]] * (dtype := formulas.dtypes[name]).itemsize
+            parts[name], end = (range(end, end + size), dtype), end + aligned(size)
+        return BlockLayout(parts, end)
 
     def others(self, args: list[Any]) -> Iterator[Sizes]:
         """Yield the buckets to capture beside this call's, with its sizes. Their replays will set their own."""
@@ -235,12 +261,18 @@ def _placed(
 
     Also the bytes of all.
     """
-    capacities = formulas.resizable.capacities
-    offsets, end = work.placed({name: size * bounds[capacities[name]] for name, size in formulas.itemsizes.items()})
+    capacities, saved = formulas.resizable.capacities, formulas.resizable.saved
+    scratch = ((name, dtype) for name, dtype in formulas.dtypes.items() if name not in saved)
+    offsets, end = work.placed({name: dtype.itemsize * bounds[capacities[name]] for name, dtype in scratch})
     found = dict[Any, int](offsets)
-    for position, number in formulas.sized_inputs.items():
+    for position, number in _copied(formulas, args).items():
         found[position], end = end, end + aligned(bounds[number] * args[position].itemsize)
     return found, end
+
+
+def _copied(formulas: Formulas, args: Sequence[Any]) -> dict[int, int]:
+    """Return the capacities of the varying inputs that are copied. What was saved stays, unless it is padded."""
+    return {p: n for p, n in formulas.sized_inputs.items() if p in formulas.padded_inputs or not is_leased(args[p])}
 
 
 def _levels(top: float) -> Iterator[int]:

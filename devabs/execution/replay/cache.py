@@ -31,6 +31,7 @@ from devabs.report.stats import Kind
 MAX_ENTRIES = 1024
 _MAX_REFUSALS = 3  # Some causes pass: memory was short, or an input had not yet been made by a replay.
 _MAX_UNUSED_KEYS, _MAX_UNUSED_THREADS = 16, 64  # So many may be warmed and not come back, before that is reported.
+_FEW_SIZES, _FOR_MANY_SIZES, _WORTH_TRIMMING = 4, 128 << 20, 64 << 20  # The last two count bytes.
 _CANNOT_FOLLOW = "state came at new addresses, which the graph cannot follow"
 
 
@@ -39,7 +40,7 @@ class Entry:
 
     def __init__(self, signature: Signature, sizes: Sizes | None) -> None:
         self.graphs: list[Replay] = []  # The latest comes first.
-        self.placement = Placement(signature, sizes.formulas.sized_inputs if sizes else ())
+        self.placement = Placement(signature)
         self.is_resizable = sizes is not None
         self.warmed: set[int] = set()  # Libraries set themselves up for each thread, which a capture forbids.
         self.has_recurred = False
@@ -61,7 +62,7 @@ class GraphCache:
         self._device = self._ops, self._index = pools.ops, pools.index
         self._entries: OrderedDict[object, Entry] = OrderedDict()
         self._unused_keys = 0
-        self._generation = 0
+        self._generation, self._is_crowded = 0, False
         self._first: Entry | None = None  # Where sizes vary, this is of the call that tuned the kernels.
 
     def run(self, work: Work, direct: Direct, args: list[Any]) -> list[Any]:
@@ -89,14 +90,15 @@ class GraphCache:
 
         If the graph has no side effects, replay it now, so that the first call matches later ones bitwise.
         """
-        kept = list(args)
+        kept = [] if work.signature.trains else list(args)
         with self._status.lock:
             entry = self._entry(work.signature, args, None)
         results = self._not_replayed(WARM_UP, work, direct, entry, args, stream)
         with self._status.lock:
             if entry.refusals:
                 buckets.refuse(entry.refusal.reason)
-            self._first, sizes = entry, buckets.fit(kept)
+            # Only autograd's first call shows what a forward saves.
+            self._first, sizes = entry, None if work.signature.trains else buckets.fit(kept)
         if not sizes or sizes.why_specialized or self._status.explaining or not work.signature.repeatable:
             return results
         if entry.placement.may_learn(kept, sizes.formulas.sized_inputs):
@@ -144,6 +146,11 @@ class GraphCache:
                 self._generation = buckets.generation
                 for key in [key for key, entry in self._entries.items() if entry.is_resizable]:
                     self._entries.pop(key).drop()
+                if (
+                    work.signature.trains
+                    and sizes.arena_bytes + (sizes.saved.size if sizes.saved else 0) > _WORTH_TRIMMING
+                ):
+                    self._ops.trim_memory(self._index)  # The allocator could not use what the old buffers leave.
             entry, captures = self._entry(work.signature, args, sizes), self._status.captures
             found = self._find(sizes.work, entry, args, stream, sizes)
             if found is SHORT_OF_MEMORY:
@@ -220,7 +227,7 @@ class GraphCache:
         usable = pools.usable(fitting, stream)
         if usable and not entry.placement.has_settled(usable, args):
             return usable
-        if (refusal := self._why_no_capture(entry, len(work.stages))) is WARM_UP:
+        if (refusal := self._why_no_capture(entry, work)) is WARM_UP:
             return usable or WARM_UP
         fitting = [graph for graph in fitting if graph in entry.graphs]  # The budget may have evicted them.
         pool = None if refusal else pools.room_for(stream, self._status)
@@ -239,18 +246,28 @@ class GraphCache:
             if not pool.graphs:
                 pools.drop(pool)
 
-    def _why_no_capture(self, entry: Entry, stages: int) -> NotReplayed | None:
+    def _why_no_capture(self, entry: Entry, work: Work) -> NotReplayed | None:
         if self._status.frozen:
             return misses.FROZEN
         if entry.refusals >= _MAX_REFUSALS:
             return entry.refusal
         if threading.get_ident() not in entry.warmed:
             return WARM_UP
+        if work.signature.trains and not entry.is_resizable and self._has_too_many_sizes():
+            return misses.MANY_SIZES
         if entry.lacked and not budget.has_room(self._device, entry.lacked):
             return SHORT_OF_MEMORY
-        if (most := self._ops.info.max_graphs) is not None and budget.graphs_on(self._device) + stages > most:
+        if (most := self._ops.info.max_graphs) is not None and budget.graphs_on(self._device) + len(work.stages) > most:
             return misses.TOO_MANY
         return None if budget.admits() else misses.FULL
+
+    def _has_too_many_sizes(self) -> bool:
+        """In training each size's graph holds its activations. Once they are many and large, they go for good."""
+        if not self._is_crowded and len(self._entries) > _FEW_SIZES and self._status.options.replay != "require":
+            for pool in (pool for pool in self._pools.serving(self._status) if pool.size > _FOR_MANY_SIZES):
+                self._is_crowded = pool.evict()
+                self._ops.trim_memory(self._index)
+        return self._is_crowded
 
     def _capture(
         self,
@@ -267,7 +284,9 @@ class GraphCache:
             self._status.note("new capture", f"{_CANNOT_FOLLOW}: {why}")
         try:
             place = torch.device(self._ops.info.torch_device, self._index)
-            static, copied = entry.placement.decide(args, unfit, place, self._status.calls)
+            static, copied = entry.placement.decide(
+                args, unfit, place, self._status.calls, sizes.copied(args) if sizes else ()
+            )
             if not sizes:  # ``placed`` fits the streams of a resizable graph.
                 work.fit_streams(args, pool.handle)
             graph = Replay(work, args, static, copied, pool, saved, self._status, sizes)

@@ -14,7 +14,7 @@ from devabs.compat import addresses
 from devabs.compat.tensors import check_indices, device_tensors, holders, storage_of
 from devabs.execution.replay.arena import Bounds
 from devabs.execution.replay.buckets import Sizes
-from devabs.execution.replay.leases import Lease
+from devabs.execution.replay.leases import Lease, SavedBlock
 from devabs.execution.replay.outputs import Outputs, with_layouts_of
 from devabs.execution.replay.pools import Pool
 from devabs.execution.replay.relocation import relocation_for, why_fixed
@@ -41,7 +41,8 @@ class StaticInput(NamedTuple):
 class Replay:
     """It reads the ``static`` arguments where they are, and copies of the ``copied`` ones.
 
-    With ``sizes`` it is resizable, and holds no memory to itself: the buffers that vary lie in its pool's arena.
+    With ``sizes`` it is resizable, and holds no memory to itself: the buffers that vary lie in its pool's arena,
+    and what it saves for a backward in a block.
     """
 
     def __init__(
@@ -69,11 +70,12 @@ class Replay:
         self._outputs: tuple[Any, Outputs] | None = None
         self._has_fresh = False
 
-        self.arena, bounds = None, None
+        self.arena, self.block, bounds = None, None, None
         if sizes:
             offsets, size = sizes.placed(args)
             self.arena = pool.arena_of(max(size, sizes.arena_bytes))
-            bounds = Bounds(sizes, self.arena, offsets)
+            self.block = pool.block_of(sizes.saved) if sizes.saved else None
+            bounds = Bounds(sizes, self.arena, offsets, self.block)
         is_step = signature.trains and len(work.stages) > 1
         self.relocation = None if is_step else relocation_for(ops, signature, args, static)
         storages = {p: storage_of(args[p]) for p in static}  # swap_tensors refuses weak references to tensors.
@@ -98,7 +100,10 @@ class Replay:
         To copy them out would hold them twice, and to hand out the graph's own would go round ``record_stream``.
         """
         work, signature, pool, moving = self._work, self.signature, self.pool, self.moving
-        where = [Inputs(self.static, self.copied, sorted(moving)).among(stage.used) for stage in work.stages]
+        where = [
+            Inputs(self.static, self.copied, sorted(moving), bool(signature.fresh)).among(stage.used)
+            for stage in work.stages
+        ]
         first = CapturedStage(work.stages[0], signature, args, where[0], pool, bounds)
         if len(work.stages) == 1:
             return [first]
@@ -107,7 +112,7 @@ class Replay:
             given, places = [*args, *fresh], range(len(args), len(args) + len(fresh))
             if not (reason := why_fixed(self._ops, signature, given, places)):
                 with_fresh = where[1]._replace(moving=places, moves_fresh_results=True)
-                second = CapturedStage(last, signature, given, with_fresh, pool, bounds, lambda: passed)
+                second = CapturedStage(last, signature, given, with_fresh, pool, bounds, lambda: passed, len(fresh))
                 if not (reason := second.why_not_moved):
                     self._has_fresh = True
                     return [first, second]
@@ -161,6 +166,8 @@ class Replay:
             if last.copies.written:
                 last.copies.copy_back(args)
             results = self._results(outputs, args)
+            if self.block and self.saved and sizes:
+                self._lend(self.block, results, sizes)
             if self._observed:  # This leaves out the inputs' copies, which read more than the program does.
                 written = device_tensors([args[position] for position in last.copies.written])
                 self._ops.observe("replay", [], written + outputs.owned(results), False)
@@ -183,22 +190,32 @@ class Replay:
             self.pool.lease(self)
         return results
 
+    def _lend(self, block: SavedBlock, results: list[Any], sizes: Sizes) -> None:
+        """Put in what a resizable forward has saved, as views of its block, which then hold the lease."""
+        formulas = sizes.formulas
+        made = formulas.results([*map(block.buffers.get, formulas.made, self._stages[-1].results), sizes.values])
+        for position in formulas.saved_results:
+            results[position] = made[position]
+        self.pool.has_leased = True
+
     def _outputs_at(self, args: list[Any], sizes: Sizes | None) -> tuple[Any, Outputs]:
         """Return any flag among the results, and what hands out the others at these sizes."""
         if sizes and sizes.outputs and sizes.outputs[0] == self.serial:
             return sizes.outputs[1]
         last, signature = self._stages[-1], self.signature
-        results, storages, live = list(last.results), last.storages, dict[int, int]()
+        results, storages, live, saved = list(last.results), last.storages, dict[int, int](), self.saved
         if sizes:
             slots = sizes.formulas.result_slots.items()
             live = {results[n].data_ptr(): sizes.values[slot] * results[n].itemsize for n, slot in slots}
             results = list(sizes.formulas.results([*results, sizes.values]))
-            storages = with_layouts_of(args, storages)
+            storages, saved = with_layouts_of(args, storages, signature.sized), frozenset()
+            for position in sizes.formulas.saved_results if self.saved else ():
+                results[position] = None
         flag = results.pop() if signature.returns_flag else None
         unwritten = set(last.copies.positions).difference(last.copies.written)
         kind = self._ops.info.torch_device
-        found = flag, Outputs(results, storages, kind, self.saved, signature.is_backward, unwritten, live)
-        if sizes:
+        found = flag, Outputs(results, storages, kind, saved, signature.is_backward, unwritten, live)
+        if sizes and not sizes.formulas.has_fixed_results:
             sizes.outputs = self.serial, found
         else:
             self._outputs = found
@@ -225,7 +242,8 @@ class Replay:
 
     def drop(self) -> None:
         if self._lists and self.arena is not None:
-            self._ops.record_stream(self.arena, self.pool.stream)
+            for memory in (self.arena, *([self.block.memory] if self.block else ())):
+                self._ops.record_stream(memory, self.pool.stream)
         for each in self._lists:
             each.remove(self)
         self._lists = []

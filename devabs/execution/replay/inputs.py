@@ -24,8 +24,7 @@ _weight_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 class Placement:
     """What has been learnt about the inputs of one piece of work at one set of sizes."""
 
-    def __init__(self, signature: Signature, varying: Container[int]) -> None:
-        self._varying = varying  # The sizes of these inputs differ between replays, so they are copied.
+    def __init__(self, signature: Signature) -> None:
         self._mutated, self._partly_mutated = signature.mutated, signature.partly_mutated
         self._seen: dict[int, tuple[Any, int]] = {}
         self._weights = set(signature.static)
@@ -61,9 +60,12 @@ class Placement:
         self._seen, self._weights, self._stays = other._seen, set(other._weights), set(other._stays)
 
     def decide(
-        self, args: list[Any], graphs: list[Replay], place: torch.device, call: int
+        self, args: list[Any], graphs: list[Replay], place: torch.device, call: int, varying: Container[int]
     ) -> tuple[list[int], list[int]]:
-        """Return the positions to read in place and those to copy, for a numbered call that no graph fits."""
+        """Return the positions to read in place and those to copy, for a numbered call that no graph fits.
+
+        The sizes of the ``varying`` ones differ between replays, so they are copied.
+        """
         self.watch(args)
         if graphs:
             self._count_moves(args, graphs, call)
@@ -76,7 +78,7 @@ class Placement:
             is_weight = position in self._weights
             allowed = _WEIGHT_MOVES if is_weight or position in self._partly_mutated else 1
             settled = is_weight or position in self._stays or position in self._partly_mutated
-            if position in self._varying:
+            if position in varying:
                 copied.append(position)
             elif (settled and self._moves[position] < allowed) or (is_weight and has_settled) or is_leased(value):
                 static.append(position)

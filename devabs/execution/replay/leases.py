@@ -7,7 +7,7 @@ captured before it. Steps that repeat never notice, and any other call gets a ne
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,6 +34,31 @@ class Lease:
 
     def is_held(self) -> bool:
         return self._references() > self._at_rest
+
+
+class SavedBlock:
+    """Holds all that a resizable forward saves. Its graphs for all buckets share it, and take turns by its lease."""
+
+    def __init__(self, layout: "BlockLayout", place: torch.device) -> None:
+        self.layout = layout
+        with torch.inference_mode(False):
+            self.memory = torch.empty(0, dtype=torch.uint8, device=place).set_(
+                torch.UntypedStorage(layout.size, device=place)
+            )
+            self.buffers = {
+                name: self.memory[at.start : at.stop].view(dtype) for name, (at, dtype) in layout.parts.items()
+            }
+        leased_storages.add(self.memory.untyped_storage())
+        self._references = reference_counter([self.memory])
+        self._at_rest = self._references()
+
+    def is_held(self) -> bool:
+        return self._references() > self._at_rest
+
+
+class BlockLayout(NamedTuple):
+    parts: Mapping[str, tuple[range, torch.dtype]]  # These are the bytes of each buffer.
+    size: int
 
 
 def is_leased(value: object) -> bool:

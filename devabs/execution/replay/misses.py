@@ -24,3 +24,6 @@ NEW_SHAPES = NotReplayed(
 NEW_THREADS = NotReplayed(
     "calls keep coming from new threads, and each thread's first is not captured. Use a pool of threads"
 )
+MANY_SIZES = NotReplayed(
+    "it trains at many sizes, each of which would need a graph that holds its activations. Pad to at most four sizes"
+)

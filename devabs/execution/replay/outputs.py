@@ -39,9 +39,12 @@ def input_storages(inputs: Sequence[Any]) -> InputStorages:
     return found
 
 
-def with_layouts_of(args: Sequence[Any], inputs: InputStorages) -> InputStorages:
+def with_layouts_of(args: Sequence[Any], inputs: InputStorages, sized: Container[int]) -> InputStorages:
     """Return the same storages for a call at other sizes."""
-    return {at: [(start, p, _layout(args[p])) for start, p, _ in sharing] for at, sharing in inputs.items()}
+    return {
+        at: [(start, p, _layout(args[p]) if p in sized else old) for start, p, old in sharing]
+        for at, sharing in inputs.items()
+    }
 
 
 def _layout(tensor: torch.Tensor) -> object:

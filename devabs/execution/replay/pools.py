@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
+from devabs.execution.replay.leases import BlockLayout, SavedBlock
 from devabs.execution.status import Status
 from devabs.overrides import DeviceOpOverrides
 from devabs.runtime.device import name_of
@@ -29,6 +30,7 @@ class Resident(Protocol):
     stage_count: int
     status: Status  # This is its function's.
     arena: Any  # This is the one that it uses, if any.
+    block: SavedBlock | None
 
     def is_leased(self) -> bool: ...
     def own_bytes(self) -> int: ...
@@ -56,7 +58,10 @@ class Pool:
         return self.leased[-1].serial if self.leased else -1
 
     def allows(self, graph: Resident) -> bool:
-        return self.leased_up_to() < graph.serial
+        return self.leased_up_to() < graph.serial and not (graph.block and graph.block.is_held())
+
+    def is_leased(self) -> bool:
+        return self.leased_up_to() >= 0 or any(block.is_held() for block in self.blocks())
 
     def lease(self, graph: Resident) -> None:
         self.leased.append(graph)
@@ -65,7 +70,7 @@ class Pool:
     def move_if_idle(self, stream: Any) -> bool:
         """Move it to another stream if it is idle, and say whether it was."""
         if self.has_leased:
-            is_idle = self.leased_up_to() < 0 and self._ops.query_stream(self.stream, self._index)
+            is_idle = not self.is_leased() and self._ops.query_stream(self.stream, self._index)
         else:
             is_idle = self.speculating is None and self._ops.query_event(self.done)
         self.stream = stream if is_idle else self.stream
@@ -78,11 +83,19 @@ class Pool:
 
     def measure(self) -> int:
         self.size = self._ops.pool_bytes(self.handle) or sum(graph.own_bytes() for graph in self.graphs)
-        self.size += sum(arena.nbytes for arena in self.arenas())
+        self.size += sum(arena.nbytes for arena in self.arenas()) + sum(block.layout.size for block in self.blocks())
         return self.size
 
     def arenas(self) -> set[torch.Tensor]:
         return {graph.arena for graph in self.graphs if graph.arena is not None}
+
+    def blocks(self) -> list[SavedBlock]:
+        """Return them from the oldest on."""
+        return list(dict.fromkeys(graph.block for graph in self.graphs[::-1] if graph.block))
+
+    def block_of(self, layout: BlockLayout) -> SavedBlock:
+        free = (block for block in self.blocks() if block.layout is layout and not block.is_held())
+        return next(free, None) or SavedBlock(layout, name_of(self._ops, self._index).torch_device)
 
     def arena_of(self, size: int) -> torch.Tensor:
         """Return scratch for resizable graphs.
@@ -163,7 +176,7 @@ class Pools:
 
     def take_over(self, stream: Any, among: Sequence[Pool] = ()) -> Pool | None:
         """Queue the stream behind the last user of one of these pools, or of any, that has nothing leased."""
-        pool = next((pool for pool in among or self._pools if pool.leased_up_to() < 0), None)
+        pool = next((pool for pool in among or self._pools if not pool.is_leased()), None)
         if pool is None:
             return None
         if pool.speculating is not None or pool.has_leased:

@@ -28,7 +28,7 @@ def relocation_for(
     Training's statistics alone do not count. They stay with their module, and finding out costs four recordings.
     """
     found = [p for p in static if type(args[p]) is torch.Tensor and args[p].numel() and not is_leased(args[p])]
-    moving = set(found)
+    moving = set(found := [p for p in found if p in signature.fresh] if signature.is_backward else found)
     if moving.isdisjoint(signature.partly_mutated if signature.saved() else signature.mutated):
         return None
     return Relocation(args, found, [p for p in static if p not in moving], why_fixed(ops, signature, args, found))

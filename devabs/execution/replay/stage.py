@@ -35,11 +35,14 @@ class Inputs(NamedTuple):
 
     def among(self, used: Container[int]) -> "Inputs":
         static, copied, moving = ([p for p in each if p in used] for each in (self.static, self.copied, self.moving))
-        return Inputs(static, copied, moving)
+        return Inputs(static, copied, moving, self.moves_fresh_results)
 
 
 class CapturedStage:
-    """``earlier`` gives the graphs' own values that follow the arguments, such as an earlier stage's results."""
+    """``earlier`` gives the graphs' own values that follow the arguments, such as an earlier stage's results.
+
+    The last ``fresh`` arguments are new memory for results.
+    """
 
     def __init__(
         self,
@@ -50,6 +53,7 @@ class CapturedStage:
         pool: Pool,
         bounds: Bounds | None,
         earlier: Callable[[], list[Any]] = list,
+        fresh: int = 0,
     ) -> None:
         ops, index = pool.device
         self.uses_rng, self._moving = work.uses_rng, where.moving
@@ -63,7 +67,8 @@ class CapturedStage:
         sizes, made = Slots(self._values, ops, index), list[Any]()
 
         def issue(given: list[Any], sizes: Slots) -> Any:
-            return work.record([*given, *((sizes, bounds) if bounds else ()), *earlier()], streams)
+            end = len(given) - fresh
+            return work.record([*given[:end], *((sizes, bounds) if bounds else ()), *given[end:], *earlier()], streams)
 
         def record() -> None:
             with torch.inference_mode(False):

@@ -86,10 +86,11 @@ def _guard_counts(optimizers: list[Any], module: GraphModule) -> None:
     guard(f"___devabs_apart({names})", ___devabs_apart=are_apart)
 
 
-def spare_fixed_sizes(module: GraphModule) -> None:
+def spare_fixed_sizes(module: GraphModule, has_settled: bool) -> None:
     """Keep a graph for any sizes from taking the calls that an earlier one was compiled for.
 
-    Dynamo tries its latest first. So after one smaller batch, every step would run slower kernels.
+    Dynamo tries its latest first. So after one smaller batch, every step would run slower kernels. If the first size
+    was only one of many, its graph would hold a second set of activations for nothing.
     """
     sizes = {
         node.meta["grapharg"].source.name: value.shape
@@ -99,7 +100,7 @@ def spare_fixed_sizes(module: GraphModule) -> None:
     code, varying = InstructionTranslator.current_tx().f_code, {n for n in sizes if free_symbols(sizes[n])}
     if not varying:
         _fixed[code] = sizes
-    elif varying <= (fixed := _fixed.get(code, {})).keys():
+    elif has_settled and varying <= (fixed := _fixed.get(code, {})).keys():
         if any(tuple(map(facts.hint_of, sizes[name])) != fixed[name] for name in varying):
             guard(" or ".join(f"{name}.shape != {tuple(fixed[name])}" for name in sorted(varying)))
 

@@ -183,6 +183,8 @@ def compile_graph(
     if is_step:  # Each weight's gradient would otherwise wait, with its activations, until the update needs it.
         chosen.setdefault("reorder_for_locality", False)
         chosen.setdefault("reorder_for_peak_memory", False)
+    if any(isinstance(value, torch.SymInt) for value in inputs):  # A library finishes those, at each size in its way.
+        chosen.setdefault("triton.mix_order_reduction", False)
     if _has_varying_convolutions(module):
         chosen.setdefault("force_layout_optimization", True)
     with config.patch(chosen):

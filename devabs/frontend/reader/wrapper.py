@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from devabs.frontend.reader import fixed_sizes, generated, host_numbers, subgraphs, typed
+from devabs.frontend.reader import fixed_sizes, generated, host_numbers, partial_sums, subgraphs, typed
 from devabs.frontend.reader.calls import Arguments, describe_call
 from devabs.frontend.reader.expressions import (
     REALIGNERS,
@@ -62,6 +62,7 @@ def read(
         host_numbers.TakeNumbers(numbers).visit(definition)
     subgraphs.inline(definition, bodies)
     fixed = fixed_sizes.fix(definition, args) if fixes_sizes else frozenset()
+    partial_sums.SpellOut().visit(definition)
     calls = names(definition) & bodies.keys()
     reader = _Reader(namespace, generated.cpp_kernels(module), args, device)
     for number, line in enumerate(source.split("\n"), 1):

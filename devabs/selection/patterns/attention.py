@@ -1,19 +1,20 @@
-"""Attention without dropout, of whose results only the first is taken."""
+"""A library's attention without dropout, of whose results only the first is taken, and ours for training."""
 
-import math
 import re
 from typing import Any
 
 import torch
 
-from devabs.ir.operands import Buffer, Item, LibraryCall, literal
+from devabs.compat.tensors import SCORE_FLOOR
+from devabs.ir.operands import Buffer, Item, Items, LibraryCall, Operand, literal
 from devabs.ir.program import Launch
 from devabs.ir.statements import Assign
+from devabs.runtime import attention as own
 from devabs.selection.patterns.layouts import Call, Layouts, dtype_among, meta_tensor
+from devabs.selection.symbolic import SizedTensor
 
 _ATTENTION = re.compile(r"aten::(_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?)")
-# The GPU's libraries multiply their scores by log2(e), so a mask of ``finfo.min`` overflows there.
-_FLOOR = torch.finfo(torch.float32).min * math.log(2)
+_OURS = {"devabs::attention": own.FORWARD, "devabs::attention_backward": own.BACKWARD}
 
 
 def match(launch: Launch, layouts: Layouts) -> Call | None:
@@ -48,5 +49,27 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
         return None
     settings = {"scale": query.shape[3] ** -0.5 if scale is None else float(scale), "causal": causal}
     if "for_cpu" not in launch.name and len(tensors) > 4 and query.dtype != torch.float16:
-        settings["floor"] = _FLOOR
+        settings["floor"] = SCORE_FLOOR
     return Call("attention", tuple(operands), tensors, settings)
+
+
+def match_ours(launch: Launch, layouts: Layouts) -> Call | None:
+    """A result that nothing takes has no name in the wrapper, and gets one here."""
+    match launch.code:
+        case [Assign(whole, LibraryCall(_, (Items(given), *settings), ())), *rest] if (
+            launch.name in _OURS and layouts.sizing
+        ):
+            operator, options = _OURS[launch.name], own.options_of(list(map(literal, settings)))
+        case _:
+            return None
+    floats = [torch.float32] * 2 * (operator == own.BACKWARD)  # These are the statistics and the deltas.
+    seeds, count = [torch.int64] * bool(options["dropout"]), 3 + bool(floats)
+    dtype = dtype_among(given[-count - len(floats) :][:count], layouts)
+    dtypes = [dtype_among(given[:1], layouts), *seeds, *[dtype] * count, *floats][-len(given) :]
+    tensors = [meta_tensor(operand, layouts, kind) for operand, kind in zip(given, dtypes)]
+    if None in tensors or ... in options.values():
+        return None
+    results: list[Any] = [SizedTensor(*shape, 0, kind) for shape, kind in own.results_of(operator, tensors, options)]
+    named = {each.value: each.target for each in rest if isinstance(each, Assign)}
+    outs: list[Operand] = [Buffer(named.get(Item(Buffer(whole), n), f"{whole}_{n}")) for n in range(len(results))]
+    return Call(operator, (*given, *outs), (*tensors, *results), options, len(results))

@@ -33,9 +33,10 @@ class Layouts(dict[str, Layout]):
 @dataclass(frozen=True)
 class Call:
     operator: str  # The own_kernel hook calls it this.
-    operands: tuple[Operand, ...]  # The output comes last.
+    operands: tuple[Operand, ...]  # The outputs come last.
     tensors: tuple[torch.Tensor, ...]
     options: Mapping[str, Any]
+    outputs: int = 1
 
 
 def input_layouts(program: Program, args: Sequence[object]) -> Layouts:
