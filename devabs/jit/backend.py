@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from devabs.compat.versions import warn_of_trial, why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
-from devabs.frontend.dynamo import bytecode, data_parallel, training
+from devabs.frontend.dynamo import bytecode, consumed_loss, data_parallel, training
 from devabs.frontend.fx import cutting, data_writes, facts, own_attention
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
@@ -19,7 +19,7 @@ from devabs.frontend.guards.conditions import guard
 from devabs.frontend.inductor.compile import settings_of
 from devabs.frontend.inductor.passes import Kind
 from devabs.jit.autograd.backward import records_grad
-from devabs.jit.entry import entry
+from devabs.jit.entry import entry, keeping_versions
 from devabs.jit.graph import GraphRunner, PlannedForEachSize
 from devabs.jit.segment import Segment
 from devabs.jit.settings import Settings
@@ -54,6 +54,7 @@ class Backend:
             data_parallel.check_averaged()
         freezing.guard_folded_weights(module)
         data_writes.drop_idle_assignments(module)
+        uncounted = [] if cutting.has_markers(module) else data_writes.write_inputs_directly(module, consumed_loss.is_consumed)
         read = settings_of(module, self.inductor or {})
         if (is_step := is_training(module)) and (
             cutting.has_native_streams(module) or cutting.needs_cutting(module, inputs)
@@ -69,7 +70,7 @@ class Backend:
         compiled = steps.around(compiled, getattr(compiled, "wrote_nothing", lambda error: False))
         if read:  # They are read now, since torch sets its order of attention kernels on first use.
             guard("___torch_backends() == ___as_compiled", ___torch_backends=read, ___as_compiled=read())
-        return compiled
+        return keeping_versions(compiled, uncounted) if uncounted else compiled
 
     def _compiled(self, module: torch.fx.GraphModule, inputs: list[Any], states: StateLookup, is_step: bool) -> Run:
         if cutting.has_native_streams(module):

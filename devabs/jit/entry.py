@@ -50,3 +50,17 @@ def confirming(compiled: Callable[..., Any]) -> Callable[[list[Any]], Any]:
         return results
 
     return run
+
+
+def keeping_versions(compiled: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
+    """Return what calls a graph, and does not count its writes of these inputs, as eager does not through ``.data``."""
+
+    def run(*args: Any) -> Any:
+        tensors = tuple(each for each in map(args.__getitem__, positions) if not each.is_inference())
+        before = tuple(versions_of(tensors))
+        try:
+            return compiled(*args)
+        finally:
+            torch._C._autograd._unsafe_set_version_counter(tensors, before)
+
+    return run

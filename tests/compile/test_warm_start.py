@@ -50,3 +50,26 @@ def test_kernels_and_plans_are_reused_and_damage_is_repaired(devabs_device, tmp_
     assert len(read) >= 2 and all(now[path][1] == first[path][1] for path in read)
     if is_long:
         assert "compiled 1" in start(width=32) and len(entries()) > len(first)
+
+
+TRAINING = """
+    import sys, torch, devabs
+    from helpers import ints, same
+
+    devabs.set_device(sys.argv[1])
+    place = devabs.current_device().torch_device
+    table, aside = (ints(*shape, device=place).requires_grad_() for shape in ((4, 4), (4,)))
+
+    def fn(x):
+        return (x @ table)[:, 0].square().sum(), x * aside
+
+    fast = devabs.compile(fn, dynamic=True)
+    for length in (5, 9, 7):
+        x = ints(3, length, 4, device=place)
+        same(*(torch.autograd.grad(run(x)[0], [table, aside], allow_unused=True) for run in (fast, fn)))
+"""
+
+
+def test_a_cached_backward_at_varying_sizes_leaves_out_an_unused_result(devabs_device, tmp_path):
+    for _ in range(2):
+        run_python(TRAINING, devabs_device, env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})

@@ -4,6 +4,7 @@ Autograd hands such an output's gradient over as zeros. A weight behind it would
 and a zero times an infinite activation would put NaN into weights that it shares with the other outputs.
 """
 
+import ast
 import functools
 import operator
 import re
@@ -18,6 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 from devabs.frontend.aten.fresh_results import is_view
 from devabs.frontend.fx import facts
 from devabs.frontend.inductor.lowered import Boxed, Lowered
+from devabs.frontend.reader.expressions import callee, names
 from devabs.frontend.reader.wrapper import input_names
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -25,7 +27,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 # nothing but the wrapper's text comes back from Inductor's cache.
 _FLAGS = re.compile(r"used_of_(\d+)_on_(\w+)")
 
-_SIZES = aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset
+_SIZE = re.compile(r"(torch\.ops\.)?aten\.sym_(size|stride|numel|storage_offset)")
 # These turn zeros into zeros, whatever else they are given.
 _KEEP_ZEROS = {aten.add, aten.sub, aten.neg, aten.sum, aten.clone, aten.cat, aten.constant_pad_nd, aten.where}
 _KEEP_ZEROS |= {aten.slice_scatter, aten.select_scatter, aten._to_copy, prims.convert_element_type}
@@ -35,15 +37,18 @@ _next_backward = threading.local()  # A context variable would be lost, since to
 
 
 def _tangents(graph: Graph) -> list[Node]:
-    names = ((node, str(node.target)) for node in graph.find_nodes(op="placeholder"))
-    return [node for node, name in names if name.startswith("tangents_") and not name.startswith("tangents_token")]
+    return [node for node in graph.find_nodes(op="placeholder") if _is_tangent(str(node.target))]
+
+
+def _is_tangent(name: str) -> bool:
+    return name.startswith("tangents_") and not name.startswith("tangents_token")
 
 
 def _sources(graph: Graph) -> dict[Node, frozenset[int]]:
     """For each node of a backward, return the incoming gradients that it is made of."""
     found = {node: frozenset([number]) for number, node in enumerate(_tangents(graph))}
     for node in graph.nodes:
-        inputs = () if getattr(node.target, "overloadpacket", None) in _SIZES else node.all_input_nodes
+        inputs = () if _SIZE.match(str(node.target)) else node.all_input_nodes
         found.setdefault(node, frozenset[int]().union(*map(found.__getitem__, inputs)))
     return found
 
@@ -124,10 +129,7 @@ def watch(function: Any) -> None:
 
     @functools.cache
     def left_out(unused: frozenset[int]) -> list[int]:
-        saved = function._lazy_backward_info
-        graph = (saved.bw_module if hasattr(saved, "bw_module") else saved.bw_module_fn()).graph
-        sources = _sources(graph)
-        results = [sources.get(each, frozenset()) for each in graph.output_node().args[0]]
+        results = _sources_of_results(function._lazy_backward_info)
         metas = getattr(function.maybe_subclass_metadata, "grad_input_metas", None) or results
         flat = iter(results[: len(results) - function.metadata.num_backward_tokens])
         merged = (frozenset[int]().union(*(next(flat, ()) for _ in range(_leaves(meta)))) for meta in metas)
@@ -155,6 +157,25 @@ def watch(function: Any) -> None:
         return tuple(results)
 
     function.forward, function.backward = staticmethod(noting_forward), staticmethod(sparing_backward)
+
+
+def _sources_of_results(backward: Any) -> list[frozenset[int]]:
+    """This is ``_sources`` on the backward's text, since torch cannot rebuild a cached graph whose sizes vary."""
+    if hasattr(backward, "bw_module"):
+        text = backward.bw_module.graph.python_code("self").src
+    else:
+        text = backward.bw_module_fn.__self__.args[0]["_code"]
+    definition: Any = ast.parse(text).body[-1]
+    found = {name: frozenset([n]) for n, name in enumerate(filter(_is_tangent, (a.arg for a in definition.args.args)))}
+
+    def sources(value: ast.expr) -> frozenset[int]:
+        used = () if _SIZE.match(callee(value)) else names(value)
+        return frozenset[int]().union(*(found.get(name, ()) for name in used))
+
+    for line in definition.body:
+        if isinstance(line, ast.Assign) and not isinstance(line.value, ast.Constant):  # The others free a variable.
+            found[ast.unparse(line.targets[0])] = sources(line.value)
+    return list(map(sources, definition.body[-1].value.elts))
 
 
 def _leaves(meta: Any) -> int:
