@@ -114,6 +114,18 @@ PATCHES = {
     "run_node": Patch(
         RESULTS, "torch._dynamo.utils:run_node", "tracer node args", "Each node notes which inputs it writes."
     ),
+    "load_attr": Patch(
+        RESULTS,
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase._load_attr",
+        "self attr",
+        "A list that is only appended to stays out of the guards.",
+    ),
+    "end_trace": Patch(
+        RESULTS,
+        "torch._dynamo.output_graph:OutputGraph.compile_subgraph",
+        "self tx",
+        "That is undone if the trace has read the list, and a counter becomes symbolic.",
+    ),
     "apply_function": Patch(
         RESULTS,
         f"{_VARIABLES}AutogradFunctionVariable.call_apply",

@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 from devabs.compat.versions import warn_of_trial, why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
-from devabs.frontend.dynamo import bytecode, consumed_loss, data_parallel, training
-from devabs.frontend.fx import cutting, data_writes, facts, own_attention
+from devabs.frontend.dynamo import bytecode, consumed_loss, data_parallel, scaler, training
+from devabs.frontend.fx import cutting, data_writes, facts, host_results, own_attention
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
 from devabs.frontend.guards.conditions import guard
@@ -54,23 +54,29 @@ class Backend:
             data_parallel.check_averaged()
         freezing.guard_folded_weights(module)
         data_writes.drop_idle_assignments(module)
-        uncounted = [] if cutting.has_markers(module) else data_writes.write_inputs_directly(module, consumed_loss.is_consumed)
+        uncounted = (
+            [] if cutting.has_markers(module) else data_writes.write_inputs_directly(module, consumed_loss.is_consumed)
+        )
         read = settings_of(module, self.inductor or {})
         if (is_step := is_training(module)) and (
             cutting.has_native_streams(module) or cutting.needs_cutting(module, inputs)
         ):
             training.restart_without("its graph would be cut, at a stream operation or a write to part of a tensor")
+        scaler.check_updated()
         if is_step:
             training.check_steps(module)
         if is_step or records_grad(inputs):
             state = current_call.get().state
             training.spare_fixed_sizes(module, has_settled=not state or state.status.calls >= _SETTLED)
-        steps = Steps(module, inputs)
-        compiled = self._compiled(steps.module, steps.inputs, StateLookup(self.options), is_step)
-        compiled = steps.around(compiled, getattr(compiled, "wrote_nothing", lambda error: False))
+        compiled = host_results.apart(module, inputs, functools.partial(self._with_steps, is_step=is_step))
         if read:  # They are read now, since torch sets its order of attention kernels on first use.
             guard("___torch_backends() == ___as_compiled", ___torch_backends=read, ___as_compiled=read())
         return keeping_versions(compiled, uncounted) if uncounted else compiled
+
+    def _with_steps(self, module: torch.fx.GraphModule, inputs: list[Any], is_step: bool) -> Run:
+        steps = Steps(module, inputs)
+        compiled = self._compiled(steps.module, steps.inputs, StateLookup(self.options), is_step)
+        return steps.around(compiled, getattr(compiled, "wrote_nothing", lambda error: False))
 
     def _compiled(self, module: torch.fx.GraphModule, inputs: list[Any], states: StateLookup, is_step: bool) -> Run:
         if cutting.has_native_streams(module):

@@ -1,6 +1,7 @@
 """What compiles functions and modules with one set of settings."""
 
 import inspect
+import types
 import weakref
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch.nn import Module
 
 from devabs.errors import UsageError
 from devabs.execution.finding import Maker
+from devabs.frontend.optim.step import COMPILED_FOR
 from devabs.jit.function import CompiledFunction, compiled_function
 from devabs.jit.module import CompiledModule, compiled_module, is_bare
 from devabs.jit.settings import Settings
+from devabs.jit.update import compiled_step, optimizer_of
 
 
 class Context(Maker):
@@ -26,8 +29,15 @@ class Context(Maker):
             raise UsageError(f"devabs.compile takes a function or a module instance, not {fn!r:.80}.")
         if isinstance(fn, CompiledFunction) and fn._state in self.states:  # Lightning asks again for each fit and test.
             return fn
+        fn = (
+            types.MethodType(type(owner).step, owner)
+            if isinstance(fn, CompiledFunction) and (owner := vars(fn).get(COMPILED_FOR))
+            else fn
+        )
         while (inner := _inside(fn)) is not None:
             fn = inner
+        if optimizer := optimizer_of(fn):
+            return compiled_step(optimizer, lambda step: CompiledFunction(step, self.settings))
         return compiled_module(fn, self) if isinstance(fn, Module) else self.function(fn)
 
     def function(self, fn: Any, settings: Settings | None = None) -> CompiledFunction:

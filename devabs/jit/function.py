@@ -54,6 +54,9 @@ class _Watcher:
         self._status.fall_back("eager", reason)
         return False
 
+    def may_give_up(self) -> bool:
+        return not self._fullgraph
+
     def gave_up(self, reason: str) -> None:
         self._notes["eager", reason] = None
         self._status.fall_back("eager", reason)

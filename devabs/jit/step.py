@@ -45,32 +45,36 @@ class Steps:
             n for n, node in enumerate(placeholders) if node in weights and nodes.OLD_GRADIENT_IS_READ not in node.meta
         ]
         self._is_on_host = all(inputs[position].is_cpu for position in self._replaced)
+        self._may_skip, overflows = list[int](), list[Node]()  # The host must know whether a scaler skips these steps.
         for node in steps:
             subject, (step, examples) = node.all_input_nodes[0], node.meta.get(nodes.STEP, (None, []))
             self._steps.append((placeholders.index(subject), step))
             if step and examples:
                 self._add_update(node, step, examples)
+            if step and node.args[3] is not None and not node.meta[nodes.SKIPS_ON_DEVICE]:
+                self._may_skip.append(placeholders.index(subject))
+                overflows.append(node.args[3])  # type: ignore[arg-type]
             graph.erase_node(node)
             if not subject.users:
                 graph.erase_node(subject)
         output: Any = graph.output_node()
         self._consumed = [position for position, node in enumerate(output.args[0]) if consumed_loss.is_consumed(node)]
         self._count, losses = len(output.args[0]), _unused_losses(graph)
-        self._has_losses = bool(losses)
+        self._has_more = bool(losses or overflows)
         if is_changed:
             with graph.inserting_before(output):
                 results = [
                     graph.call_method("detach", (n,)) if consumed_loss.is_consumed(n) else n for n in output.args[0]
                 ]
-                output.args = ((*results, *(graph.call_method("detach", (loss,)) for loss in losses)),)
+                output.args = ((*results, *overflows, *(graph.call_method("detach", (loss,)) for loss in losses)),)
             module.recompile()
 
     def _add_update(self, node: Any, step: Step, examples: list[torch.Tensor]) -> None:
-        graph, (_, weights, grads), added = node.graph, node.args, []
+        graph, (_, weights, grads, found_inf), added = node.graph, node.args, []
         weight = facts.value_of(weights[0])
         is_gathered = all(any("_foreach" in facts.name_of(user) for user in grad.users) for grad in grads)
         are_own = all(grad.target in (torch.empty_like, operator.add) for grad in grads)  # A backward makes them so.
-        writes_grads = step.overwrites_gradients or (are_own and not is_gathered)
+        writes_grads = step.overwrites_gradients or (are_own and (step.is_fused or not is_gathered))
         mode: Any = TracingContext.get().fake_mode
         with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
             for like in examples:
@@ -80,15 +84,18 @@ class Steps:
                 placeholder.meta["example_value"], placeholder._dynamo_source = fake, LocalSource(placeholder.name)
                 self.inputs.append(fake)
 
-        def optimizer_update(weights: Any, grads: Any, inputs: Any) -> None:
+        def optimizer_update(weights: Any, grads: Any, inputs: Any, found_inf: Any) -> None:
             # Inductor fuses what follows a foreach operator into a few kernels, in place of one for each weight.
             with torch.no_grad():
-                if not is_gathered:
+                if step.is_fused:
+                    if writes_grads:  # The 1 is set late, so the second stage stores them, straight into new memory.
+                        torch._foreach_mul_(grads, inputs[0][0, 0])
+                elif not is_gathered:
                     grads = (torch._foreach_mul_ if writes_grads else torch._foreach_mul)(grads, 1)
-                step.update(weights, grads, inputs)
+                step.update(weights, grads, inputs, found_inf)
 
         with graph.inserting_before(node):
-            update = graph.call_function(optimizer_update, (weights, grads, added))
+            update = graph.call_function(optimizer_update, (weights, grads, added, found_inf))
         written = {*weights, *added[1:], *grads * writes_grads}
         update.meta[facts.WRITTEN] = tuple(n for n, each in enumerate(update.all_input_nodes) if each in written)
 
@@ -120,9 +127,10 @@ class Steps:
                         given[position].grad = grad
                     mark_as_harmless(error)
                 raise
+            skipped = dict(zip(self._may_skip, results[self._count :]))
             for position, step in updates:
-                step.taken(given[position])
-            if self._consumed or self._has_losses:
+                (step.not_taken if skipped.get(position) else step.taken)(given[position])
+            if self._consumed or self._has_more:
                 results = list(results[: self._count])
                 for position in self._consumed:
                     results[position] = consumed_loss.as_in_eager(results[position])

@@ -9,6 +9,8 @@ from devabs.ir.program import Launch, Program
 from devabs.ir.statements import BinaryCall, CppCall, TritonCall, variables
 from devabs.passes.dependences import dependences
 
+_TAKES_PLAIN_ADDRESSES = "devabs::fused_update"
+
 
 class Split(NamedTuple):
     """Both take all of the whole's inputs. The second then takes the ``fresh`` buffers and the first one's results."""
@@ -56,7 +58,8 @@ def split(program: Program, late: Container[str] | None) -> Split | None:
 def fresh_results(program: Program) -> dict[str, Empty]:
     """Return the results of fixed sizes that only generated kernels touch, and that a graph can so write anywhere."""
     generated = TritonCall | CppCall | BinaryCall
-    opaque = _variables(tuple(launch for launch in program.launches if not isinstance(launch.code[0], generated)))
+    others = (launch for launch in program.launches if launch.name != _TAKES_PLAIN_ADDRESSES)
+    opaque = _variables(tuple(launch for launch in others if not isinstance(launch.code[0], generated)))
     results = {name: each.value for name, each in program.allocations.items() if name in program.result_uses - opaque}
     return {name: value for name, value in results.items() if isinstance(value, Empty) and not variables(value)}
 

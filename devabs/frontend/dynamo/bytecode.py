@@ -12,7 +12,17 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.parallel import DistributedDataParallel
 
 from devabs.compat import patches
-from devabs.frontend.dynamo import as_eager, backward, consumed_loss, data_parallel, traced_api, training, weights
+from devabs.frontend.dynamo import (
+    as_eager,
+    backward,
+    bookkeeping,
+    consumed_loss,
+    data_parallel,
+    scaler,
+    traced_api,
+    training,
+    weights,
+)
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant, function_of
 from devabs.frontend.fx import facts, positions
 from devabs.frontend.guards import hooks, state_guards
@@ -30,8 +40,9 @@ def _is_traced(value: object) -> bool:
 
 
 def _wrap(original: Any, builder: Any, value: Any) -> Any:
-    if (stepped := training.variable_for(builder, value)) is not None:
-        return stepped
+    for module in (training, bookkeeping):
+        if (found := module.variable_for(builder, value)) is not None:
+            return found
     kind = type(value)
     is_context = issubclass(kind, streams.stream | device.device_guard)
     is_native_context = kind.__name__ == "StreamContext" and traced_api.handler_for(kind) is not None
@@ -63,6 +74,10 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
         return as_eager.recurrent(tx, called.__name__, given)
     if is_python and called is DistributedDataParallel.forward and data_parallel.is_traced(tx, given[0].realize()):
         return data_parallel.forward(tx, given[0].realize(), given[1:], kwargs)
+    if is_python and (scaled := scaler.trace(tx, called, given, kwargs)) is not None:
+        return scaled
+    if called is training.take_step:
+        return given[0].realize().call_method(tx, "step", given[1:], {})
     if is_python and given:
         state_guards.guard_method(tx, called, given[0])
         state_guards.guard_environment(called, given)
@@ -213,4 +228,6 @@ def install(entry: Callable[..., Any]) -> None:
         call_graph=functools.partial(_call_graph, entry),
         check_results=consumed_loss.check_results,
         graphargs=_graphargs,
+        load_attr=bookkeeping.load_attr,
+        end_trace=bookkeeping.check,
     )

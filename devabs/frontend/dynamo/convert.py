@@ -2,13 +2,20 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
 from torch._dynamo import eval_frame, trace_rules
 from torch._dynamo.convert_frame import compile_lock, has_tensor_in_frame
-from torch._dynamo.exc import ShortenTraceback, TorchDynamoException, Unsupported, exceptions_allowed_to_be_fallback
+from torch._dynamo.exc import (
+    InternalTorchDynamoError,
+    ShortenTraceback,
+    TorchDynamoException,
+    Unsupported,
+    exceptions_allowed_to_be_fallback,
+)
 from torch._dynamo.external_utils import wrap_inline
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
@@ -16,10 +23,18 @@ from torch._inductor.exc import InvalidCxxCompiler
 
 from devabs.compat import native, patches
 from devabs.errors import CompileError, DevabsError, ExportError
+from devabs.frontend.dynamo import bookkeeping
 
 # Modules whose frames follow a graph break at backward() or step(). Tracing an optimizer's would make it capturable.
-_UNTRACED = "torch.optim.", "devabs.frontend.inductor.", "devabs.jit.autograd."
+_UNTRACED = (
+    "torch.optim.",
+    "torch.amp.grad_scaler",
+    "devabs.frontend.dynamo.",
+    "devabs.frontend.inductor.",
+    "devabs.jit.autograd.", "devabs.jit.check.",
+)
 _IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+_ALONE_IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
 # Dynamo's profiler marks cost every call, and its weak references make swap_tensors refuse the weights.
 _SETTINGS = {"record_runtime_overhead": False, "invalidate_compile_context_weakrefs": True}
 _SETTINGS |= {"allow_rnn": True, "skip_guards_on_constant_func_defaults": False}
@@ -33,6 +48,9 @@ _BY_DYNAMIC: dict[bool | None, dict[str, bool]] = {
 class Watcher(Protocol):
     def may_compile(self, where: str) -> bool:
         """Called before a frame is traced. If it answers False, the frame runs in eager."""
+
+    def may_give_up(self) -> bool:
+        """Say whether a frame on which Dynamo has crashed may run in eager."""
 
     def gave_up(self, reason: str) -> None:
         """It is called when a frame will run in eager."""
@@ -129,12 +147,20 @@ class _Gate:
         unfinished, breaks = _unfinished_frames(), dict(counters["graph_break"])
         refusals = dict(counters["unimplemented"])
         try:
-            with compile_lock, torch._dynamo.config.patch(_SETTINGS | _BY_DYNAMIC[self._dynamic]):
+            with (
+                compile_lock,
+                torch._dynamo.config.patch(_SETTINGS | _BY_DYNAMIC[self._dynamic]),
+                bookkeeping.for_one_frame(),
+            ):
                 result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         except Exception as error:
-            if (ours := _ours(error)) is error:
+            if (ours := _ours(error)) is not error:
+                raise ours from ours.__cause__
+            if type(error) is not InternalTorchDynamoError or not self._watcher.may_give_up():
                 raise
-            raise ours from ours.__cause__
+            self._watcher.gave_up(reason := f"Dynamo failed on {where} with {_headline(str(error))}")
+            warnings.warn(f"devabs runs a frame in eager, because {reason}", RuntimeWarning, stacklevel=1)
+            return _ALONE_IN_EAGER
         for reason in _new(breaks, "graph_break"):
             self._watcher.broke(f"{reason}, in {where}")
         if result.guarded_code is None and _unfinished_frames() > unfinished and has_tensor_in_frame(frame):

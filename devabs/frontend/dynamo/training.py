@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis, unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -24,7 +25,7 @@ from devabs.frontend.guards.conditions import guard
 from devabs.frontend.guards.hooks import backend_of
 from devabs.frontend.optim import nodes, schedulers
 from devabs.frontend.optim.rules import RULES
-from devabs.frontend.optim.step import Step, have_counts_apart, is_a_count, is_torchs, why_not_traced
+from devabs.frontend.optim.step import Step, have_counts_apart, is_a_count, is_torchs, rule_of, why_not_traced
 
 # Dynamo's log outlives a restart. Under this name it says why each kind of call runs apart.
 _REFUSED = "_devabs_refused"
@@ -53,8 +54,12 @@ def refuse(call: str, reason: str) -> NoReturn:
     raise AssertionError("unreachable")
 
 
+def why_refused(tx: Any, kind: str) -> str | None:
+    return getattr(tx.output.root_tx.speculation_log, _REFUSED, {}).get(kind)
+
+
 def check_place(tx: Any, call: str, kind: str) -> None:
-    if reason := getattr(tx.output.root_tx.speculation_log, _REFUSED, {}).get(kind):
+    if reason := why_refused(tx, kind):
         refuse(call, reason)
     if not tx.output.is_root_tracer():
         refuse(call, "it is inside a branch, a loop or a region")
@@ -112,11 +117,13 @@ def note_old_gradient(tensor: Any) -> None:
 
 def variable_for(builder: Any, value: Any) -> Any:
     """Return ours for an optimizer, or for a scheduler whose step can join the graph. Otherwise None."""
-    is_scheduler = issubclass(type(value), LRScheduler) and type(vars(value).get("optimizer")) in RULES
+    is_scheduler = issubclass(type(value), LRScheduler) and rule_of(type(vars(value).get("optimizer")))
     if not ((issubclass(type(value), Optimizer) or is_scheduler) and is_on(builder.tx)):
         return None
     builder.install_guards(GuardBuilder.TYPE_MATCH)
-    variable = (_Scheduler if is_scheduler else _Optimizer)(value, source=builder.source)
+    variable = (_Scheduler if is_scheduler else TracedOptimizer)(value, source=builder.source)
+    if not (is_scheduler or rule_of(type(value))) and isinstance(vars(value).get("optimizer"), Optimizer):
+        variable.own = ()  # It wraps another, as Accelerate's does, so its methods are traced as any Python is.
     return builder.tx.output.side_effects.track_object_existing(value, variable)
 
 
@@ -154,8 +161,9 @@ def _is_modified(effects: Any, values: Iterable[Any]) -> bool:
     return any(value in effects and effects.is_modified(effects[value]) for value in values)
 
 
-class _Optimizer(_Stepped):
-    kind, own = "optimizer", ("step", "zero_grad")
+class TracedOptimizer(_Stepped):
+    kind = "optimizer"
+    own: tuple[str, ...] = "step", "zero_grad"
     traced: Any = None  # This is its ``Step``.
 
     def _with_weights(self, tx: Any, function: Any, *args: VariableTracker) -> Any:
@@ -186,17 +194,24 @@ class _Optimizer(_Stepped):
         return None
 
     def _step(self, tx: Any, closure: VariableTracker | None = None) -> str | None:
+        is_none = closure is None or (closure.is_python_constant() and closure.as_python_constant() is None)
+        return self.traced_step(tx, None) if is_none else "it is given a closure"
+
+    def pairs(self, tx: Any) -> list[list[list[Any]]]:
+        """Return each group's weights with their gradients."""
+        groups = [group.items for group in self._with_weights(tx, _gradients).items]
+        return [[[item.realize() for item in pair.items] for pair in group] for group in groups]
+
+    def traced_step(self, tx: Any, found_inf: Any) -> str | None:
+        """Return why it cannot join the graph, or None once it has. ``found_inf`` is a scaler's."""
         optimizer, effects = self.value, tx.output.side_effects
-        if type(optimizer) not in RULES:
+        if not rule_of(type(optimizer)):
             return f"only the updates of {', '.join(kind.__name__ for kind in RULES)} can join a graph"
-        if closure is not None and not (closure.is_python_constant() and closure.as_python_constant() is None):
-            return "it is given a closure"
         if reason := why_not_traced(optimizer) or self._why_changed(effects) or self.why_seen(effects):
             return reason
         if self.traced:
             return "it has stepped once in this graph already"
-        groups = [group.items for group in self._with_weights(tx, _gradients).items]
-        pairs = [[[item.realize() for item in pair.items] for pair in group] for group in groups]
+        pairs = self.pairs(tx)
         stepped = [[n for n, (_, grad) in enumerate(group) if isinstance(grad, TensorVariable)] for group in pairs]
         step = Step(optimizer, stepped)
         if reason := step.why_unfit(optimizer):
@@ -205,7 +220,11 @@ class _Optimizer(_Stepped):
         if any(weight.dtype != grad.dtype for weight, grad in ordered):
             return "a gradient's dtype is not its weight's"
         weights, grads = ([pair[side].as_proxy() for pair in ordered] for side in (0, 1))
-        self.traced, node = step, self._add_node(tx, nodes.optimizer_step, weights, grads)
+        self.traced, node = (
+            step,
+            self._add_node(tx, nodes.optimizer_step, weights, grads, found_inf and found_inf.as_proxy()),
+        )
+        node.meta[nodes.SKIPS_ON_DEVICE] = getattr(optimizer, "_step_supports_amp_scaling", False)
         node.meta[nodes.STEP] = step, step.examples(optimizer) if ordered else []
         return None
 
@@ -244,6 +263,17 @@ class _Scheduler(_Stepped):
         precedes = any(each.kind == "optimizer" for each in later)
         guard(f"not ___devabs_apart({self.source.name}, {precedes})", ___devabs_apart=schedulers.why_not_joined)
         return schedulers.why_not_joined(self.value, precedes)
+
+
+@torch.compiler.disable
+def _in_eager(optimizer: Any, closure: Any) -> Any:
+    optimizer._opt_called = True  # A scheduler's wrapper would note this.
+    return type(optimizer).step(optimizer, closure)
+
+
+def take_step(optimizer: Any, closure: Any) -> Any:
+    """A trace takes this for ``optimizer.step``, which may be the compiled function that calls it."""
+    return _in_eager(optimizer, closure)
 
 
 def _has_its_zero_grad(optimizer: Any) -> bool:

@@ -30,9 +30,9 @@ def drop_idle_assignments(module: GraphModule) -> None:
 
 
 def write_inputs_directly(module: GraphModule, is_final: Callable[[Node], bool]) -> list[int]:
-    """Make each write of a whole input through ``.data`` a write of that input without gradients, if no backward can tell.
+    """Make each write through an input's ``.data`` one of that input without gradients, if no backward can tell.
 
-    Return the positions of the inputs that eager would leave at their versions. A result ``is_final`` if its backward has run.
+    Return the positions of the inputs that eager leaves at their versions. A result ``is_final`` after its backward.
     """
     graph = module.graph
     aliases = {node: node.args[0] for node in graph.nodes if name_of(node) == "_get_data_attr"}
@@ -44,7 +44,9 @@ def write_inputs_directly(module: GraphModule, is_final: Callable[[Node], bool])
     if assignments(module) or _would_change_what_is_saved(module, writers):
         return []
     forward_in_place_results(module)
-    counted = {buffer_of(t) for node in graph.nodes for each in _targets(node) if each not in aliases for t in tensors_of(each)}
+    counted = {
+        buffer_of(t) for node in graph.nodes for each in _targets(node) if each not in aliases for t in tensors_of(each)
+    }
     set_mode, records = torch._C._set_grad_enabled, torch.is_grad_enabled()
     for node in list(graph.nodes):
         records = node.args[0] if node.target is set_mode else records

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.nn.functional import scaled_dot_product_attention
@@ -48,7 +49,8 @@ def substitute(module: GraphModule, ops: DeviceOpOverrides) -> None:
         scale = values["query"].shape[3] ** -0.5 if values.get("scale") is None else values["scale"]
         floor = SCORE_FLOOR if mask is not None and mask.is_floating_point() and dtype != torch.float16 else None
         settings = float(scale), float(values.get("dropout_p", 0)), bool(values.get("is_causal")), floor
-        if _is_taken(values, dtype, settings, ops) and _is_within_limits(values):
+        is_seeded_as_eager = settings[1] and config.fallback_random
+        if not is_seeded_as_eager and _is_taken(values, dtype, settings, ops) and _is_within_limits(values):
             _replace(
                 node, [given[name] for name in ("attn_mask", *_NAMES[:3]) if values.get(name) is not None], settings
             )

@@ -22,6 +22,8 @@ class Rule(NamedTuple):
     row: Callable[[Group, float], list[float]]  # It takes the number of this step, if the host knows that.
     # It takes flags, the old tensors and the row's items, and gives the new values of those that change.
     update: Callable[..., Tensors]
+    # This names torch's fused kernel for a group, if it has one, with the settings that are built into a call.
+    fused: Callable[[Flags, Group], tuple[str, dict[str, Any]] | None] = lambda flags, group: None
 
 
 def _descent(flags: Flags, old: Tensors, decay: Tensor) -> Tensor:
@@ -62,6 +64,20 @@ def _adam(flags: Flags, old: Tensors, *row: Tensor) -> Tensors:
     return {**new, "weight": shrunk - mean / (square.sqrt() / correction + eps) * size}
 
 
+def _fused_sgd(flags: Flags, group: Group) -> tuple[str, dict[str, Any]] | None:
+    """Without dampening, a first step on a momentum of zeros is like any other."""
+    settings = {name: float(group[name]) for name in ("weight_decay", "momentum", "dampening")}
+    settings |= {"nesterov": "nesterov" in flags, "maximize": "maximize" in flags, "is_first_step": False}
+    return None if group["dampening"] or OVERWRITES_GRAD in flags else ("_fused_sgd_", settings)
+
+
+def _fused_adam(flags: Flags, group: Group) -> tuple[str, dict[str, Any]]:
+    settings: dict[str, Any] = dict(zip(("beta1", "beta2"), map(float, group["betas"])))
+    settings |= {name: float(group[name]) for name in ("weight_decay", "eps")}
+    settings |= {name: name in flags for name in ("amsgrad", "maximize")}
+    return "_fused_adamw_" if "decoupled_weight_decay" in flags else "_fused_adam_", settings
+
+
 def _rmsprop_row(group: Group, step: float) -> list[float]:
     return [group["lr"], group["weight_decay"], group["alpha"], 1 - group["alpha"], group["eps"], group["momentum"]]
 
@@ -91,6 +107,7 @@ _ADAM = Rule(
     True,
     _adam_row,
     _adam,
+    _fused_adam,
 )
 RULES: dict[type, Rule] = {
     torch.optim.Adam: _ADAM,
@@ -102,6 +119,7 @@ RULES: dict[type, Rule] = {
         False,
         _sgd_row,
         _sgd,
+        _fused_sgd,
     ),
     torch.optim.RMSprop: Rule(
         (*_COMMON, "momentum", "centered", "capturable"),

@@ -4,19 +4,26 @@ The optimizer's state stays as eager keeps it, with counts of steps on the host 
 made on the first call, outside the graph, so that call needs no compile of its own.
 """
 
+import inspect
 import numbers
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.optim import optimizer as base
 
 from devabs.compat.tensors import is_dense, is_plain
+from devabs.frontend.optim import fused
 from devabs.frontend.optim.memory import Counts, Known, Table
 from devabs.frontend.optim.rules import OVERWRITES_GRAD, RULES, Flags, Rule
 
+COMPILED_FOR = "_devabs_optimizer"  # A compiled ``step`` has its optimizer under this name.
+# Up to so many tensors are updated by Inductor's kernels, which take in clipping and casts but are slow to compile.
+_FEW = 32
+_changing: weakref.WeakSet[Any] = weakref.WeakSet()  # These optimizers have changed what a fused kernel builds in.
 _PLAIN = {float, int}
 _UNEVEN = "its parameters have taken different numbers of steps"
 
@@ -33,10 +40,23 @@ class Cohort(NamedTuple):
         return bool(self.flags & {"fused", "capturable"})
 
 
+def rule_of(cls: type[Any]) -> Rule | None:
+    """A subclass has its base's, unless it changes the step."""
+    for known in filter(RULES.__contains__, cls.__mro__):
+        if cls is known:
+            return RULES[known]
+        step = inspect.unwrap(cls.step, stop=lambda function: not is_torchs(function, "optimizer"))
+        is_alike = step is inspect.unwrap(known.step) and cls._init_group is known._init_group  # type: ignore[attr-defined]
+        return RULES[known] if is_alike else None
+    return None
+
+
 def why_not_traced(optimizer: Any) -> str | None:
     """This is asked of every call."""
-    own, rule = vars(optimizer).get("step"), RULES[type(optimizer)]
-    if own is not None and not (is_torchs(own, "lr_scheduler") and own.__wrapped__ is type(optimizer).step):
+    own, rule = vars(optimizer).get("step"), rule_of(type(optimizer))
+    assert rule
+    is_ours = getattr(own, COMPILED_FOR, None) is optimizer
+    if not (own is None or is_ours or (is_torchs(own, "lr_scheduler") and own.__wrapped__ is type(optimizer).step)):
         return "its step has been replaced"
     if not is_torchs(type(optimizer).step, "optimizer"):
         return "the step of its class has been replaced"
@@ -58,6 +78,14 @@ def is_torchs(function: Any, module: str) -> bool:
     return bool(getattr(function, "__globals__", {}).get("__name__") == f"torch.optim.{module}")
 
 
+def _may_fuse(optimizer: Any, weights: Sequence[Tensor]) -> bool:
+    """torch's kernels take the rate in float32. A scheduler that cycles the momentum notes its bounds in each group."""
+    cycles = optimizer in _changing or any("max_momentum" in group for group in optimizer.param_groups)
+    devices = base._get_fused_kernels_supported_devices()
+    is_supported = all(each.dtype != torch.float64 and each.device.type in devices for each in weights)
+    return len(weights) > _FEW and is_supported and not cycles
+
+
 def _flags(rule: Rule, group: Any) -> Flags:
     flags = frozenset(filter(group.get, rule.switches))
     return flags | {OVERWRITES_GRAD} if "nesterov" in flags and _adds_to_the_gradient(flags, group) else flags
@@ -75,7 +103,7 @@ class Step:
     """``stepped`` has, for each group, the places of the parameters with gradients. It holds none of their tensors."""
 
     def __init__(self, optimizer: Any, stepped: Sequence[Sequence[int]]) -> None:
-        self._rule, self.cohorts = RULES[type(optimizer)], list[Cohort]()
+        self._rule, self.cohorts = cast(Rule, rule_of(type(optimizer))), list[Cohort]()
         self._sizes = [len(group["params"]) for group in optimizer.param_groups]
         for number, (group, places) in enumerate(zip(optimizer.param_groups, stepped)):
             whole, by_count = Cohort(number, _flags(self._rule, group), ()), dict[float, list[int]]()
@@ -85,7 +113,12 @@ class Step:
         weights = [weight for cohort in self.cohorts for weight in self._weights(optimizer, cohort)]
         self._device = weights[0].device if weights else None
         self._dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
+        self._fused = self._fused_calls(optimizer) if _may_fuse(optimizer, weights) else None
         self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
+
+    def _fused_calls(self, optimizer: Any) -> list[Any] | None:
+        calls = [self._rule.fused(cohort.flags, optimizer.param_groups[cohort.group]) for cohort in self.cohorts]
+        return calls if all(calls) else None
 
     def _keys(self, cohort: Cohort) -> list[str]:
         """Return the keys of the state that is among the graph's inputs."""
@@ -117,6 +150,9 @@ class Step:
         for cohort in self.cohorts:
             if _flags(self._rule, groups[cohort.group]) != cohort.flags:
                 return "a setting has changed"
+        if self._fused and self._fused_calls(optimizer) != self._fused:
+            _changing.add(optimizer)
+            return "a setting has changed"
         if not (known and is_known):
             return self._why_state_unfit(optimizer)
         return _UNEVEN if any(counts and counts.common() is None for counts in known.counts) else None
@@ -161,13 +197,13 @@ class Step:
 
     def examples(self, optimizer: Any) -> list[Tensor]:
         """Return meta tensors like what ``inputs`` gives."""
-        rows = [self._rule.row(optimizer.param_groups[cohort.group], 1) for cohort in self.cohorts]
+        rows = [[1.0, *self._rule.row(optimizer.param_groups[cohort.group], 1)] for cohort in self.cohorts]
         pairs = ((cohort, weight) for cohort in self.cohorts for weight in self._weights(optimizer, cohort))
         states = [self._new(key, cohort, weight, "meta") for cohort, weight in pairs for key in self._keys(cohort)]
         return [torch.tensor(rows, dtype=self._dtype, device="meta"), *states]
 
     def inputs(self, optimizer: Any) -> list[Tensor]:
-        """Return a row of hyperparameters for each cohort, then the state, which is made if it is not there."""
+        """Return a row for each cohort, of 1 and the hyperparameters, then the state, which is made if need be."""
         known, are_new = self._known.get(optimizer), set[Cohort]()
         if not (known and known.state) or (tensors := known.state.tensors(optimizer.state)) is None:
             are_new = {c for c in self.cohorts if not optimizer.state.get(next(self._weights(optimizer, c)))}
@@ -178,7 +214,7 @@ class Step:
         rows, groups = [], optimizer.param_groups
         for cohort, counts in zip(self.cohorts, known.counts):
             taken = counts.common() if counts else cohort not in are_new  # This is as ``_count`` has it.
-            rows.append(self._rule.row(groups[cohort.group], (taken or 0) + 1))
+            rows.append([1.0, *self._rule.row(groups[cohort.group], (taken or 0) + 1)])
         return [known.table.holding(rows), *tensors] if self.cohorts else []
 
     def _learn(self, optimizer: Any) -> tuple[Known, list[Tensor]]:
@@ -216,21 +252,45 @@ class Step:
             found = [state["step"].data_ptr() for state in optimizer.state.values() if is_a_count(state.get("step"))]
         return {*found, id(optimizer.state)}
 
-    def update(self, weights: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    def update(
+        self, weights: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor], found_inf: Tensor | None
+    ) -> None:
         """This is the graph's part, without gradients. The weights are in the order of the cohorts."""
-        pairs, given, work = zip(weights, grads), iter(inputs[1:]), list[tuple[Any, ...]]()
-        for cohort, row in zip(self.cohorts, inputs[0]):
-            work += [(cohort.flags, *next(pairs), dict(zip(self._keys(cohort), given)), *row) for _ in cohort.members]
+        pairs, given = zip(weights, grads), iter(inputs[1:])
+        members = [
+            [dict(zip(("weight", "grad", *self._keys(cohort)), chain(next(pairs), given))) for _ in cohort.members]
+            for cohort in self.cohorts
+        ]
         with torch._C._DisableAutocast():
-            if steps := [each[3]["step"] for each in work if "step" in each[3]]:
-                torch._foreach_add_(steps, 1)
-            for flags, weight, grad, state, *row in work:
-                # torch's kernels compute in float32 what they store in half precision.
-                dtype = torch.promote_types(weight.dtype, torch.float32)
-                stored = {"weight": weight, "grad": grad, **state}
-                wide = {key: tensor if key == "step" else tensor.to(dtype) for key, tensor in stored.items()}
-                for key, value in self._rule.update(flags, wide, *row).items():
-                    stored[key].copy_(value)
+            if steps := [stored["step"] for each in members for stored in each if "step" in stored]:
+                torch._foreach_add_(steps, 1 if found_inf is None else [(~found_inf).to(steps[0].dtype)] * len(steps))
+            for number, (cohort, each, (_, *row)) in enumerate(zip(self.cohorts, members, inputs[0])):
+                if self._fused and all(_layout(one["weight"])[:3] == _layout(one["grad"])[:3] for one in each):
+                    self._update_together(cohort, self._fused[number], each, row, found_inf)
+                else:
+                    for stored in each:
+                        self._update_one(cohort.flags, stored, row, found_inf)
+
+    def _update_one(self, flags: Flags, stored: dict[str, Tensor], row: list[Tensor], found_inf: Tensor | None) -> None:
+        """torch's kernels compute in float32 what they store in half precision."""
+        dtype = torch.promote_types(stored["weight"].dtype, torch.float32)
+        wide = {key: tensor if key == "step" else tensor.to(dtype) for key, tensor in stored.items()}
+        for key, value in self._rule.update(flags, wide, *row).items():
+            stored[key].copy_(value if found_inf is None else torch.where(found_inf, wide[key], value))
+
+    def _update_together(
+        self, cohort: Cohort, call: Any, members: list[dict[str, Tensor]], row: list[Tensor], found_inf: Tensor | None
+    ) -> None:
+        """A row begins with the rate, and Adam's ends with the host's count."""
+        for dtype in dict.fromkeys(stored["weight"].dtype for stored in members):
+            of = {key: [each[key] for each in members if each["weight"].dtype == dtype] for key in members[0]}
+            written = [of[key] for key in ("weight", *self._rule.state(cohort.flags))]
+            steps, skip = of.get("step", row[-1:] * self._rule.counts), None if found_inf is None else found_inf.float()
+            fused.update(call[0], call[1], written, of["grad"], steps, row[0], skip)
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self._fused)
 
     @property
     def overwrites_gradients(self) -> bool:
@@ -249,6 +309,6 @@ def is_a_count(step: Any) -> bool:
     return is_float and step.is_cpu and step.numel() == 1
 
 
-def _layout(tensor: Tensor, device: torch.device | None = None) -> object:
+def _layout(tensor: Tensor, device: torch.device | None = None) -> tuple[object, ...]:
     strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
     return tensor.shape, strides, tensor.dtype, device or tensor.device, tensor.requires_grad

@@ -21,7 +21,7 @@ _CANNOT_FAULT = re.compile(
     r"(aten::)?(mm|bmm(_dtype)?|addmm|bias_addmm|baddbmm|convolution(_backward)?|cat|cumsum|sort|topk|randint|_foreach_norm"
     r"|_?(adaptive_)?(avg|max)_pool\dd(_with_indices)?|_?(adaptive_)?avg_pool\dd_backward"
     r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?)"
-    r"|devabs::(square_sums|store_all|(rnn|attention)(_backward)?)"
+    r"|devabs::(square_sums|store_all|fused_update|(rnn|attention)(_backward)?)"
     r"|aten::(_to_copy|copy_?|_foreach_\w+|sum|mean|amax|amin|var_mean|linalg_vector_norm|stack|arange|scalar_tensor|tri[lu]"
     r"|(new_)?(empty|zeros|ones|full)(_like)?|constant_pad_nd|_(safe_|log_)?softmax(_backward_data)?|(gelu|glu)(_backward)?"
     r"|all|any|argm(ax|in)|_unsafe_index|upsample_\w+|_fused_rms_norm|_prelu_kernel|roll|flip|repeat|re(flec|plica)tion_pad\dd"

@@ -24,7 +24,7 @@ from devabs.frontend.reader.expressions import (
 )
 from devabs.frontend.reader.operators import GENERATOR, HIDDEN_STATE, Behaviour
 from devabs.ir.operands import RAW_STREAM, Buffer, Constant, Operand, Symbol
-from devabs.ir.program import Allocation, Launch, Origin, Program
+from devabs.ir.program import Allocation, Launch, Origin, Program, has_seed_on_host
 from devabs.ir.region import Region
 from devabs.ir.statements import Assign, CppCall, Statement, TritonCall
 
@@ -299,7 +299,7 @@ class _Reader:
             ),
             views_of=self.regions(read + written) if does.returns_views else [],
         )
-        self.elsewhere.update(defined if elsewhere else ())
+        self.elsewhere.update(defined if elsewhere and not has_seed_on_host(does.name) else ())
 
     def barrier(self, statement: ast.stmt) -> None:
         """Keep a statement as it is. It may read, write and return views of everything that it names."""

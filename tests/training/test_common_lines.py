@@ -1,0 +1,123 @@
+"""Lines that training loops often have: each must leave eager's results, and cost no compile on later calls."""
+
+import copy
+import logging
+import types
+
+import pytest
+import torch
+from helpers import can_replay, same
+from torch import nn
+
+import devabs
+
+pytestmark = pytest.mark.long("cpu")
+BEGIN, END = "optimizer.zero_grad(); loss = model(x).square().mean()", "loss.backward(); optimizer.step()"
+SCALED = "scaler.scale(loss).backward()"
+CLIPPED = "scaler.unscale_(optimizer); nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
+STEPPED = "scaler.step(optimizer); scaler.update()"
+EACH_PAIR = "for weight, other in zip(model.parameters(), target.parameters()):"
+ONE_GRAPH = {
+    "a module's counter": [BEGIN, END, "model.steps += 1"],
+    "a global counter": ["global count", BEGIN, END, "count += 1"],
+    "a history of tensors": [BEGIN, "history.append(loss.detach())", END, "notes.pairs.append((1, x.sum()))"],
+    "a copy through data": [BEGIN, END, f"{EACH_PAIR} other.data.copy_(weight.data / 4 + other.data * 0.75)"],
+    "a chain through data": [BEGIN, END, f"{EACH_PAIR} other.data.mul_(0.5).add_(weight.data, alpha=0.5)"],
+    "a clamp through data": [f"{EACH_PAIR} weight.data.clamp_(-0.2, 0.2)", BEGIN, END],
+    "a scaler": [BEGIN, SCALED, CLIPPED, STEPPED],
+    "a scaler that is off": [line.replace("scaler", "off") for line in (BEGIN, SCALED, CLIPPED, STEPPED)],
+    "micro-batches": [BEGIN, f"for part in x.chunk(2): loss = model(part).mean(); {SCALED}", STEPPED],
+}
+WITH_BREAKS = {
+    "a history of numbers": [BEGIN, END, "history.append(loss.item())"],
+    "a number before the backward": [BEGIN, "history.append(loss.item())", END],
+    "a running sum": [BEGIN, END, "notes.total += loss.item()"],
+    "a counter that decides": [BEGIN, END, "model.steps += 1", "if model.steps % 3 == 0: target.bias.data += 1"],
+    "a logger": [BEGIN, "log.info('the loss is %s', loss)", END],
+    "a scaler around a break": [BEGIN, SCALED, CLIPPED, "torch._dynamo.graph_break()", STEPPED],
+}
+
+
+def program(lines, place, fused=False):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4, device=place)
+    model.steps, scalers = 0, {"scaler": True, "off": False}
+    scope = {
+        name: torch.amp.GradScaler(place.type, 64.0, growth_interval=3, enabled=on) for name, on in scalers.items()
+    }
+    scope |= {
+        "model": model,
+        "target": copy.deepcopy(model),
+        "history": [],
+        "count": 0,
+        "log": logging.getLogger("test"),
+    }
+    scope |= {"optimizer": torch.optim.AdamW(model.parameters(), 0.01, fused=fused), "torch": torch, "nn": nn}
+    scope |= {"notes": types.SimpleNamespace(total=0.0, pairs=[]), "__name__": __name__}
+    exec("\n    ".join(["def step(x):", *lines, "return loss.detach()"]), scope)
+    return scope
+
+
+def seen(scope):
+    weights = [*scope["model"].parameters(), *scope["target"].parameters()]
+    numbers = scope["history"], vars(scope["notes"]), scope["count"], scope["model"].steps, scope["scaler"].state_dict()
+    return weights, [each.grad for each in weights], scope["optimizer"].state_dict()["state"], numbers
+
+
+def train(ours, twin, fast, place, factors):
+    for factor in factors:
+        x = torch.randn(8, 4, device=place) * factor
+        got, want = (fast(x), seen(ours)), (twin["step"](x), seen(twin))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ONE_GRAPH)
+def test_it_stays_one_graph(name, devabs_device, place):
+    ours, twin = (program(ONE_GRAPH[name], place) for _ in range(2))
+    train(ours, twin, fast := devabs.compile(ours["step"]), place, [1] * 12)
+    assert (fast.stats().graphs, fast.stats().replays) == (1, 11 * can_replay(devabs_device)), fast.stats()
+    assert ours["target"].weight._version == twin["target"].weight._version
+
+
+@pytest.mark.parametrize("name", WITH_BREAKS)
+def test_both_sides_of_a_break_settle(name, devabs_device, place):
+    ours, twin = (program(WITH_BREAKS[name], place) for _ in range(2))
+    train(ours, twin, fast := devabs.compile(ours["step"]), place, [1] * 7)
+    before = fast.stats()
+    train(ours, twin, fast, place, [1] * 9)
+    after = fast.stats()
+    assert after.graphs == before.graphs and not [note for note in after.fallbacks if note.kind == "eager"], after
+    assert after.replays - before.replays >= 9 * can_replay(devabs_device)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "lines", [[BEGIN, SCALED, STEPPED], [BEGIN, SCALED, CLIPPED, STEPPED]], ids=["plain", "clipped"]
+)
+def test_an_overflow_skips_the_step_also_the_first(lines, fused, place):
+    ours, twin = (program(lines, place, fused) for _ in range(2))
+    train(ours, twin, fast := devabs.compile(ours["step"]), place, [torch.inf, 1, 1, torch.nan, *[1] * 5])
+    assert fast.stats().graphs == 1
+
+
+def test_a_list_that_is_also_read_is_as_in_eager(place):
+    def fn(x, kept, same_list):
+        kept.append(x + 1)
+        return same_list[-1] * len(same_list)
+
+    fast, ours, theirs = devabs.compile(fn), [], []
+    for _ in range(3):
+        same(fast(x := torch.randn(3, device=place), ours, ours), fn(x, theirs, theirs))
+    same(ours, theirs)
+
+
+def test_a_write_through_data_between_a_forward_and_its_backward_is_seen_by_that(place):
+    ours, twin = (
+        program([BEGIN.replace("model(x)", "model(model(x))"), "model.weight.data *= 2", END], place) for _ in range(2)
+    )
+    train(ours, twin, devabs.compile(ours["step"]), place, [1] * 3)
+
+
+def test_a_frame_that_dynamo_cannot_format_runs_in_eager(place):
+    ours, twin = (program([BEGIN, END, "notes.pairs.append(len(f'{loss.item():.3f}'))"], place) for _ in range(2))
+    train(ours, twin, devabs.compile(ours["step"]), place, [1] * 4)
