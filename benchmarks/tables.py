@@ -6,18 +6,21 @@ import os
 import re
 import statistics
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import architectures
 import decoders
+import loops
 import models
 import services
 import torch
 import trainees
 from decoding import NO_PRODUCERS, TUNED, Decoding
 from generate import REQUESTS, Generation
+from loops import Looping
 from serving import BUCKETS, FIXED, Serving
 from suite import EAGER_BY_HAND, SECOND_TIER, Inference, Levers, SecondTier, Steps
 
@@ -45,6 +48,7 @@ def jobs() -> Iterator[tuple[str, run.Job]]:
 
     for table, kind, names, settings in (
         ("generation", Generation, REQUESTS, config(9)),
+        ("loops", Looping, loops.JOBS, config()),
         ("second_tier", SecondTier, models.WORKLOADS, config()),
         ("training", Steps, trainees.TRAINEES, config(8)),
         ("decoding", Decoding, decoders.DECODERS, config()),
@@ -84,6 +88,10 @@ def memory(*names: str) -> Cell:
 
 def at_new_sizes(name: str) -> Cell:
     return lambda row: f"{row[name]['new']['mean_us']:.0f}"
+
+
+def median_and_mean(name: str) -> Cell:
+    return lambda row: " / ".join(f"{row[name][key] / 1e3:.2f}" for key in ("median_us", "mean_us"))
 
 
 def to_the_first_token(row: dict[str, Any]) -> str:
@@ -145,7 +153,16 @@ def tables(result: dict[str, Any]) -> dict[str, str]:
     }
     generation = {"torch": time("torch"), DEVABS: time(DEVABS), "speed-up": over("torch")}
     generation |= {"ms to the first token: torch / devabs": to_the_first_token}
+    programs = defaultdict[str, dict[str, Any]](dict)
+    for name, row in rows("loops").items():
+        programs[name.partition(":")[0]] |= row
+    for row in programs.values():
+        row["torch"] = min((figures for name, figures in row.items() if name != DEVABS), key=median)
+    looping = {f"{name}: median / mean": median_and_mean(name) for name in ("torch", DEVABS)}
+    looping |= {"by the median": over("torch"), "by the mean": over("torch", lambda figures: figures["mean_us"])}
+    looping["MiB: torch / devabs"] = memory("torch", DEVABS)
     made = {
+        "loops": table(programs, looping, has_geomean=False),
         "generation": table(requests, generation, has_geomean=False),
         "second_tier": table(rows("second_tier"), second_tier),
         "fitted": table(rows("fitted"), inference),

@@ -12,7 +12,7 @@ from devabs.compat.versions import warn_of_trial, why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
 from devabs.frontend.dynamo import bytecode, consumed_loss, data_parallel, scaler, training
-from devabs.frontend.fx import cutting, data_writes, facts, host_results, own_attention
+from devabs.frontend.fx import cutting, data_writes, facts, float_factors, host_results, own_attention
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing
 from devabs.frontend.guards.conditions import guard
@@ -54,6 +54,7 @@ class Backend:
             data_parallel.check_averaged()
         freezing.guard_folded_weights(module)
         data_writes.drop_idle_assignments(module)
+        float_factors.as_multiplications(module)
         uncounted = (
             [] if cutting.has_markers(module) else data_writes.write_inputs_directly(module, consumed_loss.is_consumed)
         )

@@ -31,7 +31,8 @@ _UNTRACED = (
     "torch.amp.grad_scaler",
     "devabs.frontend.dynamo.",
     "devabs.frontend.inductor.",
-    "devabs.jit.autograd.", "devabs.jit.check.",
+    "devabs.jit.autograd.",
+    "devabs.jit.check.",
 )
 _IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 _ALONE_IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
