@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from devabs.compat.tensors import SCORE_FLOOR
 from devabs.errors import DeviceError
 from devabs.ir.sizes import Shape
 from devabs.runtime import declarations
@@ -16,7 +17,7 @@ from devabs.runtime.device import backend_running, chosen_backend
 
 FORWARD, BACKWARD = "attention with statistics", "attention gradients"  # The own_kernel hook calls them so.
 Tensors = Sequence[torch.Tensor]
-_ARGUMENTS = "Tensor[] given, float scale, float dropout, bool causal, float? floor"
+_ARGUMENTS = "Tensor[] given, float scale, float dropout, bool causal, bool has_floor"
 _library = torch.library.Library("devabs", "FRAGMENT")
 _library.define(f"attention({_ARGUMENTS}) -> Tensor[]")
 _library.define(f"attention_backward({_ARGUMENTS}, bool of_bias) -> Tensor[]")
@@ -24,7 +25,8 @@ attention, _attention_backward = torch.ops.devabs.attention.default, torch.ops.d
 
 
 def options_of(settings: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(("scale", "dropout", "causal", "floor", "of_bias"), settings), chosen=True)
+    options = dict(zip(("scale", "dropout", "causal", "floor", "of_bias"), settings), chosen=True)
+    return options | {"floor": SCORE_FLOOR if options["floor"] else None}
 
 
 def results_of(operator: str, given: Sequence[Any], options: Mapping[str, Any]) -> list[tuple[Shape, torch.dtype]]:

@@ -11,7 +11,6 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.nn.functional import scaled_dot_product_attention
 
-from devabs.compat.tensors import SCORE_FLOOR
 from devabs.frontend.fx import facts
 from devabs.frontend.fx.copies import copied_whole
 from devabs.overrides import DeviceOpOverrides
@@ -47,8 +46,8 @@ def substitute(module: GraphModule, ops: DeviceOpOverrides) -> None:
             continue
         dtype, mask = facts.value_of(node).dtype, values.get("attn_mask")
         scale = values["query"].shape[3] ** -0.5 if values.get("scale") is None else values["scale"]
-        floor = SCORE_FLOOR if mask is not None and mask.is_floating_point() and dtype != torch.float16 else None
-        settings = float(scale), float(values.get("dropout_p", 0)), bool(values.get("is_causal")), floor
+        has_floor = mask is not None and mask.is_floating_point() and dtype != torch.float16
+        settings = float(scale), float(values.get("dropout_p", 0)), bool(values.get("is_causal")), has_floor
         is_seeded_as_eager = settings[1] and config.fallback_random
         if not is_seeded_as_eager and _is_taken(values, dtype, settings, ops) and _is_within_limits(values):
             _replace(
@@ -72,6 +71,8 @@ def _is_plain(values: dict[str, Any]) -> bool:
         return False
     pairs = [(query.shape[0], key.shape[0]), (query.shape[3], key.shape[3]), *zip(key.shape, value.shape)]
     pairs += [(query.shape[1], key.shape[1])] * (not values.get("enable_gqa"))
+    scores = *query.shape[:3], key.shape[2]
+    pairs += [pair for pair in zip(reversed(() if mask is None else mask.shape), reversed(scores)) if pair[0] != 1]
     return all(a == b for a, b in pairs) and not any(statically_known_true(each.numel() == 0) for each in tensors)
 
 
