@@ -256,9 +256,8 @@ def graphs(compile: Compile) -> Loop:
 # Each has the steps of one run. reduce-overhead records a graph for each size, and refuses to accumulate gradients.
 PROGRAMS = {trainer: 60, own_step: 60, lightning: 60, graphs: 60, actor_critic: 60, small_gpt: 30}
 PROGRAMS |= {pretraining: 8, vit: 8, lora: 8}
-JOBS = [f"{each.__name__}:{way}" for each in PROGRAMS for way in (DEFAULT, DEVABS)] + [
-    f"actor_critic:{REDUCE_OVERHEAD}"
-]
+JOBS = [f"actor_critic:{REDUCE_OVERHEAD}"]  # The large ones come last, since they do not all fit the GPU together.
+JOBS += [f"{each.__name__}:{way}" for each in PROGRAMS for way in (DEFAULT, DEVABS)]
 
 
 class Looping:
@@ -295,7 +294,7 @@ class Looping:
 if __name__ == "__main__":
     names = [name for name in JOBS if name.partition(":")[0] in sys.argv[1:] or len(sys.argv) == 1]
     config = Config(devabs.current_device(), torch.bfloat16, 1, 0, 1, False)
-    for result in run.run(Looping, names, config, len(names))["workloads"]:
+    for result in run.run(Looping, names, config, 15)["workloads"]:
         print(
             result["workload"],
             result.get("failed", ""),

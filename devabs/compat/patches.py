@@ -114,6 +114,12 @@ PATCHES = {
     "run_node": Patch(
         RESULTS, "torch._dynamo.utils:run_node", "tracer node args", "Each node notes which inputs it writes."
     ),
+    "format_value": Patch(
+        RESULTS,
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase._format_value",
+        "self fmt_spec flags",
+        "A float that varies is formatted after the graph. torch would raise, or leave it a float.",
+    ),
     "load_attr": Patch(
         RESULTS,
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase._load_attr",
@@ -256,6 +262,12 @@ PATCHES = {
         "self expr",
         "A C++ kernel does not take the least of two floats as integers.",
         "torch<2.13",
+    ),
+    "fuse_foreach": Patch(
+        RESULTS,
+        "torch._inductor.scheduler:ForeachKernelSchedulerNode.can_fuse",
+        "producer consumer",
+        "No part of a foreach kernel reads what another part of it computes.",
     ),
     "reorder_loops": Patch(
         SPEED,

@@ -118,7 +118,15 @@ class Executable:
             shapes, holds = known_shapes(stage.program, whole), holds_at(symbols, example)
             kept = for_backward.intersection(stage.program.allocations)
             request = resize.Request(
-                shapes, symbols, parameters, runs_again, holds, self.partly_mutated, ops.info.max_grid, kept
+                shapes,
+                symbols,
+                parameters,
+                runs_again,
+                holds,
+                self.partly_mutated,
+                ops.info.max_grid,
+                self.trains,
+                kept,
             )
             return resize.resize(stage.program, request)
 

@@ -128,8 +128,8 @@ class BoundPartition:
 
         if not (alone := held(1)):
             return limit
-        if alone > _IN_TRAINING and (self.signature.is_backward or self.signature.saved()):
-            return 1  # autograd's time on the host bounds those, and a second stream holds on to each gradient.
+        if alone > _IN_TRAINING and self.signature.saved():
+            return 1  # A forward has few branches, and the backward needs the room.
         allowed = max(_IN_TRAINING, alone // 10) if self.signature.trains else max(_FOR_STREAMS, alone // 3)
         width, wider = 1, 2
         while width < wider < limit:

@@ -45,6 +45,7 @@ class Request(NamedTuple):
     holds: Callable[[Operand], bool]
     in_place: frozenset[str]  # These inputs are never copied, so they have no room for padded rows.
     max_grid: tuple[int, int, int]
+    trains: bool  # Then scratch of fixed sizes lies in the arena too, where gradients can take what activations leave.
     saved: frozenset[str]  # Only a backward sees these buffers.
 
 
@@ -127,8 +128,9 @@ class _Rewriter:
             tuple(each for each in program.results if self._varies(_offset(each)) or _offset(each) is None)
         )
         self._saved = {name for name in request.saved - moving if isinstance(program.allocations[name].value, Empty)}
+        fixed = self._saved | (program.allocations.keys() - program.result_uses if request.trains else set())
         shapes = ((name, request.shapes.get(name)) for name in (*program.inputs, *program.allocations))
-        self._shapes = {name: shape for name, shape in shapes if shape and (self._varies(shape) or name in self._saved)}
+        self._shapes = {name: shape for name, shape in shapes if shape and (self._varies(shape) or name in fixed)}
         self._extents: dict[int, int] = {}
         self._capacities = {
             name: self._capacity(shape) for name, shape in self._shapes.items() if name not in request.in_place

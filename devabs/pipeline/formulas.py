@@ -74,7 +74,7 @@ class Formulas:
         self.result_slots = {
             n: resizable.extents[capacities[name]] for n, name in enumerate(made) if name in capacities
         }
-        self.has_fixed_results = SIZES.name not in variables(resizable.results)
+        self.has_fixed_results = variables(resizable.results) <= {*program.allocations, *program.inputs} - {SIZES.name}
         self.saved_results = [n for n, each in enumerate(resizable.results) if variables(each) & resizable.saved]
         self.dtypes = dict(zip(resizable.dtypes, function([], list(resizable.dtypes.values()), namespace)([])))
         self.made = made

@@ -7,7 +7,7 @@ from typing import Any
 
 from devabs.ir.program import Program
 from devabs.ir.sizes import PAD_ROWS, is_padded
-from devabs.ir.variants import Variants
+from devabs.ir.variants import Variant, Variants
 from devabs.overrides import DeviceOpOverrides
 from devabs.passes.factors import lay_out_factors
 from devabs.passes.padding import freely, paddings
@@ -36,6 +36,7 @@ class _Target:
     sizing: Sizing | None = None
     padded: Container[int] = ()  # A library can do these launches on padded rows.
     in_cpp: bool = False  # C++ takes plain matmuls alone, as binaries, and may keep the library's call beside one.
+    left_out: Container[int] = ()  # These launches are not offered.
     _found: dict[object, Any] = field(default_factory=dict)
 
     @property
@@ -63,9 +64,14 @@ def _calls(selection: Selection, to: _Target) -> dict[int, Call]:
         calls = varying.aligned_among(calls, program, to.graph.aligned)
     if to.sizing:
         calls = varying.varying_among(calls, to.padded)
-    if to.sizing and to.graph.trains:
-        calls = {index: call for index, call in calls.items() if index not in to.padded}
-    return {index: call for index, call in calls.items() if call.operator == MATMUL or not to.in_cpp}
+    offered = ((index, call) for index, call in calls.items() if index not in to.left_out)
+    return {index: call for index, call in offered if call.operator == MATMUL or not to.in_cpp}
+
+
+def _padded(program: Program, whole: Program, example: Mapping[str, Any]) -> set[int]:
+    """Return the matmuls that a library can do at a fixed size."""
+    found = freely(paddings(program, known_shapes(program, whole), holds_at(list(example), list(example.values()))))
+    return found | {n for n, each in enumerate(program.launches) if each.name != PAD_ROWS and is_padded(each.code)}
 
 
 def _epilogues(selection: Selection, to: _Target) -> dict[int, candidates.Epilogue]:
@@ -129,28 +135,40 @@ class KernelSelector:
     def vary(
         self, program: Program, whole: Program, ops: DeviceOpOverrides, index: int, example: Mapping[str, Any]
     ) -> tuple[Variants, dict[str, Binary]]:
-        """Choose for a partition whose sizes vary. ``example`` has one call's symbols.
-
-        Training has one variant, in which libraries do all that they can. A backward then finds what its forward saved
-        in the same places at all sizes.
-        """
+        """Choose for a partition whose sizes vary. ``example`` has one call's symbols."""
         if not {"own_kernels", "binary_kernels"} <= ops.capabilities:
             return Variants.of(program), {}
-        holds = holds_at(list(example), list(example.values()))
-        padded = freely(paddings(program, known_shapes(program, whole), holds))
-        padded |= {n for n, each in enumerate(program.launches) if each.name != PAD_ROWS and is_padded(each.code)}
+        padded = _padded(program, whole, example)
         target = functools.cache(lambda sizing: _Target(self, ops, index, sizing, padded))
-        first = Sizing([example])
+        calls = _calls(Selection(program), target(Sizing([example])))
 
         def select(sizing: Sizing) -> Selection:
             return run_passes(SELECT, Selection(program), target(sizing))
 
         with ops.device_guard(index):
-            if self.trains:
-                return varying.single(select(first), first, Format(ops, index))
-            return varying.variants(
-                program, _calls(Selection(program), target(first)), example, select, Format(ops, index)
-            )
+            return varying.variants(program, calls, example, select, Format(ops, index))
+
+    def _for_training(
+        self, program: Program, whole: Program, ops: DeviceOpOverrides, index: int, example: Any, own_kernels: bool
+    ) -> tuple[Variants, dict[str, Binary]]:
+        """Return one variant, in which libraries do all that they can, so that what is saved has one layout.
+
+        Attention goes first. Its results are then buffers of ours, which can be padded.
+        """
+        variant, binaries = Variant(None, program), dict[str, Binary]()
+
+        def select(left_out: Container[int]) -> Variant:
+            if not (own_kernels and {"own_kernels", "binary_kernels"} <= ops.capabilities):
+                return variant
+            target = _Target(self, ops, index, sizing := Sizing([example]), left_out=left_out)
+            with ops.device_guard(index):
+                chosen = run_passes(SELECT, Selection(variant.program), target)
+                return varying.single(chosen, sizing, variant.requirements, binaries, Format(ops, index))
+
+        variant = select({n for n, each in enumerate(program.launches) if "devabs::attention" not in each.name})
+        if not (ops.queues_on_host and ops.info.resizes_library_calls):
+            variant = variant._replace(program=lay_out_factors(variant.program, known_shapes(variant.program, whole)))
+        return Variants(0, (select(_padded(variant.program, whole, example)),)), binaries
 
     def variants(
         self, program: Program, whole: Program, ops: DeviceOpOverrides, index: int, example: Any, own_kernels: bool
@@ -159,11 +177,12 @@ class KernelSelector:
 
         Also return what they call.
         """
-        if self.trains and not (ops.queues_on_host and ops.info.resizes_library_calls):
-            program = lay_out_factors(program, known_shapes(program, whole))
+        if self.trains:
+            found, own = self._for_training(program, whole, ops, index, example, own_kernels)
+        else:
+            found, own = self.vary(program, whole, ops, index, example) if own_kernels else (Variants.of(program), {})
         if "binary_kernels" not in ops.capabilities:
-            return Variants.of(program), {}
-        found, own = self.vary(program, whole, ops, index, example) if own_kernels else (Variants.of(program), {})
+            return found, {}
         found, binaries = varying.with_binaries(found, self.namespace, Format(ops, index))
         return found, {name: LoadedKernel(binary, ops, index) for name, binary in (binaries | own).items()}
 

@@ -108,15 +108,19 @@ def variants(
     return Variants(row_count, (*(found if last else found[:-1]), Variant(None, program))), binaries
 
 
-def single(selection: Selection, sizing: Sizing, form: triton_binaries.Format) -> tuple[Variants, dict[str, Binary]]:
-    """Return one variant for all sizes, with the kernels that were chosen at the sizing's one level."""
-    sizing.is_choosing, binaries = False, dict[str, Binary]()
+def single(
+    selection: Selection,
+    sizing: Sizing,
+    required: tuple[Operand, ...],
+    binaries: dict[str, Binary],
+    form: triton_binaries.Format,
+) -> Variant:
+    """Return a variant for all sizes, with the kernels that were chosen at the sizing's one level."""
+    sizing.is_choosing = False
     own_builds.build_together([choice.kernel for choice in selection.choices.values()])
     launches = dict(_launches(selection.choices.values(), binaries, form))
     taken = {index: selection.calls[index] for group in launches for index in group if index in selection.calls}
-    return Variants(
-        0, (Variant(None, _with(selection.program, taken, launches, form), _required(taken, sizing)),)
-    ), binaries
+    return Variant(None, _with(selection.program, taken, launches, form), (*required, *_required(taken, sizing)))
 
 
 def few_rows(program: Program) -> Sizing:

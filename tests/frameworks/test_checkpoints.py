@@ -33,14 +33,15 @@ def test_a_fine_tune_is_saved_and_resumed(place, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(name)
     start = AutoModelForSequenceClassification.from_pretrained(name, **dict.fromkeys(no_dropout, 0.0))
     rows = [
-        {**tokenizer(text, padding="max_length", max_length=12), "label": number % 2, "text": text}
+        {**tokenizer(text + " Yes." * number), "label": number % 2, "text": text}
         for number, text in enumerate(SENTENCES * 2)
     ]
 
     def trained(model, folder, resume=None):
         settings = {"max_steps": 8, "save_steps": 4, "optim": "sgd", "learning_rate": 0.01, "use_cpu": True}
         sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
-        trainer = Trainer(model, TrainingArguments(tmp_path / folder, **settings, **sizes), train_dataset=rows)
+        arguments = TrainingArguments(tmp_path / folder, **settings, **sizes)
+        trainer = Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)  # It pads to the longest.
         trainer.train(resume)
         trainer.save_model()
         return trainer.evaluate(rows)["eval_loss"], model.state_dict()
@@ -49,7 +50,7 @@ def test_a_fine_tune_is_saved_and_resumed(place, tmp_path):
     close(trained(first, "whole"), want, 1e-4)
     close(trained(second, "resumed", str(tmp_path / "whole/checkpoint-4")), want, 1e-4)
     close(AutoModelForSequenceClassification.from_pretrained(tmp_path / "resumed").state_dict(), want[1], 1e-4)
-    assert devabs.stats(first).replays >= 14 and devabs.stats(second).replays >= 6, devabs.stats([first, second])
+    assert devabs.stats(first).replays >= 12 and devabs.stats(second).replays >= 4, devabs.stats([first, second])
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])

@@ -16,15 +16,22 @@ from torch.distributed.fsdp import fully_shard
 import devabs
 
 
-def batches(place, width=16):
+def batches(place, width=16, rows=(4, 4)):
     """Every rank's batch, of which each takes its own."""
-    return [ints(4, width, device=place) for _ in range(dist.get_world_size())]
+    return [ints(count, width, device=place) for count in rows[: dist.get_world_size()]]
 
 
 def trains_like_eager(run, model, reference, place, width=16):
-    for _ in range(5):
+    for rows in [
+        *[(4, 4)] * 5,
+        (4, 7),
+        (9, 3),
+        (6, 6),
+        (2, 12),
+        (5, 4),
+    ]:  # The ranks compile and capture at other steps.
         model.zero_grad(), reference.zero_grad()
-        xs = batches(place, width)
+        xs = batches(place, width, rows)
         run(xs[dist.get_rank()]).sum().backward()
         (sum(reference(x).sum() for x in xs) / len(xs)).backward()
         whole = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]

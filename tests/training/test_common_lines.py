@@ -33,6 +33,7 @@ WITH_BREAKS = {
     "a number before the backward": [BEGIN, "history.append(loss.item())", END],
     "a running sum": [BEGIN, END, "notes.total += loss.item()"],
     "a counter that decides": [BEGIN, END, "model.steps += 1", "if model.steps % 3 == 0: target.bias.data += 1"],
+    "a message": [BEGIN, END, "log.info(f'at {loss.item():.3f}')"],
     "a logger": [BEGIN, "log.info('the loss is %s', loss)", END],
     "a scaler around a break": [BEGIN, SCALED, CLIPPED, "torch._dynamo.graph_break()", STEPPED],
 }
@@ -118,6 +119,27 @@ def test_a_write_through_data_between_a_forward_and_its_backward_is_seen_by_that
     train(ours, twin, devabs.compile(ours["step"]), place, [1] * 3)
 
 
-def test_a_frame_that_dynamo_cannot_format_runs_in_eager(place):
-    ours, twin = (program([BEGIN, END, "notes.pairs.append(len(f'{loss.item():.3f}'))"], place) for _ in range(2))
-    train(ours, twin, devabs.compile(ours["step"]), place, [1] * 4)
+def test_a_float_that_varies_is_formatted(place):
+    fast, lines = devabs.compile(lambda x, lines: (lines.append(f"{x.sum().item():06.2f}"), x + 1)), []
+    for number in range(12):
+        fast(torch.full((2,), number / 4, device=place), lines)
+    assert lines == [f"{number / 2:06.2f}" for number in range(12)] and fast.stats().graphs <= 3
+
+
+def test_a_frame_on_which_dynamo_crashes_runs_in_eager(place, monkeypatch):
+    monkeypatch.setattr(torch._dynamo.symbolic_convert.InstructionTranslator, "run", lambda self: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="Dynamo failed on .* ZeroDivisionError"):
+        same((fast := devabs.compile(lambda x: x + 1))(x := torch.ones(2, device=place)), x + 1)
+    assert "eager" in [note.kind for note in fast.stats().fallbacks]
+    with pytest.raises(torch._dynamo.exc.InternalTorchDynamoError):
+        devabs.compile(lambda x: x + 2, fullgraph=True)(x)
+
+
+def test_a_clipping_factor_reaches_a_gradient_of_one_element_and_all_others(place):
+    def clipped(x, y, limit):
+        return torch._foreach_mul([y, x, y + 1], (limit * 2).clamp(max=9))
+
+    fast = devabs.compile(clipped)
+    for limit in range(5):
+        given = torch.ones(4096, device=place), torch.ones((), device=place), torch.tensor(float(limit), device=place)
+        same(fast(*given), clipped(*given))

@@ -140,7 +140,7 @@ def test_a_smaller_batch_leaves_the_others_their_graph(place):
         pair.train(4), pair.train(1, rows=5)
     assert (pair.fast.stats().graphs, pair.fast.stats().captures) == (2, 2)
     pair.train(6, rows=7)
-    assert pair.fast.stats().graphs == 2 and pair.fast.stats().replays == pair.fast.stats().calls - 3
+    assert pair.fast.stats().graphs == 2 and pair.fast.stats().replays == pair.fast.stats().calls - 2
 
 
 def test_state_that_changes_its_layout_or_its_count_is_seen(place):

@@ -77,7 +77,8 @@ def test_many_tensors_go_to_a_fused_kernel_that_follows_the_rate(name, devabs_de
     run(fast, twin, place, 12, schedulers)
     agree(ours, twin)
     assert (fast.stats().graphs, fast.stats().replays) == (1, 11 * can_replay(devabs_device))
-    assert "fused_update" in devabs.explain(fast, torch.randn(8, 4, device=place)).source
+    source = devabs.explain(fast, torch.randn(8, 4, device=place)).source
+    assert "fused_update" in source and "fused_copy_" not in source
 
 
 def test_a_decay_that_keeps_changing_costs_one_more_compile(place):
@@ -117,3 +118,19 @@ def test_accelerate_s_wrapper_joins_the_graph(devabs_device, place):
     run(fast := devabs.compile(lambda x: step(model, wrapped, x)), twin, place, 4)
     agree((model, optimizer), twin)
     assert (fast.stats().graphs, fast.stats().replays) == (1, 3 * can_replay(devabs_device)), fast.stats()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch builds each value of the rate in")
+def test_another_optimizer_s_step_replays_under_a_scheduler(devabs_device, place):
+    pairs = [(model := nn.Linear(8, 8, bias=False, device=place)), copy.deepcopy(model)]
+    optimizers = [optim.Muon(each.parameters(), lr=0.01) for each in pairs]
+    schedulers, fast = (
+        [optim.lr_scheduler.ExponentialLR(each, 0.7) for each in optimizers],
+        devabs.compile(optimizers[0].step),
+    )
+    for gradient in torch.eye(8, device=place).expand(12, 8, 8):
+        for each, update, scheduler in zip(pairs, (fast, optimizers[1].step), schedulers):
+            each.weight.grad = gradient.clone()
+            update(), scheduler.step()
+    torch.testing.assert_close(pairs[0].weight, pairs[1].weight, rtol=0, atol=3e-3)  # It computes in bfloat16.
+    assert fast.stats().graphs == 2 and fast.stats().replays >= 9 * can_replay(devabs_device)

@@ -29,9 +29,11 @@ declarations.declare("devabs::store_all", declarations.Declaration(overlap=True,
 
 
 def store_statistics_last(graph: Graph) -> None:
-    updates: set[Node] = set()  # An optimizer's updates all follow a foreach operator.
+    updates: set[Node] = set()  # An optimizer's updates all follow a foreach operator, or are in place already.
     for node in graph.nodes:
-        if facts.name_of(node).startswith("_foreach") or not updates.isdisjoint(node.all_input_nodes):
+        if facts.name_of(node).startswith(("_foreach", "auto_functionalized")) or not updates.isdisjoint(
+            node.all_input_nodes
+        ):
             updates.add(node)
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     written = {facts.buffer_of(node.args[0].meta["val"]) for node in copies}

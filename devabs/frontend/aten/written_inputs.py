@@ -106,6 +106,9 @@ def _may_work_in(node: Any) -> list[Node]:
         whole = node.args[0]
         if whole.target in reinplace.inplaceable_foreach_ops:
             return [whole.args[0][node.args[1]]]
+        if bases := whole.kwargs.get("_all_bases"):  # The new values of what an operator writes follow its results.
+            first = len(whole.meta["val"]) - len(bases)
+            return [bases[node.args[1] - first]] if node.args[1] >= first else whole.all_input_nodes
         return whole.all_input_nodes if "functional" in getattr(whole.target, "__name__", "") else []
     is_scatter = getattr(node.target, "overloadpacket", None) in _VIEW_SCATTERS
     return node.all_input_nodes[:1] if is_scatter or node.target in reinplace.inplaceable_ops else []

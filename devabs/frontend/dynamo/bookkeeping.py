@@ -1,4 +1,4 @@
-"""Keeps a function's counters and histories from compiling it again on each call.
+"""Keeps a function's counters, histories and messages from compiling it again on each call.
 
 Dynamo builds in the value of a counter, and the length of a list that is only appended to.
 """
@@ -13,7 +13,13 @@ import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import ConstantVariable, NewGlobalVariable, SymNodeVariable, TupleVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    NewGlobalVariable,
+    StringFormatVariable,
+    SymNodeVariable,
+    TupleVariable,
+)
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
@@ -69,6 +75,17 @@ def load_attr(original: Any, tx: Any, name: str) -> Any:
         return original(tx, name)
     install_guard(top.source.make_guard(GuardBuilder.TYPE_MATCH))
     tx.stack[-1] = _Append(top.peek_value(), source=AttrSource(top.source, name))
+    return None
+
+
+def format_value(original: Any, tx: Any, specification: Any, flags: int) -> Any:
+    top = tx.stack[-1]
+    if not (is_ours(tx.output) and isinstance(top.realize(), SymNodeVariable) and top.python_type() is float):
+        return original(tx, specification, flags)
+    conversion = ("", "!s", "!r", "!a")[flags & 3]
+    tx.stack[-1] = StringFormatVariable.create(
+        f"{{{conversion}:{specification.as_python_constant()}}}", [top.realize()], {}
+    )
     return None
 
 

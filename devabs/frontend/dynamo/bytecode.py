@@ -228,6 +228,7 @@ def install(entry: Callable[..., Any]) -> None:
         call_graph=functools.partial(_call_graph, entry),
         check_results=consumed_loss.check_results,
         graphargs=_graphargs,
+        format_value=bookkeeping.format_value,
         load_attr=bookkeeping.load_attr,
         end_trace=bookkeeping.check,
     )

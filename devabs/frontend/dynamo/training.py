@@ -97,9 +97,12 @@ def spare_fixed_sizes(module: GraphModule, has_settled: bool) -> None:
     Dynamo tries its latest first. So after one smaller batch, every step would run slower kernels. If the first size
     was only one of many, its graph would hold a second set of activations for nothing.
     """
+    inputs = module.graph.find_nodes(op="placeholder")
+    if not all("grapharg" in node.meta for node in inputs):  # It is one of the parts into which DDP splits a graph.
+        return
     sizes = {
         node.meta["grapharg"].source.name: value.shape
-        for node in module.graph.find_nodes(op="placeholder")
+        for node in inputs
         if isinstance(value := facts.value_of(node), Tensor) and node.meta["grapharg"].source
     }
     code, varying = InstructionTranslator.current_tx().f_code, {n for n in sizes if free_symbols(sizes[n])}

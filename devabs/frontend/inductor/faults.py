@@ -22,6 +22,7 @@ def avoided() -> contextlib.AbstractContextManager[None]:
         fuse_with_store=_fusable_weak_dep,
         modular_indexing=_modular_indexing,
         print_extremes=_print_extremes,
+        fuse_foreach=_fuse_foreach,
         reorder_loops=_reorder_loops,
         match_call=_match_call,
         apply_patterns=_apply_patterns,
@@ -40,6 +41,20 @@ def _fusable_weak_dep(original: Any, scheduler: Any, dependence: Any, reader: An
     first_names = scheduler.mutation_real_name
     renamed = (read for read in reader.read_writes.reads if first_names.get(read.name) == first_names[write.name])
     return all(type(read) is type(write) and (read.size, read.index) == (write.size, write.index) for read in renamed)
+
+
+def _fuse_foreach(original: Any, producer: Any, consumer: Any) -> bool:
+    """The parts of a foreach kernel run side by side, so none may read what another computes.
+
+    Inductor would put a shared operand's producer, such as a clipping factor's, into the first part of its size.
+    """
+    if not (can_fuse := bool(original(producer, consumer))) or not (_is_on.get() and consumer.is_foreach()):
+        return can_fuse
+    parts = producer.snodes if producer.is_foreach() else [producer]
+    makers = {name: number for number, part in enumerate(parts) for name in part.get_buffer_names()}
+    reads = ((number, read.name) for number, part in enumerate(consumer.snodes) for read in part.read_writes.reads)
+    links = {(makers[name], number) for number, name in reads if name in makers}
+    return all(maker == reader for maker, reader in links) if producer.is_foreach() else len(links) <= 1
 
 
 def _reorder_loops(original: Any, fused: Any, *dependences: Any) -> bool:
