@@ -120,6 +120,20 @@ PATCHES = {
         "self fmt_spec flags",
         "A float that varies is formatted after the graph. torch would raise, or leave it a float.",
     ),
+    "store_attr": Patch(
+        SPEED,
+        "torch._dynamo.side_effects:SideEffects.store_attr",
+        "self item name value",
+        "A checkpoint may set an attribute and put it back, as the layers of Transformers do.",
+        "torch>=2.13",
+    ),
+    "check_new_leaves": Patch(
+        SPEED,
+        "torch._dynamo.output_graph:OutputGraph._check_requires_grad_intermediate_outputs",
+        "self rv tx",
+        "requires_grad_() on a frozen model's embeddings does not break its graph.",
+        "torch>=2.13",
+    ),
     "load_attr": Patch(
         RESULTS,
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase._load_attr",

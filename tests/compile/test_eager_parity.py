@@ -145,3 +145,18 @@ def test_a_backward_never_draws_again(draw, budget, place):
         for _ in range(3):
             y = fast(x := torch.randn(8, 32, device=place, requires_grad=True))
             torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_a_change_inside_a_checkpoint_that_stays_is_made_twice(place):
+    def fn(notes, x):
+        def body(x):
+            notes.last = [*notes.last, 1]
+            return x.sin().cos()
+
+        return torch.utils.checkpoint.checkpoint(body, x, use_reentrant=False).sum()
+
+    ours, theirs = (type("Notes", (), {})() for _ in range(2))
+    ours.last = theirs.last = ()
+    for run, notes in ((devabs.compile(fn), ours), (fn, theirs)):
+        run(notes, torch.ones(3, device=place, requires_grad=True)).backward()
+    assert ours.last == theirs.last == [1, 1]

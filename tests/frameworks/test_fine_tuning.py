@@ -35,7 +35,11 @@ def test_lora_with_gradient_checkpointing_resumes(whole, place):
     peft = pytest.importorskip("peft")
     base = t.LlamaForCausalLM(t.LlamaConfig(**SIZES, num_key_value_heads=1, use_cache=False))
     base.gradient_checkpointing_enable({"use_reentrant": False})
-    start = peft.get_peft_model(base, peft.LoraConfig(r=4, task_type="CAUSAL_LM", init_lora_weights=False)).to(place).train()
+    start = (
+        peft.get_peft_model(base, peft.LoraConfig(r=4, task_type="CAUSAL_LM", init_lora_weights=False))
+        .to(place)
+        .train()
+    )
 
     def trainee(compile):
         model = copy.deepcopy(start)
@@ -55,7 +59,9 @@ def test_lora_with_gradient_checkpointing_resumes(whole, place):
             mine.load_state_dict(copy.deepcopy(other.state_dict()))
         close(step(batch), eager(batch))
     close(*((model.state_dict(), optimizer.state_dict()["state"]) for model, optimizer in (ours, theirs)))
-    assert devabs.stats(fast).replays == (10 if whole else 20) and not slow_paths(fast), devabs.stats(fast)
+    assert devabs.stats(fast).replays >= (10 if whole else 20), devabs.stats(fast)
+    if torch.__version__ >= "2.13":  # Before, requires_grad_() on the embeddings breaks the graph.
+        assert devabs.stats(fast).graphs == (2 if whole else 4) and not slow_paths(fast), devabs.stats(fast)
 
 
 def test_lightning_logs_and_replays(place):

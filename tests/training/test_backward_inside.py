@@ -98,3 +98,18 @@ def test_it_leaves_eagers_gradients(step, place):
         return results, {name: each.grad.to_dense() for name, each in model.named_parameters() if each.grad is not None}
 
     torch.testing.assert_close(run(devabs.compile(step)), run(step), check_stride=True)
+
+
+@pytest.mark.parametrize("result", ["loss, leaf", "loss, leaf[0]", "loss, leaf * 2", "loss, loss"])
+def test_a_leaf_that_the_function_makes(result, place):
+    scope, weight, found = {}, torch.full((3,), 2.0, device=place, requires_grad=True), []
+    exec(
+        f"def fn(x, weight):\n    leaf = (x + 1).requires_grad_(); loss = (leaf * weight).sum()\n    return {result}",
+        scope,
+    )
+    for run in (devabs.compile(scope["fn"]), scope["fn"]):
+        loss, other = run(torch.ones(3, device=place), weight)
+        weight.grad = None
+        (loss + other.sum()).backward()
+        found.append((weight.grad, other.requires_grad, other.grad if other.is_leaf else None))
+    torch.testing.assert_close(*found)

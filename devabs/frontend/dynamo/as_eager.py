@@ -8,13 +8,14 @@ import torch
 from torch._C import _functorch
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.utils import guard_if_dyn
-from torch._dynamo.variables import SymNodeVariable, TensorVariable
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
+from torch._dynamo.variables.base import AttributeMutationExisting, VariableTracker, is_side_effect_safe
 from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
 from torch.fx import Node
 from torch.nn import functional as F
 
 from devabs.frontend.fx import facts
+from devabs.frontend.guards.hooks import is_ours
 from devabs.runtime.rnn import dtypes_of, rnn
 
 _DROPOUTS = F.dropout, F.alpha_dropout, F.feature_alpha_dropout, F.dropout1d, F.dropout2d, F.dropout3d
@@ -120,3 +121,15 @@ def check_checkpoint(tracer: Any, node: Node) -> None:
         _graph_break(
             "checkpoint", "Its body updates a tensor, such as a batch norm's statistics, which eager does twice."
         )
+
+
+def store_attr(original: Any, effects: Any, holder: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    """In a checkpoint, torch allows a change to an outer object that is undone, but only a change to a constant."""
+    is_outside = isinstance(holder.mutation_type, AttributeMutationExisting) and not is_side_effect_safe(
+        holder.mutation_type
+    )
+    if not (is_outside and is_ours(effects.output_graph_weakref())) or value.is_python_constant():
+        return original(effects, holder, name, value, *args, **kwargs)
+    original(effects, holder, name, ConstantVariable.create("something else"), *args, **kwargs)
+    effects.store_attr_mutations[holder][name] = value
+    return None

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from devabs.compat.tensors import saving_is_hooked
 from devabs.frontend.dynamo import data_parallel
-from devabs.frontend.dynamo.training import check_place, refuse
+from devabs.frontend.dynamo.training import check_place, is_on, refuse
 from devabs.frontend.fx import facts
 from devabs.frontend.guards.conditions import guard
 
@@ -107,3 +107,25 @@ def _has_hooks(leaf: torch.Tensor, is_held: bool = False) -> bool:
         fresh = torch.zeros(1, device="cpu", requires_grad=True)
         node, unheld = (torch.autograd.graph.get_gradient_edge(each).node for each in (leaf, fresh))
     return sys.getrefcount(node) > sys.getrefcount(unheld)
+
+
+def check_new_leaves(original: Any, output: Any, results: list[Any], tx: Any) -> None:
+    """Spare the graph where ``requires_grad_()`` makes a leaf whose gradient nobody can see.
+
+    Transformers does that to a frozen model's embeddings. Each result must need a gradient for an input's sake too.
+    """
+    leaves = {each.as_proxy().node for each in output.leaf_var_creation_order if each.is_tensor() and not each.source}
+    if not (leaves and is_on(tx)) or output.side_effects.tensor_hooks:
+        return original(output, results, tx)
+    trained, buffers = set[Any](), {facts.buffer_of(facts.value_of(leaf)) for leaf in leaves}
+    for node in output.graph.nodes:
+        is_leaf = any(facts.buffer_of(tensor) in buffers for tensor in facts.tensors_of(node))
+        if any(name in facts.name_of(node) for name in ("hook", "autograd_function", "retain_grad")):
+            return original(output, results, tx)
+        has_gradient = not is_leaf and any(tensor.requires_grad for tensor in facts.tensors_of(node))
+        trained.update(
+            [node] * (has_gradient and (node.op == "placeholder" or not trained.isdisjoint(node.all_input_nodes)))
+        )
+    return original(
+        output, [each for each in results if not (each.is_tensor() and each.as_proxy().node in trained)], tx
+    )

@@ -229,6 +229,8 @@ def install(entry: Callable[..., Any]) -> None:
         check_results=consumed_loss.check_results,
         graphargs=_graphargs,
         format_value=bookkeeping.format_value,
+        store_attr=as_eager.store_attr,
+        check_new_leaves=backward.check_new_leaves,
         load_attr=bookkeeping.load_attr,
         end_trace=bookkeeping.check,
     )
