@@ -75,7 +75,8 @@ class BoundPartition:
         return self._planner.wrapper(self._direct_limit, False)
 
     def _captured(self, limit: int) -> Wrapper:
-        return self._planner.wrapper(limit, True, self._sparing)
+        in_step = self.signature.is_backward or (self.signature.trains and self.signature.symbolic)
+        return self._planner.wrapper(limit, True, self._sparing, in_step and limit > 1)
 
     @property
     def streams(self) -> int:

@@ -14,15 +14,28 @@ ENTRY = -1  # This is the work on the caller's stream before the call.
 Clock = tuple[int, ...]
 
 
-def schedule(program: Program, limit: int, confined: Mapping[int, int] | None = None) -> Plan:
+def schedule(program: Program, limit: int, confined: Mapping[int, int] | None = None, lag: int = 0) -> Plan:
     """Spread a program over at most ``limit`` streams, with no wait that another implies.
 
     A ``confined`` launch takes one of the first so many. Launches keep their order and count as equally long: choosing
-    among plans by the kernels' times gained 1%.
+    among plans by the kernels' times gained 1%. With a ``lag``, no stream gets twice that far ahead of another.
     """
     needs = dependences(program)
     stream_of = _assign(program, needs, limit, confined or {})
-    return Plan(program, _steps(stream_of, _waits(needs, stream_of)))
+    return Plan(program, _steps(stream_of, _waits(_in_step(needs, stream_of, lag) if lag else needs, stream_of)))
+
+
+def _in_step(needs: list[set[int]], stream_of: list[int], lag: int) -> list[set[int]]:
+    """A buffer can be reused only once its stream has waited for all that read it.
+
+    Nothing needs a weight's gradient before a backward ends, so each would hold its operands until then.
+    """
+    behind, caught_up, more = dict[int, int](), dict[int, int](), list(needs)
+    for index, stream in list(enumerate(stream_of))[lag:]:
+        behind[stream_of[index - lag]] = index - lag
+        if index - caught_up.get(stream, 0) >= lag:
+            caught_up[stream], more[index] = index, needs[index].union(behind.values())
+    return more
 
 
 def _assign(program: Program, needs: list[set[int]], limit: int, confined: Mapping[int, int]) -> list[int]:

@@ -15,6 +15,7 @@ from devabs.ir.printer import python
 from devabs.ir.program import Allocation, Launch, Program
 from devabs.ir.region import Region
 from devabs.overrides import get_backend
+from devabs.passes import arena
 from devabs.passes.memory import plan_memory
 from devabs.passes.schedule import schedule
 from devabs.passes.verify import verify
@@ -180,3 +181,17 @@ def test_random_functions_equal_eager(seed, place):
         theirs = [tensor.clone() for tensor in ours]
         same((fast(*ours), ours), (fn(*theirs), theirs))
     assert compiled[0].stats().replays > 0
+
+
+def test_streams_that_keep_in_step_free_what_a_side_branch_has_read():
+    def launch(read, written):
+        return Launch(written, (), (Region(read),), (Region(written),), frozenset([read, written]))
+
+    launches = [launch(f"a{n}", made) for n in range(50) for made in (f"a{n + 1}", f"gradient{n}")]
+    made = {each.name: Allocation(0) for each in launches}
+    program = Program(
+        ("a0",), tuple(launches), result_uses=frozenset(name for name in made if "d" in name), allocations=made
+    )
+    plans = (verify(plan_memory(schedule(program, 2, lag=lag), 8, True)) for lag in (0, 4))
+    apart, in_step = (arena.offsets(plan, {name: 512 for name in made if "d" not in name})[1] for plan in plans)
+    assert in_step < apart / 3

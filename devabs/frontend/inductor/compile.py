@@ -37,6 +37,7 @@ _SETTINGS = {
     "triton.cudagraphs": False,
     "triton.enable_pdl": False,
 }
+_REORDERS = "reorder_for_peak_memory"
 
 
 def makes_kernels_for(torch_device: str) -> bool:
@@ -161,6 +162,8 @@ def compile_graph(
             passes.running_last(of_graph),
             cache_keys.tagged(f"{tag}{in_place or ''}"),  # This is set again, for a backward that is compiled later.
             prologue.writing(kernel_prologue),
+            # It would put each weight's gradient last, to free what was saved. A captured graph frees none of that.
+            config.patch({_REORDERS: options.get(_REORDERS, False)} if is_backward else {}),
         ):
             try:
                 graph = stock.compile_fx_inner(whole, examples, *args, **kwargs)
@@ -182,7 +185,7 @@ def compile_graph(
     chosen |= passes.settings(options, None if keeps_checks else kind)
     if is_step:  # Each weight's gradient would otherwise wait, with its activations, until the update needs it.
         chosen.setdefault("reorder_for_locality", False)
-        chosen.setdefault("reorder_for_peak_memory", False)
+        chosen.setdefault(_REORDERS, False)
     if any(isinstance(value, torch.SymInt) for value in inputs):  # A library finishes those, at each size in its way.
         chosen.setdefault("triton.mix_order_reduction", False)
     if _has_varying_convolutions(module):
