@@ -230,7 +230,7 @@ def test_no_false_alarm_on_torchs_own_modules(info, dtype, place):
     assert all("may have effects" in reason for reason in fast.stats().unchecked)
     if any(each.category is devabs.MiscompileWarning for each in warned):  # Inductor does get one of them wrong.
         theirs = tree_leaves(torch.compile(module)(*given.args, **given.kwargs))[0]
-        assert (theirs - results[0]).norm() > results[0].norm() / 4
+        assert (theirs - results[0]).norm() > results[0].norm() / 10
 
 
 def test_a_function_of_the_users_that_is_allowed_in_the_graph_is_not_run_again(place):

@@ -145,3 +145,16 @@ def test_stats_freeze_and_release_take_whatever_holds_something_compiled(place, 
     assert [devabs.stats(part).captures for part in pipeline.model] == [1, 2, 2]
     with pytest.raises(devabs.UsageError, match="Nothing in this Net is compiled"):
         devabs.stats(Net())
+
+
+def test_its_parameters_come_in_the_models_order():
+    shared, inner = nn.Linear(2, 2), devabs.compile(nn.Sequential(nn.Linear(2, 2, bias=False)))
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2), shared), inner, shared, nn.Linear(2, 2))
+    model.own, model[0][0].weight = nn.Parameter(torch.ones(1)), shared.weight
+    model.add_module("absent", None)
+    fast = devabs.compile(model)
+    assert list(map(id, fast.parameters())) == list(map(id, model.parameters()))
+    assert list(map(id, fast.parameters(recurse=False))) == [id(model.own)]
+    shared.bias.grad = torch.ones(2)
+    fast.zero_grad()
+    assert shared.bias.grad is None

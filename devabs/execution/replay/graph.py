@@ -73,7 +73,7 @@ class Replay:
         self.arena, self.block, bounds = None, None, None
         if sizes:
             offsets, size = sizes.placed(args)
-            self.arena = pool.arena_of(max(size, sizes.arena_bytes))
+            self.arena = pool.arena_of(max(size, sizes.arena_bytes), signature.trains)
             self.block = pool.block_of(sizes.saved) if sizes.saved else None
             bounds = Bounds(sizes, self.arena, offsets, self.block)
         is_step = signature.trains and len(work.stages) > 1

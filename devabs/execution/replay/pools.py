@@ -6,6 +6,7 @@ Graphs that take turns on one stream can therefore share a pool.
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -97,12 +98,13 @@ class Pool:
         free = (block for block in self.blocks() if block.layout is layout and not block.is_held())
         return next(free, None) or SavedBlock(layout, name_of(self._ops, self._index).torch_device)
 
-    def arena_of(self, size: int) -> torch.Tensor:
+    def arena_of(self, size: int, trains: bool) -> torch.Tensor:
         """Return scratch for resizable graphs.
 
-        It is not of the pool itself, which could never give an outgrown one back.
+        It is not of the pool itself, which could never give an outgrown one back. A forward does not take a much larger
+        one, which it would keep alive once its backward has outgrown it.
         """
-        if fitting := [arena for arena in self.arenas() if arena.nbytes >= size]:
+        if fitting := [arena for arena in self.arenas() if size <= arena.nbytes <= (2 * size if trains else math.inf)]:
             return max(fitting, key=len)
         place = name_of(self._ops, self._index).torch_device
         with torch.inference_mode(False):

@@ -83,9 +83,7 @@ def format_value(original: Any, tx: Any, specification: Any, flags: int) -> Any:
     if not (is_ours(tx.output) and isinstance(top.realize(), SymNodeVariable) and top.python_type() is float):
         return original(tx, specification, flags)
     conversion = ("", "!s", "!r", "!a")[flags & 3]
-    tx.stack[-1] = StringFormatVariable.create(
-        f"{{{conversion}:{specification.as_python_constant()}}}", [top.realize()], {}
-    )
+    tx.stack[-1] = StringFormatVariable(f"{{{conversion}:{specification.as_python_constant()}}}", [top.realize()], {})
     return None
 
 

@@ -5,6 +5,7 @@ is another.
 """
 
 import contextlib
+import math
 import re
 import textwrap
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from devabs.frontend.reader.generated import PROLOGUE_MARK
 
 _LAST_DEFINITION = re.compile(r"@triton\.jit\ndef .*\n(?![\s\S]*@triton\.jit)")
 _HALF_PRECISION = re.compile(r"\*(bf|fp)16|float16")
+_SIZE_HINTS = re.compile(r"size_hints=\{(.*?)\}")
+_LARGE = 1 << 23  # With more elements a kernel gains next to nothing by starting early, and each block pays for it.
 _MEND_PTX = "import devabs.compat.ptxas\ndevabs.compat.ptxas.install()\n"
 
 
@@ -36,6 +39,9 @@ def _starting_with(lines: str, source: str) -> str:
 def _codegen_kernel(original: Any, *args: Any, **kwargs: Any) -> str:
     source, prologue = original(*args, **kwargs), _current.get()
     if not prologue or f"type='{prologue.device_type}'" not in source or "cooperative_grid': True" in source:
+        return source
+    hints = _SIZE_HINTS.search(source)
+    if hints and math.prod(map(int, re.findall(r": (\d+)", hints[1]))) > _LARGE:
         return source
     health.probed("kernel prologue", not _LAST_DEFINITION.search(source) and "a kernel begins in an unknown way")
     return _starting_with(f"{prologue.text}\n{PROLOGUE_MARK}\n", source)
