@@ -12,12 +12,12 @@ import torch
 from devabs.compat.tensors import SCORE_FLOOR
 from devabs.errors import DeviceError
 from devabs.ir.sizes import Shape
+from devabs.overrides import get_backend
 from devabs.runtime import declarations
-from devabs.runtime.device import backend_running, chosen_backend
 
 FORWARD, BACKWARD = "attention with statistics", "attention gradients"  # The own_kernel hook calls them so.
 Tensors = Sequence[torch.Tensor]
-_ARGUMENTS = "Tensor[] given, float scale, float dropout, bool causal, bool has_floor"
+_ARGUMENTS = "Tensor[] given, str backend, float scale, float dropout, bool causal, bool has_floor"
 _library = torch.library.Library("devabs", "FRAGMENT")
 _library.define(f"attention({_ARGUMENTS}) -> Tensor[]")
 _library.define(f"attention_backward({_ARGUMENTS}, bool of_bias) -> Tensor[]")
@@ -25,7 +25,7 @@ attention, _attention_backward = torch.ops.devabs.attention.default, torch.ops.d
 
 
 def options_of(settings: Sequence[Any]) -> dict[str, Any]:
-    options = dict(zip(("scale", "dropout", "causal", "floor", "of_bias"), settings), chosen=True)
+    options = dict(zip(("backend", "scale", "dropout", "causal", "floor", "of_bias"), settings), chosen=True)
     return options | {"floor": SCORE_FLOOR if options["floor"] else None}
 
 
@@ -51,8 +51,8 @@ def _define(op: Any, operator: str) -> None:
 
     def run(given: Tensors, *settings: Any) -> list[torch.Tensor]:
         place, results = given[-1].device, empty(given, *settings)
-        ops, call = backend_running(place.type, chosen_backend.get()), (*given, *results)
-        if not (ops and (kernel := ops.own_kernel(operator, [call], options_of(settings), place.index or 0))):
+        ops, call = get_backend(settings[0]), (*given, *results)
+        if not (kernel := ops.own_kernel(operator, [call], options_of(settings), place.index or 0)):
             raise DeviceError(
                 f"The backend took {operator!r} while the graph was traced, and now has no kernel for it."
             )

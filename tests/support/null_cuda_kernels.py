@@ -11,6 +11,7 @@ from devabs.backends.cuda.common import TorchCuda
 from devabs.ir.operands import Buffer
 from devabs.kernels.choice import choose
 from devabs.overrides import DeviceOpOverrides, get_backend
+from devabs.runtime.attention import BACKWARD, FORWARD, options_of
 from devabs.selection.own_builds import build
 from devabs.selection.own_kernels import OwnKernel
 from devabs.selection.triton_binaries import Format, own_launch
@@ -41,6 +42,17 @@ def attention(dtype, heads, m, n, width, in_parts=False, **options):
     return "attention" + " parts" * in_parts, (bias, query, key, key, out), options | {"scale": 0.1, "causal": False}
 
 
+def for_training(operator, dtype, width):
+    """It has a bias and dropout."""
+    (bias, query), seed, row = (
+        tensors(dtype, (1, 1, 64, 64), (2, 4, 64, width)),
+        tensors(torch.int64, (2,)),
+        tensors(SINGLE, (2, 4, 64)),
+    )
+    rest = [query, *row] if operator == FORWARD else [query, *row * 2, query, query, query]
+    return operator, (bias, *seed, query, query, query, *rest), options_of(["cuda", 0.1, 0.1, False, True, False])
+
+
 def extended(operator, call, options):
     return f"extended {operator}", (*call[:-1], *tensors(torch.int64, (1,)), call[1], call[1], call[-1]), options
 
@@ -64,6 +76,8 @@ CALLS = [
     convolution(1, 128, 14, 128, "grouped convolution", groups=32),
     ("row stores", (*tensors(torch.int64, (1,)), *tensors(HALF, (1, 8, 1, 64), (1, 8, 1024, 64))), {}),
     extended(*attention(HALF, 8, 1, 1024, 64, in_parts=True)),
+    *(for_training(name, *kind) for name in (FORWARD, BACKWARD) for kind in [(SINGLE, 128), (HALF, 128), (HALF, 64)]),
+    ("padded rows", tuple(tensors(HALF, (50, 64), (64, 64))), {"in_place": False}),
     ("attention sum", (*tensors(SINGLE, (1, 8, 16, 80)), *tensors(HALF, (1, 8, 1, 64))), {}),
     ("square sums", (*tensors(HALF, (5000,), (3, 7)), *tensors(SINGLE, (1024,))), {}),
 ]

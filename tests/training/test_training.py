@@ -385,3 +385,15 @@ def test_whatever_refers_to_saved_memory_keeps_it(keeper, place):
         fast(ints(4, 16, device=place)).sum().backward()
         same(kept, want)
     assert fast.stats().replays >= 28
+
+
+@pytest.mark.cuda
+def test_a_large_layer_norm_s_backward_is_one_graph():
+    """Inductor adds up both of its gradients in one kernel, and finishes the weight's with a chain of methods."""
+    norm = torch.nn.LayerNorm(768, device="cuda")
+    fast = devabs.compile(norm, replay="require")
+    for x, weights in torch.randn(4, 2, 8192, 768, device="cuda"):
+        x.requires_grad_()
+        found = (torch.autograd.grad(run(x), [x, *norm.parameters()], weights) for run in (fast, norm))
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    assert (fast.stats().captures, fast.stats().replays) == (2, 6)

@@ -6,8 +6,10 @@ import random
 
 import pytest
 import torch
-from helpers import ints, same
+from devabs_sim.backend import SimBackend
+from helpers import ints, registered, same
 from torch import nn
+from torch.nn import functional as F
 
 import devabs
 
@@ -21,6 +23,7 @@ def libraries(request, devabs_device, monkeypatch):
     ops = devabs.overrides.get_backend(devabs_device.type)
     if request.param == "fixed libraries":
         monkeypatch.setattr(ops, "info", dataclasses.replace(ops.info, resizes_library_calls=False))
+    return request.param
 
 
 class Tagger(nn.Module):
@@ -140,3 +143,73 @@ def test_message_passing_replays_on_any_batch_of_graphs(place):
         inputs = ints(nodes, 16, device=place), torch.randint(nodes, (2, edges), device=place)
         same(*(gradients(each, each(*inputs)) for each in (fast, model)))
     assert (fast.stats().replays, fast.stats().fallbacks) == (42, ())
+
+
+@pytest.mark.sim
+def test_a_backend_s_own_attention_takes_the_library_s_place():
+    def attend(bias, query, key, value, scale):
+        return (query @ key.mT * scale + bias).softmax(-1) @ value
+
+    class Attending(SimBackend):
+        @devabs.hookimpl
+        def describe(self):
+            return dataclasses.replace(super().describe(), name="attending")
+
+        @devabs.hookimpl
+        def own_kernel(self, operator, options):
+            def forward(call):
+                call[4].copy_(attend(*call[:4], options["scale"]))
+
+            def backward(call):
+                bias, query, key, value, gradient, _, deltas, *results = call
+                shares = (query @ key.mT * options["scale"] + bias).softmax(-1)
+                of_scores = shares * (gradient @ value.mT - deltas[..., None])
+                scaled = of_scores * options["scale"]
+                for result, found in zip(
+                    results, (scaled @ key, scaled.mT @ query, shares.mT @ gradient, of_scores), strict=True
+                ):
+                    result.copy_(found)
+
+            return {"attention with statistics": forward, "attention gradients": backward}.get(operator)
+
+    def fn(x, bias):
+        return F.scaled_dot_product_attention(x, x * 2, x + 1, bias).square().sum()
+
+    with registered(Attending), devabs.device_guard("attending"):
+        fast = devabs.compile(fn)
+        for length in (5, 9, 7, 7):
+            given = [torch.randn(shape, requires_grad=True) for shape in ((2, 3, length, 8), (3, length, length))]
+            torch.testing.assert_close(
+                *(torch.autograd.grad(run(*given), given) for run in (fast, fn)), rtol=1e-4, atol=1e-4
+            )
+        assert "devabs.attention" in devabs.explain(fast, *given).source and fast.stats().replays
+
+
+def test_a_graph_whose_kernels_outlast_their_launches_is_not_captured(place, monkeypatch):
+    monkeypatch.setattr("devabs.execution.training._LARGE", 100_000)
+    monkeypatch.setattr("devabs.execution.training._LARGE_LAUNCH", 0)
+    model = Tagger().to(place)
+    fast, required = settled(model, place), devabs.compile(model, dynamic=True, replay="require")
+    for length, replayed in [(4000, 0), (20, 2), (4000, 0)]:
+        inputs, replays = batch(8, length, place), fast.stats().replays
+        same(*(gradients(each, each(*inputs)) for each in (fast, required)))
+        assert fast.stats().replays == replays + replayed
+    assert "the device is the bound" in str(fast.stats().fallbacks)
+    assert required.stats().replays and required.stats().fallbacks == ()
+
+
+def test_graphs_for_many_specialized_sizes_do_not_pile_up(libraries, place, monkeypatch):
+    if libraries == "resized libraries":
+        pytest.skip("no size is specialized")
+    monkeypatch.setattr("devabs.execution.replay.cache._FOR_MANY_SIZES", 1 << 20)
+
+    class Running(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh().sort(1).values.cumsum(1).sin()
+
+    model = Running(16, 64).to(place, torch.float64)
+    fast = devabs.compile(copy.deepcopy(model), dynamic=True)
+    for length in [*range(500, 520)] * 3:
+        x = torch.randn(2, length, 16, device=place, dtype=torch.float64)
+        torch.testing.assert_close(*(gradients(each, each(x).sum()) for each in (fast, model)))
+    assert fast.stats().captures < 12 and "trains at many sizes" in str(fast.stats().fallbacks), fast.stats()

@@ -47,8 +47,8 @@ def substitute(module: GraphModule, ops: DeviceOpOverrides) -> None:
         dtype, mask = facts.value_of(node).dtype, values.get("attn_mask")
         scale = values["query"].shape[3] ** -0.5 if values.get("scale") is None else values["scale"]
         has_floor = mask is not None and mask.is_floating_point() and dtype != torch.float16
-        settings = float(scale), float(values.get("dropout_p", 0)), bool(values.get("is_causal")), has_floor
-        is_seeded_as_eager = settings[1] and config.fallback_random
+        settings = ops.name, float(scale), float(values.get("dropout_p", 0)), bool(values.get("is_causal")), has_floor
+        is_seeded_as_eager = settings[2] and config.fallback_random
         if not is_seeded_as_eager and _is_taken(values, dtype, settings, ops) and _is_within_limits(values):
             _replace(
                 node, [given[name] for name in ("attn_mask", *_NAMES[:3]) if values.get(name) is not None], settings
@@ -102,7 +102,7 @@ def _replace(node: Node, operands: list[Node], settings: tuple[Any, ...]) -> Non
         given = [
             graph.call_method("to", (x, like.dtype)) if facts.value_of(x).is_floating_point() else x for x in operands
         ]
-        if settings[1]:
+        if settings[2]:
             given.insert(-3, graph.call_function(torch.randint, (2**31, (2,)), {"device": like.device}))
         both = graph.call_function(own.attention, (given, *settings))
     node.target, node.args, node.kwargs = operator.getitem, (both, 0), {}

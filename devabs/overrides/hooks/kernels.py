@@ -53,6 +53,16 @@ class KernelHooks:
         ``key`` and ``value``. Call it in place of loading those flat indices, and have ``is_stored`` true in one block
         for each. ``options["constant"]`` says that no launch of the graph writes a product's ``right``.
 
+        Where training's sizes vary, ``"attention with statistics"`` is first offered as ``(query, key, value)``, with
+        ``options["chosen"]`` false. If you take that, you must take it from then on at any size below 2**30 elements,
+        also as ``"sized "``, and ``"attention gradients"`` too. Their calls begin with any bias or boolean mask, and
+        with two int64 seeds if ``options["dropout"]`` is not 0. The first goes on with ``query, key, value, out,
+        statistics``, where you keep a float32 for each query. The second goes on with ``query, key, value, gradient,
+        statistics, deltas``, where a delta is a query's sum of ``gradient * out``. It fills the three gradients that
+        follow, and the scores' if ``options["of_bias"]``. ``"sized padded rows"`` is ``(source, target)``: copy the
+        rows, unless they are there already as ``options["in_place"]`` says, and fill the target's others with zeros.
+        Its grid must not depend on their counts.
+
         Return None for any other operator. If there is a ``kernel_prologue``, the function is one kernel that waits so
         too. If there is a ``load_kernel``, it is also called on the meta tensors, for the binary of its Triton launch.
         """
