@@ -41,5 +41,9 @@ class StreamRaceWarning(UserWarning):
     """devabs added a wait that the program lacks."""
 
 
+class PerformanceWarning(UserWarning):
+    """A function goes on being called without replay, or is compiled again and again."""
+
+
 class MiscompileWarning(RuntimeWarning):
     """A compiled graph has differed from eager by more than rounding explains, and is no longer used."""

@@ -27,6 +27,8 @@ from devabs.passes.dependences import has_branches
 from devabs.passes.partition import Fits, without_rng
 from devabs.pipeline.formulas import PlanFormulas
 from devabs.pipeline.plan import partitions
+from devabs.report import progress
+from devabs.report.fallbacks import EXPECTED, Advice
 
 
 def bind(graph: Executable, state: FunctionState, ops: DeviceOpOverrides, speculates: bool) -> Run:
@@ -70,7 +72,7 @@ def _bind(
     replays = _can_replay(program, status, ops, fits)
     if replays and not program.scalars and training.is_too_large(graph, status):
         replays = False
-        status.note("no replay", training.DEVICE_BOUND)
+        status.note("no replay", training.DEVICE_BOUND, EXPECTED)
     parts = partitions(program, fits) if replays else [Partition(program, False)]
     runs, caches = list[Run](), list[GraphCache]()
     for number, part in enumerate(parts):
@@ -117,7 +119,8 @@ def _resizable(
     args: list[Any],
 ) -> tuple[PlanFormulas, list[BoundVariant]]:
     is_whole = part.program is graph.program
-    formulas, variants = graph.resizable(part, base, status.options.own_kernels, index, speculates, args)
+    with progress.stage("planning for sizes that vary", status.clock):
+        formulas, variants = graph.resizable(part, base, status.options.own_kernels, index, speculates, args)
     _report_unparsed(graph, status)
     works = []
     for (variant, planners, fresh), each in zip(variants, formulas.each):
@@ -168,11 +171,11 @@ def _can_replay(program: Program, status: Status, ops: DeviceOpOverrides, fits: 
     if not status.options.replay or not program.launches:
         return False
     if "capture" not in ops.capabilities:
-        status.fall_back("no replay", f"the {ops.name} backend cannot capture graphs")
+        status.fall_back("no replay", f"the {ops.name} backend cannot capture graphs", EXPECTED)
         return False
-    for reason in dict.fromkeys(launch.uncapturable for launch in program.launches):
-        if reason:
-            status.fall_back("no replay", f"{reason}, so it is left out of the captured graphs")
+    for launch in (each for each in program.launches if each.uncapturable):
+        advice = Advice(where=launch.origins[-1].line if launch.origins else "")
+        status.fall_back("no replay", f"{launch.uncapturable}, so it is left out of the captured graphs", advice)
     if all(launch.random and not fits(launch) for launch in program.launches):
         status.fall_back("no replay", "all of its kernels draw random numbers, and those stay outside its graphs")
     elif left := next((each for each in program.launches if not (each.uncapturable or fits(each))), None):
@@ -191,5 +194,5 @@ def _stream_limits(program: Program, capturable: bool, status: Status, ops: Devi
         when = " without replay" if direct < in_graphs else ""
         why = f"more streams do not pay on {ops.name}{when}; pass a number as streams= to use them anyway"
     if status.options.streams != 1 and (in_graphs if capturable else direct) == 1 and has_branches(program):
-        status.fall_back("one stream", why)
+        status.fall_back("one stream", why, EXPECTED)
     return direct, in_graphs

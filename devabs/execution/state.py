@@ -25,6 +25,12 @@ class FunctionState:
         # By graph, then by backend and settings: what runs it, with its cache of captured graphs.
         self.bound: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
+    def why_not_speculated(self) -> str | None:
+        """Return None unless most replayed calls were not."""
+        if self.speculator.hits >= self.status.replayed_calls:
+            return None
+        return self.speculator.obstacle if self.options.speculate else "speculate=False"
+
     def release(self) -> None:
         self.memory.release(self.status)
 
@@ -47,4 +53,7 @@ def stats_of(states: Sequence[FunctionState]) -> Stats:
         right_guesses=hits,
         wrong_guesses=sum(state.speculator.misses for state in states),
         unchecked=tuple({reason: None for status in statuses for reason in list(status.unchecked)}),
+        replayed_calls=sum(status.replayed_calls for status in statuses) + hits,
+        compile_seconds=sum(status.clock.seconds for status in statuses),
+        unspeculated=tuple(dict.fromkeys(filter(None, map(FunctionState.why_not_speculated, states)))),
     )

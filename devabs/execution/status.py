@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import logging
 import threading
+import warnings
 
 from devabs.compat import health
-from devabs.errors import ReplayError
+from devabs.errors import PerformanceWarning, ReplayError
 from devabs.execution.options import Options
-from devabs.report.stats import Fallback, Kind
+from devabs.report.fallbacks import ALL_IN_EAGER, NO_ADVICE, Advice, Fallback, Kind, costliest
+from devabs.report.progress import Clock
 
 log = logging.getLogger("devabs")
+
+_PATIENCE = 32  # The calls that were not replayed must lead those that were by so many, before the user is warned.
 
 
 class Status:
@@ -22,14 +26,51 @@ class Status:
         # If so, launches are timed, and the first call is captured to learn whether that works.
         self.explaining = False
         self.calls = self.runs = self.captures = self.replays = 0
+        self.replayed_calls = 0  # This leaves out those that were speculated.
+        self._lead = self._last_slow = 0
+        self._has_warned = False
+        self.clock, self.place = Clock(name or "a function"), ""  # The place is the line that defines it.
         self.fallbacks: dict[Fallback, None] = {}
         self.unchecked: dict[str, None] = {}
         self.races: dict[str, None] = {}
         self.lock = lock  # This guards its captured graphs.
 
-    def note(self, kind: Kind, reason: str) -> None:
-        if (note := Fallback(kind, reason)) not in self.fallbacks:
-            self.fallbacks[note] = None
+    def count_call(self, runs: int, replays: int) -> None:
+        """Count a call that was not speculated. The counters had these values at its start."""
+        self.calls += 1
+        runs, replays = self.runs - runs, self.replays - replays
+        if replays and 2 * replays >= runs:
+            self.replayed_calls += 1
+        elif not self._has_warned:
+            self._lead = max(self._lead - (self.calls - self._last_slow - 1), 0) + 1
+            self._last_slow = self.calls
+            if self._lead >= _PATIENCE:
+                self._lead = 0
+                self._warn_of_slow_calls(has_run_a_graph=bool(runs))
+
+    def _warn_of_slow_calls(self, has_run_a_graph: bool) -> None:
+        causes = [each for each in list(self.fallbacks) if each.kind in ("eager", "no replay") or each == ALL_IN_EAGER]
+        expected = {each.kind for each in causes if each.advice.is_expected}
+        if causes and "eager" not in expected and not (has_run_a_graph and (expected or not self.options.replay)):
+            self._has_warned = True
+            self.warn(
+                "does not replay most calls of" if has_run_a_graph else "runs no graph in most calls of",
+                costliest(causes)[0],
+            )
+
+    def warn(self, does: str, cause: Fallback, stacklevel: int = 5) -> None:
+        advice = cause.advice
+        warnings.warn(
+            f"devabs {does} {self.clock.name!r}: {advice.what}{f', at {advice.where}' * bool(advice.where)}. "
+            f"{advice.remedy} print(devabs.stats(...)) says more.",
+            PerformanceWarning,
+            stacklevel=stacklevel,
+        )
+
+    def note(self, kind: Kind, reason: str, advice: Advice = NO_ADVICE) -> None:
+        if f"{kind}: {reason}" not in self.fallbacks:
+            where = advice.where or ("" if advice.is_expected else self.place)
+            self.fallbacks[note := Fallback(kind, reason, advice._replace(where=where))] = None
             log.info("fallback to %s%s", note, f", in {self.name}" if self.name else "")
 
     def not_checked(self, reason: str) -> None:
@@ -42,11 +83,11 @@ class Status:
         shared = list(health.for_all) if self.calls else []
         return [*list(self.fallbacks), *(Fallback("slow path", reason) for reason in shared)]
 
-    def fall_back(self, kind: Kind, reason: str) -> None:
+    def fall_back(self, kind: Kind, reason: str, advice: Advice = NO_ADVICE) -> None:
         """Make a slower path visible, or refuse it under ``replay="require"``."""
-        self.note(kind, reason)
+        self.note(kind, reason, advice)
         if kind in ("no replay", "eager") and self.options.replay == "require":
             raise ReplayError(
                 f'replay="require", but this call cannot be replayed: {reason}. '
-                'Remove the cause, or pass replay="auto" to let it run without replay.'
+                f'{advice.remedy or "Remove the cause."} Or pass replay="auto" to let it run without replay.'
             )

@@ -23,6 +23,7 @@ from devabs.ir.statements import Assign
 from devabs.overrides import DeviceOpOverrides
 from devabs.passes.split import fresh_results
 from devabs.pipeline.formulas import function, symbols_of
+from devabs.report.fallbacks import EXPECTED
 
 DEVICE_BOUND = "its kernels are so large that the device is the bound, and a captured graph would only hold more memory"
 _UNSAVED = "its forward's large results are not in a graph's memory, and a captured backward would hold copies of them"
@@ -77,7 +78,7 @@ def where_it_pays(replayed: Run, direct: Direct, graph: Executable, part: Partit
         if not ((is_bound := is_large(args)) or (is_warm and would_copy(args))):
             is_warm = True  # A first forward is not replayed, and so has lent nothing.
             return replayed(args)
-        status.note("no replay", DEVICE_BOUND if is_bound else _UNSAVED)
+        status.note("no replay", DEVICE_BOUND if is_bound else _UNSAVED, EXPECTED)
         return direct.run(args)
 
     return run

@@ -23,6 +23,7 @@ def explain_call(compiled: CompiledFunction, args: tuple[Any, ...], kwargs: dict
         launches=sum(len(plan.program.launches) for plan, _ in planned),
         races=list(state.status.races),
         fallbacks=state.status.all_fallbacks(),
-        _title=state.status.name or getattr(compiled, "__name__", type(compiled._fn).__name__),
+        _title=state.status.clock.name,
         _charts=[chart(plan, entry.costs, entry.untimed) for plan, entry in planned],
+        _compile_seconds=state.status.clock.seconds,
     )

@@ -14,22 +14,23 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from devabs.compat.tensors import count_function_modes, pop_function_modes, push_function_modes
-from devabs.errors import CompileError, DeviceError
+from devabs.errors import DeviceError
 from devabs.execution import finding
 from devabs.execution.call import Call, current_call
 from devabs.execution.state import FunctionState
-from devabs.execution.status import Status
 from devabs.frontend.dynamo import convert
 from devabs.jit.backend import backend_for
 from devabs.jit.blocks import module_called_by, new_state
 from devabs.jit.ranks import Settling
 from devabs.jit.settings import Settings
-from devabs.report.stats import Kind, Stats
+from devabs.jit.watcher import Watcher, introduce
+from devabs.report.fallbacks import ALL_IN_EAGER, EXPECTED, Fallback
+from devabs.report.stats import Stats
 from devabs.runtime import device as devices
 from devabs.runtime.opaque import never_a_frame
 
 # Dynamo reports a break once, to whoever compiles first. Later functions of the same code hear it from here.
-_breaks: weakref.WeakKeyDictionary[Any, dict[tuple[Kind, str], None]] = weakref.WeakKeyDictionary()
+_breaks: weakref.WeakKeyDictionary[Any, dict[Fallback, None]] = weakref.WeakKeyDictionary()
 _states: weakref.WeakSet[FunctionState] = weakref.WeakSet()
 
 
@@ -39,31 +40,6 @@ def reset() -> None:
         notes.clear()
     for state in list(_states):
         state.release()
-
-
-class _Watcher:
-    def __init__(self, status: Status, fullgraph: bool, notes: dict[tuple[Kind, str], None]) -> None:
-        self._status, self._fullgraph, self._notes = status, fullgraph, notes
-
-    def may_compile(self, where: str) -> bool:
-        if not self._status.frozen:
-            return True
-        reason = f"the function is frozen, and nothing compiled fits this call of {where}"
-        if self._fullgraph:
-            raise CompileError(f"With fullgraph=True nothing may run in eager, but {reason}. Warm up before freeze().")
-        self._status.fall_back("eager", reason)
-        return False
-
-    def may_give_up(self) -> bool:
-        return not self._fullgraph
-
-    def gave_up(self, reason: str) -> None:
-        self._notes["eager", reason] = None
-        self._status.fall_back("eager", reason)
-
-    def broke(self, reason: str) -> None:
-        self._notes["graph break", reason] = None
-        self._status.fall_back("graph break", reason)
 
 
 class CompiledFunction:
@@ -80,7 +56,8 @@ class CompiledFunction:
         self._state = state = new_state(fn, module, settings)
         _states.add(state)
         self._notes = notes = _breaks.setdefault(_code_of(fn if module is None else module), {})
-        watcher = _Watcher(state.status, settings.fullgraph, notes)
+        introduce(state.status, fn if module is None else module)
+        watcher = Watcher(state.status, settings.fullgraph, notes)
         self._run = convert.optimize(fn, module, backend_for(settings), settings.dynamo, watcher)
         if settings.options.capture_collectives:
             self._run = Settling(fn, self._run, state)
@@ -100,8 +77,8 @@ class CompiledFunction:
                 speculator.begin(call, args, kwargs, device[0] if device else devices.chosen_backend.get(), False)
                 call.frame = id(sys._getframe())
             if not status.calls:
-                for kind, reason in list(self._notes):
-                    status.fall_back(kind, reason)
+                for note in list(self._notes):
+                    status.fall_back(note.kind, note.reason, note.advice)
             if device is not None:
                 ops, index = device
                 callers = ops.current_device()
@@ -114,7 +91,7 @@ class CompiledFunction:
                 if index != callers:  # A guard would cost more than all of this.
                     ops.set_device(index)
                 backend_token = devices.chosen_backend.set(ops)
-            call_token, runs = current_call.set(call), status.runs
+            call_token, runs, replays = current_call.set(call), status.runs, status.replays
             if speculates and not call.launched:
                 speculator.begin(call, args, kwargs, devices.chosen_backend.get(), True)
             if modes:
@@ -130,14 +107,17 @@ class CompiledFunction:
                 devices.chosen_backend.reset(backend_token)
                 if ops.current_device() != callers:
                     ops.set_device(callers)
-        status.calls += 1
         if outer := current_call.get().state:  # That function's call did not run in eager, then.
             outer.status.runs += 1
-        if status.runs == runs and not confirmed:
+        if confirmed:
+            status.calls += 1
+            return result
+        if status.runs == runs:
             if switch := convert.why_switched_off():
-                status.note("eager", switch)
+                status.note("eager", switch, EXPECTED)
             else:
-                status.fall_back("graph break", "no compiled graph ran in a call, so all of it ran in eager")
+                status.fall_back(ALL_IN_EAGER.kind, ALL_IN_EAGER.reason, ALL_IN_EAGER.advice)
+        status.count_call(runs, replays)
         return result
 
     def _check_devices(self, ops: Any, index: int, args: Any, kwargs: Any) -> None:

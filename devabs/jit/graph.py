@@ -16,7 +16,7 @@ from devabs.execution.binding import bind
 from devabs.execution.call import current_call
 from devabs.execution.executable import Executable, Saved
 from devabs.execution.replay.leases import is_leased
-from devabs.execution.speculation.speculator import Speculator
+from devabs.execution.speculation.speculator import SAVES, Speculator
 from devabs.execution.state import FunctionState
 from devabs.execution.work import Run
 from devabs.frontend.inductor.compile import cache_folder
@@ -33,6 +33,7 @@ from devabs.overrides import DeviceOpOverrides
 from devabs.pipeline.lower import lower
 from devabs.pipeline.plan import Stored
 from devabs.pipeline.select import KernelSelector
+from devabs.report import progress
 from devabs.report.report import Shown
 from devabs.runtime import declarations
 from devabs.runtime.device import backend_running
@@ -71,7 +72,9 @@ class GraphRunner:
                 return self._run(args, state, chosen)
         state, chosen = self._states.for_forward()
         results = self._run(args, state, chosen)
-        if not self.saved.count:
+        if self.saved.count:
+            state.speculator.obstacle = SAVES
+        else:
             state.speculator.observe(call, self, direct_call_stack)
         return results
 
@@ -82,7 +85,8 @@ class GraphRunner:
         bound = state.bound.get(self)
         run = bound and bound.get(key)
         if not run:
-            run = self._for_autograd(self._bind(state, chosen, args))
+            with progress.stage("planning its streams", state.status.clock):
+                run = self._for_autograd(self._bind(state, chosen, args))
             run = state.bound.setdefault(self, {}).setdefault(key, run)
         if (ran := watched.get()) is None:
             return run(args)

@@ -12,6 +12,7 @@ from devabs.compat import patches
 from devabs.errors import UsageError
 from devabs.execution.state import FunctionState
 from devabs.frontend.dynamo import data_parallel
+from devabs.report.fallbacks import EXPECTED
 
 _MOST_IN_EAGER = 64  # This counts calls.
 _states: weakref.WeakSet[FunctionState] = weakref.WeakSet()
@@ -30,7 +31,9 @@ class Settling:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._left:
             return self._compiled(*args, **kwargs)
-        self._status.note("eager", "under capture_collectives=True, the first calls let DDP settle on its buckets")
+        self._status.note(
+            "eager", "under capture_collectives=True, the first calls let DDP settle on its buckets", EXPECTED
+        )
         self._status.runs += 1
         seen: list[Any] = []
         with register_module_forward_pre_hook(lambda module, _: seen.append(module)):

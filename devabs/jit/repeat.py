@@ -27,11 +27,14 @@ def repeating(function: CompiledFunction, *fixed: Any) -> Callable[[torch.Tensor
     def call(tensor: torch.Tensor) -> torch.Tensor:
         nonlocal last, is_proved
         if last and is_proved:
-            status.calls += 1
+            runs, replays = status.runs, status.replays
+            status.runs += 1
             with torch._C._DisableAutocast():
-                return last[0]([tensor if each is None else each for each in last[1]])[0]
+                result: torch.Tensor = last[0]([tensor if each is None else each for each in last[1]])[0]
+            status.count_call(runs, replays)
+            return result
         with holding(watched, ran := list[Ran]()):
-            result: torch.Tensor = function(tensor, *fixed)
+            result = function(tensor, *fixed)
         before, last = last, None
         runs_python = count_function_modes() or any(each.kind in _PYTHON_RUNS for each in list(status.fallbacks))
         if len(ran) == 1 and _same(ran[0].results, [result]) and not runs_python:

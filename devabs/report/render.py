@@ -24,9 +24,18 @@ def text(charts: Sequence[Chart]) -> str:
     return "\n".join(rows)
 
 
-def page(title: str, charts: Sequence[Chart], races: Sequence[str], fallbacks: Sequence[str], source: str) -> str:
+def page(
+    title: str, verdict: str, charts: Sequence[Chart], races: Sequence[str], fallbacks: Sequence[str], source: str
+) -> str:
     graphs = list(map(dataclasses.asdict, charts))
-    data = {"title": title, "graphs": graphs, "races": races, "fallbacks": fallbacks, "source": source}
+    data = {
+        "title": title,
+        "verdict": verdict,
+        "graphs": graphs,
+        "races": races,
+        "fallbacks": fallbacks,
+        "source": source,
+    }
     # With no "<" left, nothing in the data can end its script element. The page only ever sets text from it.
     embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return resources.files(__package__).joinpath("page.html").read_text("utf-8").replace("__DATA__", embedded)

@@ -9,7 +9,8 @@ from devabs.errors import UsageError
 from devabs.ir.plan import Plan
 from devabs.report import render
 from devabs.report.chart import Chart
-from devabs.report.stats import Fallback
+from devabs.report.fallbacks import Fallback
+from devabs.report.stats import causes
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Report:
     fallbacks: list[Fallback]
     _title: str
     _charts: list[Chart]
+    _compile_seconds: float = 0.0
 
     @property
     def critical_path(self) -> float | None:
@@ -52,8 +54,16 @@ class Report:
         except OSError as error:
             raise UsageError(f"Cannot write {target}: {error.strerror}. Name a file in a writable folder.") from error
 
+    def _verdict(self) -> str:
+        path = "" if self.critical_path is None else f", with {self.critical_path:,.0f} µs on the critical path"
+        first = (
+            f"{self.launches} launches on {self.streams} stream{'s' * (self.streams != 1)}{path}. "
+            f"Compiling took {self._compile_seconds:.1f} s.{'' if self.fallbacks else ' Nothing fell back.'}"
+        )
+        return "\n".join([first, *causes(self.fallbacks)])
+
     def _page(self) -> str:
-        return render.page(self._title, self._charts, self.races, self.fallbacks, self.source)
+        return render.page(self._title, self._verdict(), self._charts, self.races, self.fallbacks, self.source)
 
     def _repr_html_(self) -> str:
         """Show it in a frame of its own, so that the page and the notebook cannot touch each other."""
@@ -62,9 +72,5 @@ class Report:
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self._page())}"></iframe>'
 
     def __repr__(self) -> str:
-        lines = [
-            f"{self.launches} launches on {self.streams} stream{'s' * (self.streams != 1)}",
-            render.text(self._charts),
-        ]
-        lines += [f"race: {race}" for race in self.races] + [f"fallback to {note}" for note in self.fallbacks]
+        lines = [self._verdict(), *(f"race: {race}" for race in self.races), render.text(self._charts)]
         return "\n".join(filter(None, lines))

@@ -18,7 +18,8 @@ def code_of(*pages):
 
 def test_the_users_pages_run():
     pages = (
-        f"docs/{name}.md" for name in ("compile", "generate", "reference", "training", "streams", "export", "native")
+        f"docs/{name}.md"
+        for name in ("compile", "generate", "reference", "training", "streams", "export", "native", "slow")
     )
     output = run_python(code_of("README.md", *pages))
     assert "3 launches on 2 streams" in output and "with nothing to order them" in output

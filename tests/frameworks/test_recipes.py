@@ -12,6 +12,7 @@ import devabs
 PAGE = (Path(__file__).parents[2] / "docs/frameworks.md").read_text("utf-8")
 (_, MODELS), *RECIPES = re.findall(r"^#+ ([^\n]*)\n(?:(?!^#).)*?^```python\n(.*?)^```", PAGE, re.M | re.S)
 CAPTURES = {"Transformers: `generate`": 3, "Diffusers": 4, "PEFT": 1}  # the others have a forward and a backward
+CAPTURES |= {"sentence-transformers": 1, "Reinforcement learning": 1}
 
 
 def run(code, folder):
@@ -24,8 +25,8 @@ def run(code, folder):
 @pytest.mark.devabs(capability="capture")
 @pytest.mark.parametrize(("title", "code"), RECIPES, ids=[title for title, _ in RECIPES])
 def test_a_recipe(title, code, devabs_device, tmp_path):
-    if title == "Diffusers":
-        pytest.importorskip("diffusers")
+    if title in ("Diffusers", "sentence-transformers"):
+        pytest.importorskip(title.lower().replace("-", "_"))
     with torch.compiler.set_stance("force_eager"):
         want = run(code, tmp_path / "eager")["result"]
     scope, tolerance = run(code, tmp_path / "compiled"), 2e-2 if "bf16" in code else 1e-3

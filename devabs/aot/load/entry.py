@@ -119,7 +119,6 @@ class Entry:
         for number in self.written:
             if number < len(inputs):
                 torch.autograd.graph.increment_version(inputs[number])
-        self._state.status.calls += 1
         for (tensor, _), taken in zip(given, inputs):
             if taken is not tensor and taken.data_ptr() != tensor.data_ptr():
                 results = [views.rebased(result, taken, tensor) for result in results]
@@ -133,16 +132,20 @@ class Entry:
     def _run(self, inputs: list[torch.Tensor], arguments: list[Any]) -> Sequence[Any]:
         """Launch first, and see where the weights are while the device works."""
         call, speculator = Call(self._state), self._state.speculator
-        token = current_call.set(call)
+        status, token = self._state.status, current_call.set(call)
         try:
             if self._speculates:
                 speculator.begin(call, inputs, {}, devices.chosen_backend.get(), True)
             if (results := speculator.confirm(call, self, arguments)) is not None:
+                status.calls += 1
                 return results
+            runs, replays = status.runs, status.replays
+            status.runs += 1
             if (key := settings.current()) not in self._runs:
                 self._runs[key] = bind(self.executable, self._state, self._ops, self._speculates)
             results = self._runs[key](arguments)
             speculator.observe(call, self, None)
+            status.count_call(runs, replays)
             return results
         finally:
             current_call.reset(token)

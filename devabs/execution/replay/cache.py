@@ -26,7 +26,8 @@ from devabs.execution.replay.pools import Pool, Pools
 from devabs.execution.replay.stage import MoveRefused
 from devabs.execution.status import Status
 from devabs.execution.work import Direct, Signature, Work
-from devabs.report.stats import Kind
+from devabs.report import progress
+from devabs.report.fallbacks import Kind
 
 MAX_ENTRIES = 1024
 _MAX_REFUSALS = 3  # Some causes pass: memory was short, or an input had not yet been made by a replay.
@@ -57,7 +58,7 @@ class GraphCache:
     """One function's captured graphs of one piece of work. That is an argument and no field, which would be a cycle."""
 
     def __init__(self, pools: Pools, status: Status, buckets: Buckets | None = None, kind: Kind = "no replay") -> None:
-        self.refuses_rng = False
+        self.refuses_rng = self._has_warmed = False
         self._pools, self._status, self._buckets, self._kind = pools, status, buckets, kind
         self._device = self._ops, self._index = pools.ops, pools.index
         self._entries: OrderedDict[object, Entry] = OrderedDict()
@@ -186,14 +187,20 @@ class GraphCache:
     ) -> list[Any]:
         """Every call that is not replayed comes here, and is reported unless it is a warm-up that may still pay."""
         if miss is not WARM_UP:
-            self._status.fall_back(self._kind, miss.reason)
+            self._status.fall_back(self._kind, miss.reason, miss.advice)
         elif self._unused_keys > _MAX_UNUSED_KEYS and not entry.has_recurred:
-            self._status.fall_back("no replay", misses.NEW_SHAPES.reason)
+            self._status.fall_back("no replay", misses.NEW_SHAPES.reason, misses.NEW_SHAPES.advice)
         elif len(entry.warmed) > _MAX_UNUSED_THREADS:
-            self._status.fall_back("no replay", misses.NEW_THREADS.reason)
+            self._status.fall_back("no replay", misses.NEW_THREADS.reason, misses.NEW_THREADS.advice)
 
         def run(args: list[Any]) -> list[Any]:
-            return self._warm(work, direct, entry, args, stream) if miss is WARM_UP else direct.run(args)
+            if miss is not WARM_UP:
+                return direct.run(args)
+            if self._has_warmed:  # Its kernels are tuned, and new sizes must not each pay for a thread.
+                return self._warm(work, direct, entry, args, stream)
+            self._has_warmed = True
+            with progress.stage("tuning its kernels", self._status.clock):
+                return self._warm(work, direct, entry, args, stream)
 
         return budget.run_or_give_way(self._device, run, args) if work.signature.repeatable else run(args)
 
@@ -208,7 +215,7 @@ class GraphCache:
         if kept is not None:
             with self._status.lock:
                 if isinstance(found := self._find(work, entry, kept, stream, None), NotReplayed):
-                    self._status.fall_back(self._kind, found.reason)
+                    self._status.fall_back(self._kind, found.reason, found.advice)
         return direct.warm(args) if results is None else results
 
     def _find(
@@ -241,7 +248,8 @@ class GraphCache:
         leases = may_lease and sum(bool(graph.saved) for graph in alike) < MAX_LEASES
         saved = signature.saved() if leases else frozenset()
         try:
-            return self._capture(work, entry, args, [] if alike else entry.graphs, pool, saved, sizes)
+            with progress.stage("capturing", self._status.clock):
+                return self._capture(work, entry, args, [] if alike else entry.graphs, pool, saved, sizes)
         finally:
             if not pool.graphs:
                 pools.drop(pool)

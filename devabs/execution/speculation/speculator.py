@@ -28,6 +28,14 @@ _MAX_PATIENCE = 1024  # A prediction never waits for more equal calls than these
 _NUMBERS = int, float, bool
 _TENSORS = torch.Tensor, torch.nn.Parameter
 
+SAVES = (
+    "it saves tensors for a backward. For inference, call it under torch.no_grad(). To train, compile the whole step"
+)
+_HAS_EFFECTS = "its first graph is not one replay, or has a write or an operator that a wrong guess could not take back"
+_FROM_ELSEWHERE = "its graph reads a tensor that changes and is not among the call's arguments. Pass it as one"
+_AFTER_PYTHON = "some of the function runs in Python before its first graph. Compile the function that holds the graph"
+_WRONG = "calls take turns between graphs, so that the guesses are wrong"
+
 
 class Speculator:
     """Predicts which graph a compiled function will replay, and launches it before the guards run.
@@ -38,11 +46,12 @@ class Speculator:
 
     def __init__(self, lock: threading.RLock) -> None:
         self.hits = self.misses = 0
+        self.obstacle: str | None = None  # This is the latest reason that a call could not be predicted.
         self._lock = lock
         self._predictions: dict[object, Prediction] = {}
         self._of_graph = weakref.WeakKeyDictionary[Replay, Prediction]()
         self._sizes_at: list[Any] = []  # Once sizes vary, these arguments of a call say which prediction is its own.
-        self._is_predicting = False
+        self._is_predicting = self._has_observed = False
         self._last: weakref.ref[Replay] | None = None
         self._streak = 0
         self._patience = 1
@@ -132,7 +141,10 @@ class Speculator:
         joins: Callable[[], Joins] | None = None,
     ) -> None:
         """Learn from a graph that has run. ``stack`` is None if the call holds none of the user's code."""
-        if not call.replayed or call.graphs > 1 or call.launched:
+        if call.graphs > 1 or call.launched:
+            return
+        if not call.replayed:
+            self.obstacle = _HAS_EFFECTS
             return
         graph, args, sizes = call.replayed
         with self._lock:
@@ -140,13 +152,19 @@ class Speculator:
             self._streak = self._streak + 1 if varies or (self._last and self._last() is graph) else 0
             self._last, self._is_predicting = weakref.ref(graph), False
             if self._streak < self._patience:
+                if self._streak >= 0:
+                    self.obstacle = _WRONG if self.misses or self._has_observed else None
+                self._has_observed = True
                 return
             prediction, copied = self._of_graph.get(graph) if varies else None, graph.first.copies.positions
             if not (prediction and prediction.serves(call, site, args)):
                 places, found = places_in(call), stack() if stack else None
                 keys = [places.get(id(args[position])) for position in copied]
                 if None in keys or (stack and not found):  # That is unlikely to change, and finding out costs time.
-                    self._streak = -_MAX_PATIENCE
+                    self._streak, self.obstacle = (
+                        -_MAX_PATIENCE,
+                        _FROM_ELSEWHERE if found or not stack else _AFTER_PYTHON,
+                    )
                     return
                 prediction = Prediction(graph, site, found, keys, args, self._lock, joins() if joins else None)
                 self._of_graph[graph] = prediction
@@ -154,7 +172,7 @@ class Speculator:
                 given = (*enumerate(call.args), *call.kwargs.items())
                 numbers = (key for key, value in given if type(value) in _NUMBERS)
                 self._sizes_at, self._predictions = [*prediction.keys, *numbers] if varies else [], {}
-            inputs = [args[position] for position in copied]
+            inputs, self.obstacle = [args[position] for position in copied], _WRONG if self.misses else None
             call.learnt = functools.partial(self._predict, prediction.at(args, sizes), inputs, self._key(call))
 
     def _predict(self, prediction: Prediction, inputs: list[Any], key: object) -> None:

@@ -1,9 +1,9 @@
 """Starts Dynamo, and watches what it compiles and what it gives up on."""
 
 import inspect
-import re
 import warnings
 from collections.abc import Callable, Mapping
+from traceback import FrameSummary
 from typing import Any, Protocol
 
 import torch
@@ -18,12 +18,15 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.external_utils import wrap_inline
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import counters, graph_break_reasons, guard_failures
 from torch._inductor.exc import InvalidCxxCompiler
 
 from devabs.compat import native, patches
 from devabs.errors import CompileError, DevabsError, ExportError
 from devabs.frontend.dynamo import bookkeeping
+from devabs.frontend.dynamo.reasons import Change, advice_on, advice_on_frame, change_in, headline, line_of
+from devabs.report import progress
+from devabs.report.fallbacks import EXPECTED, Advice
 
 # Modules whose frames follow a graph break at backward() or step(). Tracing an optimizer's would make it capturable.
 _UNTRACED = (
@@ -47,17 +50,22 @@ _BY_DYNAMIC: dict[bool | None, dict[str, bool]] = {
 
 
 class Watcher(Protocol):
+    clock: progress.Clock
+
     def may_compile(self, where: str) -> bool:
         """Called before a frame is traced. If it answers False, the frame runs in eager."""
 
     def may_give_up(self) -> bool:
         """Say whether a frame on which Dynamo has crashed may run in eager."""
 
-    def gave_up(self, reason: str) -> None:
+    def gave_up(self, reason: str, advice: Advice) -> None:
         """It is called when a frame will run in eager."""
 
-    def broke(self, reason: str) -> None:
+    def broke(self, reason: str, advice: Advice) -> None:
         """It is called for a graph break."""
+
+    def recompiled(self, where: str, change: Change, advice: Advice) -> None:
+        """It is called when a frame's guards have all failed."""
 
 
 def keywords() -> set[str]:
@@ -75,7 +83,7 @@ def optimize(
     dynamic = None if settings.get("dynamic_shapes") is not None else settings.get("dynamic")
     context = eval_frame.optimize(backend, **(settings if dynamic is None else {**settings, "dynamic": None}))
     if not hasattr(context, "callback"):
-        watcher.gave_up("Dynamo is switched off by TORCHDYNAMO_DISABLE")
+        watcher.gave_up("Dynamo is switched off by TORCHDYNAMO_DISABLE", EXPECTED)
         return fn
     is_asked_for = getattr(fn, "__globals__", {}).get("__name__", "").startswith(_UNTRACED)
     context.callback = _Gate(context.callback, watcher, () if is_asked_for else _UNTRACED, dynamic)
@@ -118,7 +126,7 @@ def whole(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
         try:
             return optimized(*args, **kwargs)
         except Unsupported as error:
-            problem = f"This function cannot be exported as one graph: {_headline(str(error))}"
+            problem = f"This function cannot be exported as one graph: {headline(str(error))}"
             raise ExportError(f"{problem}. Make it compile with fullgraph=True.") from error
         except Exception as error:
             if (ours := _ours(error)) is error:
@@ -146,10 +154,16 @@ class _Gate:
             return _IN_EAGER
         native.start_building()
         unfinished, breaks = _unfinished_frames(), dict(counters["graph_break"])
-        refusals = dict(counters["unimplemented"])
+        refusals, ends, failed = (
+            dict(counters["unimplemented"]),
+            len(graph_break_reasons),
+            len(guard_failures.get(code, ())),
+        )
+        start = [FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)]
         try:
             with (
                 compile_lock,
+                progress.stage("tracing", self._watcher.clock),
                 torch._dynamo.config.patch(_SETTINGS | _BY_DYNAMIC[self._dynamic]),
                 bookkeeping.for_one_frame(),
             ):
@@ -159,14 +173,21 @@ class _Gate:
                 raise ours from ours.__cause__
             if type(error) is not InternalTorchDynamoError or not self._watcher.may_give_up():
                 raise
-            self._watcher.gave_up(reason := f"Dynamo failed on {where} with {_headline(str(error))}")
+            reason = f"Dynamo failed on {where} with {headline(str(error))}"
+            self._watcher.gave_up(reason, advice_on_frame(reason, *start))
             warnings.warn(f"devabs runs a frame in eager, because {reason}", RuntimeWarning, stacklevel=1)
             return _ALONE_IN_EAGER
-        for reason in _new(breaks, "graph_break"):
-            self._watcher.broke(f"{reason}, in {where}")
+        if failures := guard_failures.get(code, [])[failed:]:  # The first is of the code that ran last.
+            change = change_in(str(failures[0]))
+            self._watcher.recompiled(where, change, Advice(change.remedy, line_of(start)))
+        # Dynamo does not count a branch on a tensor among its breaks.
+        end = graph_break_reasons[-1] if graph_break_reasons[ends:] and result.guarded_code else None
+        for reason in _new(breaks, "graph_break") or [headline(each.reason) for each in [end] if each]:
+            self._watcher.broke(f"{reason}, in {where}", advice_on(reason, (end and end.user_stack) or start))
         if result.guarded_code is None and _unfinished_frames() > unfinished and has_tensor_in_frame(frame):
             reasons = _new(refusals, "unimplemented") or _new(breaks, "graph_break")
-            self._watcher.gave_up(f"Dynamo gave up on {where}: {reasons[0] if reasons else 'see its warning'}")
+            reason = reasons[0] if reasons else "see its warning"
+            self._watcher.gave_up(f"Dynamo gave up on {where}: {reason}", advice_on_frame(reason, *start))
         return result
 
 
@@ -175,12 +196,7 @@ def _unfinished_frames() -> int:
 
 
 def _new(before: dict[str, int], counter: str) -> list[str]:
-    return [_headline(reason) for reason, count in counters[counter].items() if count > before.get(reason, 0)]
-
-
-def _headline(reason: str) -> str:
-    explanation = re.search(r"Explanation: (.*)", reason)
-    return reason.strip().partition("\n")[0] + (f" ({explanation[1].strip()})" if explanation else "")
+    return [headline(reason) for reason, count in counters[counter].items() if count > before.get(reason, 0)]
 
 
 def why_not_compiled(error: Exception) -> str | None:
@@ -193,7 +209,7 @@ def why_not_compiled(error: Exception) -> str | None:
         return None
     if isinstance(_ours(error), DevabsError):
         return None
-    return f"torch's compiler failed on it with {type(error).__name__}: {_headline(str(error))}"
+    return f"torch's compiler failed on it with {type(error).__name__}: {headline(str(error))}"
 
 
 def _ours(error: BaseException) -> BaseException:

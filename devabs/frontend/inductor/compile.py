@@ -26,6 +26,7 @@ from devabs.frontend.fx import cutting, facts
 from devabs.frontend.inductor import autograd, cache_keys, comments, faults, passes, prologue, unused_outputs
 from devabs.frontend.inductor.lowered import Boxed, Lowered, lowered
 from devabs.frontend.reader.wrapper import input_names
+from devabs.report import progress
 
 # Reuse makes false dependences, and we plan memory ourselves. The rest would wrap the launches out of our sight,
 # or rely on their order.
@@ -137,6 +138,8 @@ def compile_graph(
             run = runner(replace(found, is_step=is_step and is_forward and not found.saves))
             graph.current_callable = unused_outputs.with_flags(run, found)
 
+    clock = progress.current_clock()  # A backward is compiled later.
+
     def inner_compile(whole: torch.fx.GraphModule, examples: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         index_checks.mark_whole(whole)
         kwargs.pop("get_decomp_fn", None)  # Ours has done its work, and Inductor's cache could not make a key of it.
@@ -156,6 +159,7 @@ def compile_graph(
         in_place = sorted(of_graph.inputs & written_inputs.inputs_that_eager_saves(whole.graph))
         # Inductor compiles graphs of its own while it works, to time them.
         with (
+            progress.stage("making its backward's kernels" if is_backward else "making its kernels", clock),
             patches.holding(_adopting, None),
             comments.writing(),
             faults.avoided(),

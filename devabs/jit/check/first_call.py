@@ -21,6 +21,7 @@ from devabs.jit.autograd.backward import records_grad
 from devabs.jit.check.reference import HasEffects, copies_of, is_copied
 from devabs.jit.check.trial import Trial
 from devabs.pipeline import cache
+from devabs.report import progress
 from devabs.runtime.device import backend_running, chosen_backend
 
 _MOST_BYTES = 4 << 30  # This bounds the copies on a device that does not say what is free.
@@ -129,7 +130,8 @@ class FirstCall:
     def _judge(self, what: str, find: Callable[[], str | None], status: Status) -> bool:
         """Say whether a trial finds the graph right, and store that."""
         try:
-            cache.store(self._path(what), {"fault": (fault := find())})
+            with progress.stage(f"checking its {what} against eager", status.clock):
+                cache.store(self._path(what), {"fault": (fault := find())})
         except HasEffects as why:
             status.not_checked(str(why))
             return False

@@ -1,0 +1,60 @@
+"""Tells a function's status what Dynamo does with its frames."""
+
+import inspect
+from collections import Counter
+from traceback import FrameSummary
+from typing import Any
+
+from torch.nn import Module
+
+from devabs.errors import CompileError
+from devabs.execution.status import Status
+from devabs.frontend.dynamo.reasons import Change, line_of
+from devabs.report.fallbacks import Advice, Fallback
+
+_AGAIN_AND_AGAIN = 3  # A variable that changes less often may be a size or a number that Dynamo is learning to vary.
+
+
+def introduce(status: Status, fn: Any) -> None:
+    """Give the status a name and a source line for its messages."""
+    status.clock.name = (
+        status.name or (getattr(fn, "__name__", None) if inspect.isroutine(fn) else None) or type(fn).__name__
+    )
+    if code := getattr(inspect.unwrap(type(fn).forward) if isinstance(fn, Module) else fn, "__code__", None):
+        status.place = line_of([FrameSummary(code.co_filename, code.co_firstlineno, code.co_name, line="")])
+
+
+class Watcher:
+    """``notes`` are shared with other functions of the same code."""
+
+    def __init__(self, status: Status, fullgraph: bool, notes: dict[Fallback, None]) -> None:
+        self._status, self._fullgraph, self._notes = status, fullgraph, notes
+        self.clock, self._changes, self._has_warned = status.clock, Counter[tuple[str, str]](), False
+
+    def may_compile(self, where: str) -> bool:
+        if not self._status.frozen:
+            return True
+        reason = f"the function is frozen, and nothing compiled fits this call of {where}"
+        if self._fullgraph:
+            raise CompileError(f"With fullgraph=True nothing may run in eager, but {reason}. Warm up before freeze().")
+        self._status.fall_back("eager", reason, Advice("Warm up with such a call before freeze()."))
+        return False
+
+    def may_give_up(self) -> bool:
+        return not self._fullgraph
+
+    def gave_up(self, reason: str, advice: Advice) -> None:
+        self._notes[Fallback("eager", reason, advice)] = None
+        self._status.fall_back("eager", reason, advice)
+
+    def broke(self, reason: str, advice: Advice) -> None:
+        self._notes[Fallback("graph break", reason, advice)] = None
+        self._status.fall_back("graph break", reason, advice)
+
+    def recompiled(self, where: str, change: Change, advice: Advice) -> None:
+        self._changes[where, change.subject] += 1
+        if self._changes[where, change.subject] == _AGAIN_AND_AGAIN:
+            self._status.note("recompile", reason := f"{change.subject} keeps changing", advice)
+            if not self._has_warned:
+                self._has_warned = True
+                self._status.warn("keeps compiling", Fallback("recompile", reason, advice), stacklevel=6)
