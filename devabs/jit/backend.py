@@ -62,7 +62,9 @@ class Backend:
         if (is_step := is_training(module)) and (
             cutting.has_native_streams(module) or cutting.needs_cutting(module, inputs)
         ):
-            training.restart_without("its graph would be cut, at a stream operation or a write to part of a tensor")
+            has_streams = cutting.has_native_streams(module) or cutting.has_markers(module)
+            cause = "a stream operation" if has_streams else "a write to part of a tensor, as_strided or another device"
+            training.restart_without(f"its graph would be cut, at {cause}")
         scaler.check_updated()
         if is_step:
             training.check_steps(module)

@@ -1,6 +1,5 @@
 """A graph with no stream operations, compiled by Inductor or run on eager's kernels."""
 
-import copy
 import functools
 import warnings
 import weakref
@@ -17,7 +16,7 @@ from devabs.frontend.aten.editing import has_fixed_sizes
 from devabs.frontend.dynamo.convert import why_not_compiled
 from devabs.frontend.eager.compile import EagerKernels
 from devabs.frontend.fx import attention_masks, data_writes, facts, grouped_heads, own_attention
-from devabs.frontend.fx.copies import copied_whole
+from devabs.frontend.fx.copies import copied_bare, copied_whole
 from devabs.frontend.inductor.compile import SecondTier, compile_graph, makes_kernels_for
 from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.inductor.passes import Kind
@@ -63,7 +62,7 @@ class Segment:
         varying = _varying_among(module) if self._symbolic else ()
         self._inner = {} if self._is_step else inner_results.find(module)
         self.runners: list[GraphRunner] = []
-        self._module, self._returns_view = _copied(module), facts.returns_a_view(module)
+        self._module, self._returns_view = copied_bare(module), facts.returns_a_view(module)
         kinds = {value.device.type for value in inputs if isinstance(value, torch.Tensor)} - {"cpu"}
         self._ops = backend_running(device_type := min(kinds, default="cpu"), chosen_backend.get())
         self.why_eager_kernels = self._why_no_inductor(device_type)
@@ -240,7 +239,7 @@ class Segment:
         if key not in self._variants:
             self.runners, self._has_run = [], False
             try:
-                compiled, _ = self._compiled(_copied(self._module), args, "step" if self._is_step else None)
+                compiled, _ = self._compiled(copied_bare(self._module), args, "step" if self._is_step else None)
             except (RuntimeError, AssertionError) as error:
                 self._variants[key] = f"{self.fault}, and tracing it again raised {error}".partition("\n")[0]
             else:  # The fault may be AOTAutograd's, which both tiers share.
@@ -273,7 +272,7 @@ class Segment:
         try:
             self._variants[overlap] = confirming(
                 self._compiled(
-                    _copied(self._module), args if overlap else _apart(args), "step" if self._is_step else None
+                    copied_bare(self._module), args if overlap else _apart(args), "step" if self._is_step else None
                 )[0]
             )
         except (RuntimeError, AssertionError) as error:
@@ -319,12 +318,3 @@ def _prologue_for(inputs: Sequence[Any]) -> Prologue | None:
     ops = backend_running(place.type, chosen_backend.get()) if place else None
     text = ops.kernel_prologue(place.index or 0) if ops and place else ""
     return Prologue(place.type, text) if text and place else None
-
-
-def _copied(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    """Compiling changes a graph. The copy shares its submodules and constants."""
-    graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    for node in graph.nodes:
-        node.meta = {key: copy.copy(value) for key, value in node.meta.items() if key == "stack_trace"}
-    return torch.fx.GraphModule(module, graph)

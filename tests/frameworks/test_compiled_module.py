@@ -158,3 +158,24 @@ def test_its_parameters_come_in_the_models_order():
     shared.bias.grad = torch.ones(2)
     fast.zero_grad()
     assert shared.bias.grad is None
+
+
+@pytest.mark.devabs(capability="resizing")
+def test_a_service_that_has_warmed_up_as_the_manual_says_never_compiles(place, inference):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    fast = devabs.compile(model := BertModel(BertConfig(vocab_size=50, **sizes)).to(place).eval(), dynamic=True)
+
+    def serve(rows, length):
+        ids = torch.randint(50, (rows, length), device=place)
+        torch.testing.assert_close(*(each(ids, ids > 5).pooler_output for each in (fast, model)), rtol=1e-3, atol=1e-3)
+
+    for request in [(9, 70), (9, 70), (1, 70), (1, 70)]:
+        serve(*request)
+    devabs.freeze(fast)
+    before, requests = fast.stats(), [(rows, length) for rows in (1, 2, 5, 9) for length in (2, 9, 32, 33, 70)]
+    for request in requests:
+        serve(*request)
+    stats = fast.stats()
+    assert (stats.compile_seconds, stats.replayed_calls) == (before.compile_seconds, before.replayed_calls + 20), stats

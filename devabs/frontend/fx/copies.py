@@ -13,3 +13,12 @@ def copied_whole(module: GraphModule) -> GraphModule:
     copy.meta.update(module.meta)
     vars(copy).update({name: value for name, value in vars(module).items() if name not in vars(copy)})
     return copy
+
+
+def copied_bare(module: GraphModule) -> GraphModule:
+    """The copy keeps only its source lines, and so holds no example tensor alive."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.nodes:
+        node.meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
+    return GraphModule(module, graph)
