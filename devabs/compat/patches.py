@@ -44,6 +44,7 @@ class Patch(NamedTuple):
 _VARIABLES = "torch._dynamo.variables:"
 _BUILDER = "torch._dynamo.variables.builder:VariableBuilder"
 _GUARDS = "torch._dynamo.guards:"
+_AOT = "torch._functorch._aot_autograd"
 _OPCODES = "torch._dynamo.symbolic_convert:{Inlining,}InstructionTranslator.dispatch_table"
 _JUMPS = f"{_OPCODES}.(POP_)?JUMP_[A-Z_]*IF_(TRUE|FALSE)(_OR_POP)?"
 _GRAD_HAS_NO_SOURCE = "A .grad that the trace has set gets no source, which Dynamo would leave on its one None."
@@ -166,6 +167,40 @@ PATCHES = {
     ),
     "graphargs": Patch(
         SPEED, "torch._dynamo.output_graph:OutputGraph.graphargs", "self", "That call passes modules, not weights."
+    ),
+    # Stored traces: jit/traces/lookup.py, frontend/guards/reads.py, frontend/inductor/adoption.py
+    "compile_frame": Patch(
+        RESULTS, "torch._dynamo.convert_frame:_compile", "code globals locals", "A stored frame is used, or stored."
+    ),
+    "run_frame": Patch(
+        RESULTS,
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.run",
+        "self",
+        "A stored frame depends on all code that was traced.",
+    ),
+    "wrap_sourceless": Patch(
+        RESULTS,
+        "torch._dynamo.variables.builder:SourcelessBuilder.create",
+        "tx value",
+        "It also depends on the objects that have no guard.",
+    ),
+    "make_resume": Patch(
+        RESULTS,
+        "torch._dynamo.resume_execution:ContinueExecutionCache.lookup",
+        "code lineno",
+        "The code after a graph break is made again by the same call.",
+    ),
+    "graph_key": Patch(
+        RESULTS, f"{_AOT}.autograd_cache:autograd_cache_key", "", "A training step gets an entry, for its frame."
+    ),
+    "save_graph": Patch(
+        RESULTS, f"{_AOT}.autograd_cache:AOTAutogradCache.save", "key entry", "A new entry is stored with its frame."
+    ),
+    "load_graph": Patch(
+        RESULTS,
+        f"{_AOT}.aot_autograd_result:GenericAOTAutogradResult.wrap_post_compile",
+        "self args aot_config fx_config",
+        "So is one from AOTAutograd's cache.",
     ),
     # Guards: frontend/guards/hooks.py
     "wrap_sequence": Patch(RESULTS, f"{_BUILDER}.wrap_listlike", "self value", "A list inside a tuple is guarded."),

@@ -134,7 +134,7 @@ def _reader(getters: Iterable[Getter]) -> Reader:
 current = _reader(_ALL)
 
 
-def compiled_in(module: torch.fx.GraphModule, has_templates: bool) -> Reader | None:
+def compiled_in(module: torch.fx.GraphModule, has_templates: bool) -> "Traced | None":
     """Return the settings that the code for a graph depends on.
 
     Inductor's templates stand in for the libraries' kernels.
@@ -142,9 +142,19 @@ def compiled_in(module: torch.fx.GraphModule, has_templates: bool) -> Reader | N
     graphs = [inner.graph for inner in module.modules() if isinstance(inner, torch.fx.GraphModule)]
     calls = {str(node.target) for graph in graphs for node in graph.nodes if node.op.startswith("call_")}
     names = re.sub("convert", "", " ".join(calls))
-    found = [getter for pattern, getters in _TRACED.items() if re.search(pattern, names) for getter in getters]
-    found += (_MATMUL + _CONVOLUTION) * has_templates
-    read, einsum = _reader(found), torch.backends.opt_einsum
-    if "einsum" in names:  # Its settings are Python's.
-        return lambda: f"{read()} {einsum.enabled} {einsum.strategy}"
-    return read if found else None
+    found = Traced(tuple(each for each in (*_TRACED, "einsum") if re.search(each, names)), has_templates)
+    return found if found.patterns or has_templates else None
+
+
+class Traced:
+    """Reads those that tracing does for operators which match these patterns."""
+
+    def __init__(self, patterns: tuple[str, ...], has_templates: bool) -> None:
+        self.patterns, self._has_templates = patterns, has_templates
+        getters = [getter for pattern in patterns for getter in _TRACED.get(pattern, ())]
+        read, einsum = _reader(getters + (_MATMUL + _CONVOLUTION) * has_templates), torch.backends.opt_einsum
+        # Those of einsum are Python's.
+        self.read = (lambda: f"{read()} {einsum.enabled} {einsum.strategy}") if "einsum" in patterns else read
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Traced, (self.patterns, self._has_templates)

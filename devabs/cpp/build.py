@@ -11,7 +11,7 @@ from devabs.cpp.scalars import Untranslatable
 from devabs.cpp.statements import translate
 from devabs.cpp.wrapper import emit_cpp
 from devabs.errors import DeviceError
-from devabs.frontend.inductor.compile import cache_folder
+from devabs.frontend.inductor.options import cache_folder
 from devabs.ir.plan import Plan
 from devabs.overrides import DeviceOpOverrides
 from devabs.pipeline.lower import extract_binaries

@@ -55,5 +55,7 @@ def stats_of(states: Sequence[FunctionState]) -> Stats:
         unchecked=tuple({reason: None for status in statuses for reason in list(status.unchecked)}),
         replayed_calls=sum(status.replayed_calls for status in statuses) + hits,
         compile_seconds=sum(status.clock.seconds for status in statuses),
+        traces_loaded=sum(status.traces_loaded for status in statuses),
+        uncached=tuple({reason: None for status in statuses for reason in list(status.uncached)}),
         unspeculated=tuple(dict.fromkeys(filter(None, map(FunctionState.why_not_speculated, states)))),
     )

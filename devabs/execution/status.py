@@ -32,6 +32,7 @@ class Status:
         self.clock, self.place = Clock(name or "a function"), ""  # The place is the line that defines it.
         self.fallbacks: dict[Fallback, None] = {}
         self.unchecked: dict[str, None] = {}
+        self.traces_loaded, self.uncached = 0, dict[str, None]()
         self.races: dict[str, None] = {}
         self.lock = lock  # This guards its captured graphs.
 
@@ -77,6 +78,11 @@ class Status:
         if reason not in self.unchecked:
             self.unchecked[reason] = None
             log.info("a graph was not checked against eager, because %s", reason)
+
+    def not_cached(self, reason: str) -> None:
+        if (reason := reason.partition("\n")[0]) not in self.uncached:
+            self.uncached[reason] = None
+            log.info("%s", reason)
 
     def all_fallbacks(self) -> list[Fallback]:
         """Return its own, and once it has been called, those of the whole process."""

@@ -14,10 +14,9 @@ from devabs.execution.options import Options
 from devabs.frontend.dynamo import bytecode, consumed_loss, data_parallel, scaler, training
 from devabs.frontend.fx import cutting, data_writes, facts, float_factors, host_results, own_attention
 from devabs.frontend.fx.segments import segment
-from devabs.frontend.guards import freezing
+from devabs.frontend.guards import freezing, reads
 from devabs.frontend.guards.conditions import guard
-from devabs.frontend.inductor.compile import settings_of
-from devabs.frontend.inductor.passes import Kind
+from devabs.frontend.inductor.options import Kind, settings_of
 from devabs.jit.autograd.backward import records_grad
 from devabs.jit.entry import entry, keeping_versions
 from devabs.jit.graph import GraphRunner, PlannedForEachSize
@@ -25,6 +24,7 @@ from devabs.jit.segment import Segment
 from devabs.jit.settings import Settings
 from devabs.jit.state_lookup import StateLookup
 from devabs.jit.step import Run, Steps, is_training
+from devabs.jit.traces import lookup
 from devabs.jit.user_streams.runner import StreamRunner
 from devabs.runtime.device import backend_running, chosen_backend
 
@@ -34,6 +34,7 @@ _SETTLED = 3  # A size that so many calls had, before any other came, is the usu
 
 if not why_untested():  # Compiling then reports that.
     bytecode.install(entry)
+    lookup.install()
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,12 +45,14 @@ class Backend:
     options: Options | None = None  # These are for graphs that have no compiled function of ours around them.
     traces_ranks: bool = False
     plans_each_size: bool = False
+    stores_traces: bool = False
 
     __name__ = "devabs"
     traces_devabs_streams = traces_training = True
 
     def __call__(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         warn_of_trial()
+        reads.note_graph(module)
         if self.traces_ranks:
             data_parallel.check_averaged()
         freezing.guard_folded_weights(module)
@@ -58,7 +61,7 @@ class Backend:
         uncounted = (
             [] if cutting.has_markers(module) else data_writes.write_inputs_directly(module, consumed_loss.is_consumed)
         )
-        read = settings_of(module, self.inductor or {})
+        settings = settings_of(module, self.inductor or {})
         if (is_step := is_training(module)) and (
             cutting.has_native_streams(module) or cutting.needs_cutting(module, inputs)
         ):
@@ -69,17 +72,18 @@ class Backend:
         if is_step:
             training.check_steps(module)
         if is_step or records_grad(inputs):
-            state = current_call.get().state
-            training.spare_fixed_sizes(module, has_settled=not state or state.status.calls >= _SETTLED)
+            if any(isinstance(value, torch.SymInt) for value in inputs):
+                reads.depend_on(reads.Call(_has_settled))
+            training.spare_fixed_sizes(module, _has_settled())
         compiled = host_results.apart(module, inputs, functools.partial(self._with_steps, is_step=is_step))
-        if read:  # They are read now, since torch sets its order of attention kernels on first use.
-            guard("___torch_backends() == ___as_compiled", ___torch_backends=read, ___as_compiled=read())
+        if settings:  # They are read now, since torch sets its order of attention kernels on first use.
+            guard("___torch_backends.read() == ___then", ___torch_backends=settings, ___then=settings.read())
         return keeping_versions(compiled, uncounted) if uncounted else compiled
 
     def _with_steps(self, module: torch.fx.GraphModule, inputs: list[Any], is_step: bool) -> Run:
         steps = Steps(module, inputs)
         compiled = self._compiled(steps.module, steps.inputs, StateLookup(self.options), is_step)
-        return steps.around(compiled, getattr(compiled, "wrote_nothing", lambda error: False))
+        return steps.around(compiled)
 
     def _compiled(self, module: torch.fx.GraphModule, inputs: list[Any], states: StateLookup, is_step: bool) -> Run:
         if cutting.has_native_streams(module):
@@ -120,6 +124,7 @@ class Backend:
 
     def _streamed(self, module: torch.fx.GraphModule, inputs: list[Any], states: StateLookup) -> StreamRunner:
         compile_segment = functools.partial(Segment, options=self.inductor, states=states)
+        reads.refuse("its graph is cut, at a stream operation, a write to part of a tensor or another device")
         return StreamRunner(
             segment(module, inputs, compile_segment, functools.partial(self._streamed, states=states)), states
         )
@@ -136,6 +141,10 @@ def defers_index_checks(inputs: list[Any]) -> bool:
         return False
     ops = backend_running(tensors[0].device.type, chosen_backend.get())
     return ops is not None and (tensors[0].is_cpu or ("capture" in ops.capabilities and not records_grad(tensors)))
+
+
+def _has_settled() -> bool:
+    return not (state := current_call.get().state) or state.status.calls >= _SETTLED
 
 
 def _replays_own_kernels(device_type: str, options: Options | None) -> bool:
@@ -158,8 +167,9 @@ _shared: list[tuple[object, Backend]] = []
 def backend_for(settings: Settings) -> Backend:
     """Code that was compiled with fewer guards must not serve a function that asked for all."""
     ranks, each_size = settings.options.capture_collectives, settings.plans_each_size
-    key = settings.inductor, settings.dynamo.get("guard_filter_fn"), ranks, each_size
+    stores = not ranks and settings.inductor is not None and settings.dynamo.get("dynamic_shapes") is None
+    key = settings.inductor, settings.dynamo.get("guard_filter_fn"), ranks, each_size, stores
     backend = next((backend for known, backend in _shared if known == key), None)
     if backend is None:
-        _shared.append((key, backend := Backend(settings.inductor, None, ranks, each_size)))
+        _shared.append((key, backend := Backend(settings.inductor, None, ranks, each_size, stores)))
     return backend

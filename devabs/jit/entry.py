@@ -10,6 +10,7 @@ from devabs.compat.tensors import count_function_modes, versions_of, without_fun
 from devabs.execution.call import current_call
 from devabs.execution.speculation.speculator import Speculator
 from devabs.frontend.dynamo.weights import Paths
+from devabs.frontend.recipes import made_by
 from devabs.jit.call_stack import direct_call_stack
 from devabs.jit.failed_steps import raise_as_in_eager
 from devabs.runtime.opaque import never_a_frame
@@ -28,7 +29,7 @@ def entry(compiled: Callable[..., Any], paths: Paths) -> Callable[..., Any]:
             raise_as_in_eager(error, sys._getframe(1))
             raise
 
-    return enter
+    return made_by(enter, entry, compiled, paths)
 
 
 def confirming(compiled: Callable[..., Any]) -> Callable[[list[Any]], Any]:
@@ -63,4 +64,4 @@ def keeping_versions(compiled: Callable[..., Any], positions: list[int]) -> Call
         finally:
             torch._C._autograd._unsafe_set_version_counter(tensors, before)
 
-    return run
+    return made_by(run, keeping_versions, compiled, positions)

@@ -19,8 +19,8 @@ from devabs.execution.replay.leases import is_leased
 from devabs.execution.speculation.speculator import SAVES, Speculator
 from devabs.execution.state import FunctionState
 from devabs.execution.work import Run
-from devabs.frontend.inductor.compile import cache_folder
 from devabs.frontend.inductor.lowered import Lowered
+from devabs.frontend.inductor.options import cache_folder
 from devabs.frontend.reader import host_numbers
 from devabs.frontend.reader.expressions import Unreadable
 from devabs.ir.program import Launch, Program
@@ -29,6 +29,7 @@ from devabs.jit.autograd.sharing import with_separate_gradients, with_shared_ver
 from devabs.jit.by_value import ByValue
 from devabs.jit.call_stack import direct_call_stack
 from devabs.jit.state_lookup import StateLookup, surviving
+from devabs.jit.traces import readings
 from devabs.overrides import DeviceOpOverrides
 from devabs.pipeline.lower import lower
 from devabs.pipeline.plan import Stored
@@ -123,8 +124,11 @@ class GraphRunner:
 
     def _read(self, args: list[Any]) -> Executable:
         lowered, folder, unparsed = self.lowered, cache_folder(), dict[str, None]()
-        with health.collecting(unparsed):
-            reading = lowered.read(args)
+        if not (reading := readings.load(key := lowered.key_of_reading(args))):
+            with health.collecting(unparsed):
+                reading = lowered.read(args)
+            if not unparsed:
+                readings.store(key, reading)
         health.parsed("wrapper", lowered.function)
         program, inputs = lower(reading, lowered), reading.program.inputs
         aligned = frozenset(

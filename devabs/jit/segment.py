@@ -1,4 +1,7 @@
-"""A graph with no stream operations, compiled by Inductor or run on eager's kernels."""
+"""A graph with no stream operations, compiled by Inductor or run on eager's kernels.
+
+The compilers are imported on first use, since a stored trace needs neither.
+"""
 
 import functools
 import warnings
@@ -13,18 +16,18 @@ from devabs.errors import DevabsError, MiscompileWarning
 from devabs.execution.aliasing import Overlap
 from devabs.execution.replay.buckets import key_of
 from devabs.frontend.aten.editing import has_fixed_sizes
+from devabs.frontend.descriptions import Uncheckable
 from devabs.frontend.dynamo.convert import why_not_compiled
-from devabs.frontend.eager.compile import EagerKernels
 from devabs.frontend.fx import attention_masks, data_writes, facts, grouped_heads, own_attention
 from devabs.frontend.fx.copies import copied_bare, copied_whole
-from devabs.frontend.inductor.compile import SecondTier, compile_graph, makes_kernels_for
+from devabs.frontend.inductor.adoption import Adoption, Compiled
 from devabs.frontend.inductor.lowered import Lowered
-from devabs.frontend.inductor.passes import Kind
+from devabs.frontend.inductor.options import Kind
 from devabs.frontend.inductor.prologue import Prologue
 from devabs.jit.autograd import inner_results
 from devabs.jit.autograd.backward import note_origin, records_grad
 from devabs.jit.autograd.sharing import separated
-from devabs.jit.check.first_call import FirstCall, Watch
+from devabs.jit.check.first_call import FirstCall, Watch, key_for
 from devabs.jit.entry import confirming
 from devabs.jit.graph import GraphRunner
 from devabs.jit.state_lookup import StateLookup
@@ -59,13 +62,15 @@ class Segment:
         self._new_runner = new_runner or functools.partial(GraphRunner, states=states)
         self._names = list(map(facts.variable_name, module.graph.find_nodes(op="placeholder")))
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
-        varying = _varying_among(module) if self._symbolic else ()
+        self._varying = _varying_among(module) if self._symbolic else frozenset()
         self._inner = {} if self._is_step else inner_results.find(module)
         self.runners: list[GraphRunner] = []
         self._module, self._returns_view = copied_bare(module), facts.returns_a_view(module)
         kinds = {value.device.type for value in inputs if isinstance(value, torch.Tensor)} - {"cpu"}
-        self._ops = backend_running(device_type := min(kinds, default="cpu"), chosen_backend.get())
-        self.why_eager_kernels = self._why_no_inductor(device_type)
+        self._device_type = min(kinds, default="cpu")
+        self._ops = backend_running(self._device_type, chosen_backend.get())
+        self.why_eager_kernels = self._why_no_inductor()
+        self._adoption: Adoption | None = None
         self.fault: str | None = None  # This says how Inductor's kernels have differed from eager.
         self.compiled: Callable[..., Any] = self._module
         results = (tensor for node in module.graph.output_node().all_input_nodes for tensor in facts.tensors_of(node))
@@ -80,7 +85,7 @@ class Segment:
             data_writes.as_written(self._module)
         try:
             if not self.why_eager:
-                self.compiled, self.written = self._first_compiled(module, inputs, kind)
+                self.compiled, self.written, self._adoption = self._first_compiled(module, inputs, kind)
         except Exception as error:
             if not (reason := why_not_compiled(error)):
                 raise
@@ -89,23 +94,39 @@ class Segment:
         self._records_grad, self._has_run, self._has_variants = records_grad(inputs) and records, False, False
         self._ran_in_eager = False
         self._variants: dict[object, Callable[[list[Any]], Any] | str] = {}
-        self._overlap = Overlap(self.written, varying)
+        self._overlap = Overlap(self.written, self._varying)
         self._check: FirstCall | None = None
         if not self.why_eager and options is not None:
             self._check = self._check_of(self.compiled, _MOST_FORWARDS)
 
-    def _check_of(self, compiled: Callable[..., Any], forwards: int) -> FirstCall:
-        sources, on_fault = [runner.lowered.source for runner in self.runners], _weakly(self._found_fault)
-        return FirstCall(self._module, compiled, self._names, self.written, sources, forwards, on_fault)
+    def __getstate__(self) -> dict[str, Any]:
+        """It is stored with its frame, before its first call."""
+        if not (self._adoption and self._check) or any(each.lowered.why_eager_kernels for each in self.runners):
+            raise Uncheckable("Inductor does not compile its graph")
+        rebuilt = dict.fromkeys(("compiled", "_ops", "_overlap"))
+        return vars(self) | rebuilt | {"runners": [], "_check": self._check.key}
 
-    def _why_no_inductor(self, device_type: str) -> str | None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._ops = backend_running(self._device_type, chosen_backend.get())
+        self.compiled, self._overlap = state["_adoption"].load(self._runner), Overlap(self.written, self._varying)
+        self._check = self._check_of(self.compiled, _MOST_FORWARDS, state["_check"])
+        if self._inner:
+            inner_results.install()
+
+    def _check_of(self, compiled: Callable[..., Any], forwards: int, key: str | None = None) -> FirstCall:
+        key = key or key_for(self._module, [runner.lowered.source for runner in self.runners])
+        return FirstCall(self._module, compiled, self._names, self.written, key, forwards, _weakly(self._found_fault))
+
+    def _why_no_inductor(self) -> str | None:
+        from devabs.frontend.inductor.compile import makes_kernels_for
+
         if self._options is None or (self._ops and "subgraphs" in self._ops.capabilities):
             return ""
+        device_type = self._device_type
         return None if makes_kernels_for(device_type) else f"Inductor makes no kernels for {device_type} devices"
 
-    def _first_compiled(
-        self, module: torch.fx.GraphModule, inputs: Sequence[Any], kind: Kind | None
-    ) -> tuple[Callable[..., Any], frozenset[int]]:
+    def _first_compiled(self, module: torch.fx.GraphModule, inputs: Sequence[Any], kind: Kind | None) -> Compiled:
         if self.why_eager_kernels is not None:
             return self._compiled(module, inputs, kind)
         spare = copied_whole(module)
@@ -121,9 +142,11 @@ class Segment:
 
     def _compiled(
         self, module: torch.fx.GraphModule, inputs: Sequence[Any], kind: Kind | None, prologue: Prologue | None = None
-    ) -> tuple[Callable[..., Any], frozenset[int]]:
+    ) -> Compiled:
+        from devabs.frontend.inductor.compile import SecondTier, compile_graph
+
         if (why := self.why_eager_kernels) is not None:
-            return EagerKernels(self._runner, self._ops, why).compile(module, inputs, kind)
+            return self._eager_kernels(why).compile(module, inputs, kind)
         ops = self._ops if self._ops and "eager_operators" in self._ops.capabilities else None
         second_tier = SecondTier(
             self._take_over, ops.runs_eagerly if ops else lambda name: False, ops.name if ops else ""
@@ -131,9 +154,12 @@ class Segment:
         return compile_graph(module, inputs, self._options or {}, self._runner, separated, second_tier, kind, prologue)
 
     def _take_over(self, module: torch.fx.GraphModule, keywords: Mapping[str, Any], why: str | Exception) -> Any:
-        return EagerKernels(self._runner, self._ops, why if isinstance(why, str) else _warn_of(why)).take_over(
-            module, keywords
-        )
+        return self._eager_kernels(why if isinstance(why, str) else _warn_of(why)).take_over(module, keywords)
+
+    def _eager_kernels(self, why: str) -> Any:
+        from devabs.frontend.eager.compile import EagerKernels
+
+        return EagerKernels(self._runner, self._ops, why)
 
     def _found_fault(self, fault: str) -> None:
         self._check = None
@@ -239,7 +265,7 @@ class Segment:
         if key not in self._variants:
             self.runners, self._has_run = [], False
             try:
-                compiled, _ = self._compiled(copied_bare(self._module), args, "step" if self._is_step else None)
+                compiled = self._compiled(copied_bare(self._module), args, "step" if self._is_step else None).run
             except (RuntimeError, AssertionError) as error:
                 self._variants[key] = f"{self.fault}, and tracing it again raised {error}".partition("\n")[0]
             else:  # The fault may be AOTAutograd's, which both tiers share.
@@ -273,7 +299,7 @@ class Segment:
             self._variants[overlap] = confirming(
                 self._compiled(
                     copied_bare(self._module), args if overlap else _apart(args), "step" if self._is_step else None
-                )[0]
+                ).run
             )
         except (RuntimeError, AssertionError) as error:
             self._variants[overlap] = f"{problem}, which AOTAutograd refused: {str(error).partition(chr(10))[0]}"

@@ -23,6 +23,9 @@ class StateLookup:
         self._always_own = options is not None
         self._forward: tuple[weakref.ref[FunctionState], DeviceOpOverrides | None] = weakref.ref(self._own), None
 
+    def __reduce__(self) -> tuple[type, tuple[Options | None]]:
+        return StateLookup, (self._own.options if self._always_own else None,)
+
     def for_forward(self) -> tuple[FunctionState, DeviceOpOverrides | None]:
         """Return the state, and the backend that the caller has made current, if any."""
         state, chosen = (None if self._always_own else current_call.get().state) or self._own, chosen_backend.get()

@@ -16,6 +16,7 @@ from devabs.frontend.fx import facts
 from devabs.frontend.fx.copies import copied_whole
 from devabs.frontend.optim import nodes, schedulers
 from devabs.frontend.optim.step import Step
+from devabs.frontend.recipes import made_by
 from devabs.jit.failed_steps import mark_as_harmless
 
 Run = Callable[..., Any]
@@ -69,6 +70,9 @@ class Steps:
                 output.args = ((*results, *overflows, *(graph.call_method("detach", (loss,)) for loss in losses)),)
             module.recompile()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"module": None, "inputs": []}
+
     def _add_update(self, node: Any, step: Step, examples: list[torch.Tensor]) -> None:
         graph, (_, weights, grads, found_inf), added = node.graph, node.args, []
         weight = facts.value_of(weights[0])
@@ -84,24 +88,17 @@ class Steps:
                 placeholder.meta["example_value"], placeholder._dynamo_source = fake, LocalSource(placeholder.name)
                 self.inputs.append(fake)
 
-        def optimizer_update(weights: Any, grads: Any, inputs: Any, found_inf: Any) -> None:
-            # Inductor fuses what follows a foreach operator into a few kernels, in place of one for each weight.
-            with torch.no_grad():
-                if step.is_fused:
-                    if writes_grads:  # The 1 is set late, so the second stage stores them, straight into new memory.
-                        torch._foreach_mul_(grads, inputs[0][0, 0])
-                elif not is_gathered:
-                    grads = (torch._foreach_mul_ if writes_grads else torch._foreach_mul)(grads, 1)
-                step.update(weights, grads, inputs, found_inf)
-
         with graph.inserting_before(node):
-            update = graph.call_function(optimizer_update, (weights, grads, added, found_inf))
+            update = graph.call_function(
+                _update_of(step, is_gathered, writes_grads), (weights, grads, added, found_inf)
+            )
         written = {*weights, *added[1:], *grads * writes_grads}
         update.meta[facts.WRITTEN] = tuple(n for n, each in enumerate(update.all_input_nodes) if each in written)
 
-    def around(self, compiled: Run, wrote_nothing: Callable[[Exception], bool]) -> Run:
+    def around(self, compiled: Run) -> Run:
         """The host's steps read no tensor, so they come first, in their order. They are undone if anything raises."""
         updates = [(position, step) for position, step in self._steps if step]
+        wrote_nothing = getattr(compiled, "wrote_nothing", lambda error: False)
 
         def run(*given: Any) -> Any:
             args, undo, is_launched = list(map(given.__getitem__, self._kept)), list[Callable[[], object]](), False
@@ -136,7 +133,21 @@ class Steps:
                     results[position] = consumed_loss.as_in_eager(results[position])
             return results
 
-        return run if self._is_changed else compiled
+        return made_by(run, Steps.around, self, compiled) if self._is_changed else compiled
+
+
+def _update_of(step: Step, is_gathered: bool, writes_grads: bool) -> Run:
+    def optimizer_update(weights: Any, grads: Any, inputs: Any, found_inf: Any) -> None:
+        # Inductor fuses what follows a foreach operator into a few kernels, in place of one for each weight.
+        with torch.no_grad():
+            if step.is_fused:
+                if writes_grads:  # The 1 is set late, so the second stage stores them, straight into new memory.
+                    torch._foreach_mul_(grads, inputs[0][0, 0])
+            elif not is_gathered:
+                grads = (torch._foreach_mul_ if writes_grads else torch._foreach_mul)(grads, 1)
+            step.update(weights, grads, inputs, found_inf)
+
+    return made_by(optimizer_update, _update_of, step, is_gathered, writes_grads)
 
 
 def _unused_losses(graph: Graph) -> list[Node]:

@@ -13,7 +13,7 @@ from devabs.compat import patches
 from devabs.compat.versions import why_untested
 from devabs.errors import CompileError, UsageError
 from devabs.execution.options import Options
-from devabs.frontend.inductor.compile import checked_options
+from devabs.frontend.inductor.options import checked_options
 from devabs.jit.backend import Backend
 from devabs.jit.context import Context
 from devabs.jit.function import reset

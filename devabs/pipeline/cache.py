@@ -4,6 +4,7 @@ An entry is a checksum and a line of JSON, written whole or not at all. Its name
 the planner's code included, so a stale one is never found.
 """
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -34,27 +35,51 @@ def path_for(folder: Path, *key: object) -> Path:
 
 def load(path: Path | None) -> Any:
     """Return what was stored, or None."""
-    if path is None or not path.exists():
-        return None
-    try:
-        checksum, _, text = path.read_bytes().partition(b"\n")
-    except OSError as error:
-        log.info("cannot read a stored plan, so it is made again: %s", error)
-        return None
-    if checksum != digest(path.name, text).encode():
-        log.info("the stored plan %s is damaged, so it is made again", path)
-        return None
-    return json.loads(text)
+    return (text := load_bytes(path)) and json.loads(text)
 
 
 def store(path: Path | None, value: Any) -> None:
+    store_bytes(path, json.dumps(value, separators=(",", ":")).encode())
+
+
+def load_bytes(path: Path | None) -> bytes | None:
+    if path is None or not path.exists():
+        return None
+    try:
+        checksum, _, data = path.read_bytes().partition(b"\n")
+        if os.access(path, os.W_OK):
+            os.utime(path)
+    except OSError as error:
+        log.info("cannot read an entry of the cache, so it is made again: %s", error)
+        return None
+    if checksum != _checksum(path, data):
+        log.info("the cache's entry %s is damaged, so it is made again", path)
+        return None
+    return data
+
+
+def store_bytes(path: Path | None, data: bytes) -> None:
     if path is None:
         return
-    text = json.dumps(value, separators=(",", ":")).encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-            (written := Path(scratch, path.name)).write_bytes(digest(path.name, text).encode() + b"\n" + text)
+            (written := Path(scratch, path.name)).write_bytes(_checksum(path, data) + b"\n" + data)
             os.replace(written, path)
     except OSError as error:
-        log.info("cannot store a plan, so the next process will make it again: %s", error)
+        log.info("cannot store an entry of the cache, so the next process will make it again: %s", error)
+
+
+def _checksum(path: Path, data: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + data).hexdigest()[:32].encode()
+
+
+def by_last_use(folder: Path) -> list[tuple[Path, int]]:
+    """Return the entries under a folder with their sizes, the latest first. Other processes may be deleting some."""
+    found = []
+    for directory, inner, names in os.walk(folder):
+        inner[:] = [name for name in inner if not name.startswith(".")]  # An entry is being written there.
+        for path in (Path(directory, name) for name in names):
+            with contextlib.suppress(FileNotFoundError):
+                found.append((path.stat(), path))
+    return [(path, of.st_size) for of, path in sorted(found, key=lambda each: -each[0].st_mtime_ns)]

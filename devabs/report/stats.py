@@ -25,6 +25,8 @@ class Stats:
     replayed_calls: int = 0  # In each, at least half of the graphs were replayed.
     compile_seconds: float = 0.0
     unspeculated: tuple[str, ...] = ()  # These say why most replayed calls are not speculated.
+    traces_loaded: int = 0  # So many frames came from an earlier process, in place of a trace.
+    uncached: tuple[str, ...] = ()  # These say why a stored trace did not fit, or why a trace cannot be stored.
 
     def __str__(self) -> str:
         if not self.calls:
@@ -34,7 +36,7 @@ class Stats:
             f"Of {self.calls:,} call{'s' * (self.calls != 1)}, {replayed}% were replayed and {speculated}% speculated. "
             f"Compiling took {self.compile_seconds:.1f} s, and replay holds {self.bytes_held / 2**20:,.1f} MiB."
         )
-        others = {"not speculated": self.unspeculated, "not checked": self.unchecked}
+        others = {"not speculated": self.unspeculated, "not checked": self.unchecked, "not cached": self.uncached}
         rows = (row(label, reason) for label, reasons in others.items() for reason in reasons[:2])
         return "\n".join([verdict, *causes(self.fallbacks), *rows])
 

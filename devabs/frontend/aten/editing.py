@@ -27,3 +27,14 @@ def replace_with_items(graph: Graph, nodes: Sequence[Node], together: Node) -> N
 
 def has_fixed_sizes(tensor: torch.Tensor) -> bool:
     return all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride()))
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def bases_of(node: Any) -> list[Node]:
+    """Return the node, what it is a view of, and so on to the owner of the memory."""
+    return [node, *bases_of(node.args[0])] if is_view(node) else [node]

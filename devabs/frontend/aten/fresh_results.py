@@ -4,28 +4,14 @@ Inductor simplifies ``x * 1`` and the like to ``x``, also in what a graph return
 change both. So each such result gets a copy before those passes, and keeps it afterwards only if it needs one.
 """
 
-import operator
-from typing import Any
-
 import torch
 from torch._inductor.fx_passes.post_grad import noop_registry
 from torch.fx import Graph, Node
 
-from devabs.frontend.aten.editing import add_call
+from devabs.frontend.aten.editing import add_call, bases_of
 
 _COPY = torch.ops.aten.lift_fresh_copy.default  # No pass takes this clone out.
 _OURS = "devabs_fresh"
-
-
-def is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return isinstance(node.args[0], Node) and is_view(node.args[0])
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
-
-
-def bases_of(node: Any) -> list[Node]:
-    """Return the node, what it is a view of, and so on to the owner of the memory."""
-    return [node, *bases_of(node.args[0])] if is_view(node) else [node]
 
 
 def _may_vanish(node: Node) -> bool:

@@ -15,8 +15,7 @@ from torch._guards import TracingContext
 from torch._inductor.fx_passes import reinplace
 from torch.fx import Graph, Node
 
-from devabs.frontend.aten.editing import add_call
-from devabs.frontend.aten.fresh_results import bases_of, is_view
+from devabs.frontend.aten.editing import add_call, bases_of, is_view
 
 aten = torch.ops.aten
 _VIEW_SCATTERS = aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter

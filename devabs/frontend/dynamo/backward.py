@@ -87,6 +87,9 @@ class _Unhooked:
 
     _checked = 0, 0
 
+    def __reduce__(self) -> Any:
+        return _Unhooked, ()
+
     def still(self, first: torch.Tensor) -> bool:
         return self._checked == (RemovableHandle.next_id, id(first))
 

@@ -25,7 +25,7 @@ from devabs.frontend.dynamo import (
 )
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant, function_of
 from devabs.frontend.fx import facts, positions
-from devabs.frontend.guards import hooks, state_guards
+from devabs.frontend.guards import hooks, reads, state_guards
 from devabs.frontend.guards.conditions import guard
 from devabs.frontend.guards.hooks import is_ours
 from devabs.overrides import registry
@@ -40,6 +40,7 @@ def _is_traced(value: object) -> bool:
 
 
 def _wrap(original: Any, builder: Any, value: Any) -> Any:
+    reads.note_source(builder.tx.output, builder.source)
     for module in (training, bookkeeping):
         if (found := module.variable_for(builder, value)) is not None:
             return found
@@ -66,6 +67,7 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
         return original(variable, tx, args, kwargs)
     given = [*(variable.self_args() if is_python else ()), *args]
     called = function_of(variable) if is_python else variable.value
+    reads.note_call(variable, called, args, kwargs)
     if handler := traced_api.handler_for(called):
         return handler(tx, *given, **kwargs)
     if (unchanged := as_eager.idle_dropout(called, given, kwargs)) is not None:
@@ -99,7 +101,8 @@ def _call_builtin(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any)
             symbol, wanted = tests[variable.fn]
             other = args[1] if args[0].realize() is ours[0] else args[0]
             return constant(ours[0].compare(other.realize(), symbol) == wanted)
-    return original(variable, tx, args, kwargs)
+    reads.note_builtin(variable.fn, args, result := original(variable, tx, args, kwargs))
+    return result
 
 
 def _holds_object(variable: Any) -> bool:

@@ -84,10 +84,15 @@ class Change(NamedTuple):
     remedy: str = ""
 
 
+def as_written(source: str) -> str:
+    """Spell Dynamo's name for a value as the program would."""
+    source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    source = re.sub(r"G\['__import_(\w+)'\]", lambda found: found[1].replace("_dot_", "."), source)
+    return re.sub(r"\b[GL]\['(\w+)'\]", r"\1", source)
+
+
 def change_in(failure: str) -> Change:
-    guard = re.sub(r"^[\d/_]+: |\s+#.*|\n.*", "", failure, flags=re.S)
-    guard = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", guard)
-    guard = re.sub(r"\b[GL]\['(\w+)'\]", r"\1", guard)
+    guard = as_written(re.sub(r"^[\d/_]+: |\s+#.*|\n.*", "", failure, flags=re.S))
     if found := re.match(r"tensor '(.*)' (size|stride) mismatch at index (\d+)", guard):
         subject = f"{found[1]}.{found[2]}({found[3]})"
         return Change(subject, _FIXED_SIZE)

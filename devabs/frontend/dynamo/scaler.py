@@ -16,6 +16,7 @@ from torch.amp import GradScaler
 
 from devabs.frontend.dynamo import training
 from devabs.frontend.dynamo.variables import constant
+from devabs.frontend.guards import reads
 from devabs.frontend.guards.conditions import guard
 
 _OPEN, _KIND = "_devabs_scalers", "scaler"  # Dynamo's output has each scaler's ``_Round`` under the first name.
@@ -78,11 +79,17 @@ def _scale(tx: Any, scaler: Any, given: list[Any]) -> VariableTracker | None:
     """The scale is made ahead of the trace, so that the first call needs no graph of its own."""
     if len(given) != 1 or not given[0].is_tensor():
         return None
+    reads.depend_on(reads.Call(_make_scale, (device := given[0].realize().device,), scaler.source))
     if scaler.value._enabled and scaler.value._scale is None:
         with unset_fake_temporarily():
-            scaler.value._lazy_init_scale_growth_tracker(given[0].realize().device)
+            _make_scale(scaler.value, device)
         training.restart_without("the scaler has made its scale", [])
     return _inline(tx, _scaled, scaler, given[0]) if scaler.value._enabled else given[0]
+
+
+def _make_scale(scaler: Any, device: torch.device) -> None:
+    if scaler._enabled and scaler._scale is None:
+        scaler._lazy_init_scale_growth_tracker(device)
 
 
 def _scaled(scaler: Any, loss: torch.Tensor) -> torch.Tensor:

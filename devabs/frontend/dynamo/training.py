@@ -31,7 +31,7 @@ from devabs.frontend.optim.step import Step, have_counts_apart, is_a_count, is_t
 _REFUSED = "_devabs_refused"
 _TAKEN = "_devabs_stepped"  # Its output has the variables that have stepped under this name, in order.
 # For each code object, this has the inputs' sizes in its latest graph of fixed sizes.
-_fixed = ExactWeakKeyDictionary()
+fixed_sizes = ExactWeakKeyDictionary()
 _GETATTR = "var_getattr" if hasattr(UserDefinedObjectVariable, "var_getattr") else "tp_getattro_impl"
 
 
@@ -107,8 +107,8 @@ def spare_fixed_sizes(module: GraphModule, has_settled: bool) -> None:
     }
     code, varying = InstructionTranslator.current_tx().f_code, {n for n in sizes if free_symbols(sizes[n])}
     if not varying:
-        _fixed[code] = sizes
-    elif has_settled and varying <= (fixed := _fixed.get(code, {})).keys():
+        fixed_sizes[code] = sizes
+    elif has_settled and varying <= (fixed := fixed_sizes.get(code, {})).keys():
         if any(tuple(map(facts.hint_of, sizes[name])) != fixed[name] for name in varying):
             guard(" or ".join(f"{name}.shape != {tuple(fixed[name])}" for name in sorted(varying)))
 

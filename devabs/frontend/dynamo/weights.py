@@ -36,8 +36,17 @@ class Paths:
                 at = steps.setdefault((~at, holder), self._first + len(steps))
                 at = steps.setdefault((at, sys.intern(key)), self._first + len(steps))
             self.picks.append(at)
-        self._steps, self._follow = list(steps), library and library.devabs_follow
-        keys, parents = tuple(sys.intern(key) for _, key in steps), array.array("i", [parent for parent, _ in steps])
+        self._steps = list(steps)
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("roots", "picks", "_first", "_steps")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        library = native() if self.roots else None
+        self._follow, parents = library and library.devabs_follow, array.array("i", [at for at, _ in self._steps])
+        keys = tuple(sys.intern(key) for _, key in self._steps)
         route = keys, parents.tobytes(), array.array("i", self.picks).tobytes()
         self._plan = *route, (torch.nn.Parameter, torch.Tensor), self.roots, library and library.devabs_new_memory()
 

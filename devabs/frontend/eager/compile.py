@@ -16,9 +16,10 @@ from devabs.frontend.aten import decompositions, partial_writes, recomputation, 
 from devabs.frontend.eager import in_place, lookups, subgraphs, wrapper
 from devabs.frontend.fx import facts
 from devabs.frontend.inductor import autograd, cache_keys, unused_outputs
+from devabs.frontend.inductor.adoption import Compiled
 from devabs.frontend.inductor.compile import InputWrites, autograd_settings, stored_inputs
 from devabs.frontend.inductor.lowered import Boxed, Lowered, gradients_among
-from devabs.frontend.inductor.passes import Kind
+from devabs.frontend.inductor.options import Kind
 from devabs.overrides import DeviceOpOverrides
 
 aten = torch.ops.aten
@@ -34,10 +35,7 @@ class EagerKernels:
     ops: DeviceOpOverrides | None
     why: str
 
-    def compile(
-        self, module: GraphModule, inputs: Sequence[Any], kind: Kind | None
-    ) -> tuple[Callable[..., Any], frozenset[int]]:
-        """Return what ``compile_graph`` does."""
+    def compile(self, module: GraphModule, inputs: Sequence[Any], kind: Kind | None) -> Compiled:
         cache_keys.refresh_fake_tensors()
         writes, origins = InputWrites(module), facts.origins_of(module)
 
@@ -78,7 +76,7 @@ class EagerKernels:
             autograd.lean_functions(),
             recomputation.saving_random_results(),
         ):
-            return compiler(module, list(inputs)), frozenset(writes.written)
+            return Compiled(compiler(module, list(inputs)), frozenset(writes.written))
 
     def take_over(self, module: GraphModule, keywords: Mapping[str, Any]) -> Boxed:
         """Run a graph that was meant for Inductor, whose other graph may give it tensors in any layout."""

@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch.fx import Graph, Node
 
-from devabs.frontend.aten.fresh_results import bases_of, is_view
+from devabs.frontend.aten.editing import bases_of, is_view
 
 aten = torch.ops.aten
 _IN_PLACE = {

@@ -3,13 +3,13 @@
 import inspect
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._C import _functorch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from devabs.compat.tensors import span, unwrapped
@@ -300,3 +300,15 @@ def origin_of(node: Node) -> Origin:
 
 def origins_of(module: torch.fx.GraphModule) -> dict[str, Origin]:
     return {node.name: origin_of(node) for node in module.graph.nodes if node.meta.get("stack_trace")}
+
+
+def nodes_of(module: GraphModule) -> Iterator[Node]:
+    """Yield its nodes, and those of the graphs inside it."""
+    return (node for inner in module.modules() if isinstance(inner, GraphModule) for node in inner.graph.nodes)
+
+
+def functions_of(module: GraphModule) -> list[Any]:
+    """Return the functions and the methods of tensors that it calls, each once."""
+    called = [node for node in nodes_of(module) if node.op in ("call_function", "call_method")]
+    found = [getattr(torch.Tensor, n.target, None) if isinstance(n.target, str) else n.target for n in called]
+    return list({id(each): each for each in found}.values())

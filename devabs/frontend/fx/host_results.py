@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from devabs.frontend.fx import facts
 from devabs.frontend.fx.copies import copied_whole
+from devabs.frontend.recipes import made_by
 
 _NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
 Run = Callable[..., Sequence[Any]]
@@ -35,15 +36,18 @@ def apart(module: GraphModule, inputs: Sequence[Any], compile_rest: Callable[[Gr
     rest.recompile()
     has_work = output.args[0] or any(node.op.startswith("call_") for node in rest.graph.nodes)
     with _hiding(_floats(on_host) - _floats(rest.graph.nodes)):
-        compiled = compile_rest(rest, [inputs[position] for position in kept]) if has_work else lambda *args: ()
+        compiled = compile_rest(rest, [inputs[position] for position in kept]) if has_work else None
+    return _joined(compiled, kept, numbers, places)
 
+
+def _joined(compiled: Run | None, kept: list[int], numbers: GraphModule, places: list[int]) -> Run:
     def run(*args: Any) -> Sequence[Any]:
-        found = list(compiled(*map(args.__getitem__, kept)))
-        for position, number in zip(places, numbers(*args)):
+        found = list(compiled(*map(args.__getitem__, kept))) if compiled else []
+        for position, number in zip(places, numbers.forward(*args)):
             found.insert(position, number)
         return found
 
-    return run
+    return made_by(run, _joined, compiled, kept, numbers, places)
 
 
 def _floats(nodes: Iterable[Node]) -> set[Any]:
@@ -86,8 +90,8 @@ def _on_host(graph: Graph) -> set[Node]:
     return set() if found.isdisjoint(graph.output_node().all_input_nodes) else found
 
 
-def _only(module: GraphModule, results: list[Node]) -> Run:
-    """Return a function of all of the graph's inputs."""
+def _only(module: GraphModule, results: list[Node]) -> GraphModule:
+    """Return a graph that takes all of this one's inputs."""
     graph, twins = Graph(), dict[Node, Node]()
     twins.update({node: graph.placeholder(node.name) for node in module.graph.find_nodes(op="placeholder")})
 
@@ -97,4 +101,4 @@ def _only(module: GraphModule, results: list[Node]) -> Run:
         return twins[node]
 
     graph.output(tuple(map(copy, results)))
-    return GraphModule(module, graph).forward
+    return GraphModule(module, graph)

@@ -1,5 +1,6 @@
 """Guards that are written as a condition in Python."""
 
+import functools
 from typing import Any
 
 from torch._dynamo import guards
@@ -20,9 +21,10 @@ _GUARD_SCOPE = {
 def guard(condition: str, **scope: object) -> None:
     """Recompile when a condition on the frame fails. Dynamo's own guards take weak references, which torch 2.11
     leaves dangling for its streams and events."""
-
-    def install(builder: Any, _: Any) -> None:
-        closure = {**guards._get_closure_vars(), **_GUARD_SCOPE, **scope}
-        builder.add_python_lambda_leaf_guard_to_root([condition], [condition], closure_vars=closure)
-
+    install = functools.partial(install_condition, conditions=[condition], scope=scope)
     guards.install_guard(GlobalStateSource().make_guard(install))
+
+
+def install_condition(builder: Any, _: Any, conditions: list[str], scope: dict[str, object]) -> None:
+    closure = {**guards._get_closure_vars(), **_GUARD_SCOPE, **scope}
+    builder.add_python_lambda_leaf_guard_to_root(conditions, conditions, closure_vars=closure)

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.variables.builder import VariableBuilder
 
 from devabs.compat import patches
-from devabs.frontend.guards import float_guards, module_guards, order_guards, state_guards
+from devabs.frontend.guards import float_guards, module_guards, order_guards, reads, state_guards
 
 
 def backend_of(output: Any) -> Any:
@@ -84,6 +84,7 @@ def _is_not_nested(value: Any) -> bool:
 def _make_guards(original: Any, manager: Any, f_code: Any, output_graph: Any, *args: Any, **kwargs: Any) -> None:
     with module_guards.exact() if is_ours(output_graph) else contextlib.nullcontext():
         original(manager, f_code, output_graph, *args, **kwargs)
+    reads.note_guards(output_graph)
 
 
 def _build_guards(original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:

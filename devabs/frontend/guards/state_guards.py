@@ -8,7 +8,7 @@ import re
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dynamo import variables
@@ -87,13 +87,8 @@ class _Methods:
     def __init__(self, tx: Any) -> None:
         self._seen: set[tuple[int, int]] = set()
         self._plain: list[tuple[Any, str, Any]] = []
-        if library := native():
-            check, reason = library.devabs_same_methods(self._plain), ["a method of a class was replaced"]
-
-            def install(builder: Any, guard: Any) -> None:
-                builder.get_guard_manager(guard).add_lambda_guard(check, reason, None)
-
-            # Any source will do that is cheap to reach.
+        if native():  # Any source will do that is cheap to reach.
+            install = functools.partial(install_methods, methods=self._plain)
             install_guard(tx.nn_modules_globals_vt.source.make_guard(install))
 
     def add(self, tx: Any, cls: type, fn: Any) -> None:
@@ -105,6 +100,11 @@ class _Methods:
                 self._plain.append((weakref.ref(owner), name, weakref.ref(fn.__code__)))
             else:
                 _guard_member(tx, owner, [name, *inner])
+
+
+def install_methods(builder: Any, guard: Any, methods: list[tuple[Any, str, Any]]) -> None:
+    check = cast(Any, native()).devabs_same_methods(methods)
+    builder.get_guard_manager(guard).add_lambda_guard(check, ["a method of a class was replaced"], None)
 
 
 def _ways_to(fn: Any, cls: type) -> Iterator[tuple[type, list[str]]]:

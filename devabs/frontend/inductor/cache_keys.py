@@ -1,6 +1,7 @@
 """What compiled code depends on, and AOTAutograd's cache leaves out of its key."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import torch
 from torch._guards import TracingContext
 from torch._inductor.custom_graph_pass import get_hash_for_files
 from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from devabs.compat import settings
 from devabs.frontend import aten
+from devabs.frontend.descriptions import Describer, digest, reached_from
 from devabs.frontend.fx import facts
 
 _traced_under = settings.current()
@@ -32,10 +35,16 @@ def float_conditions() -> list[str]:
     return [str(each) for each in conditions if any(symbol_is_type(s, SymT.FLOAT) for s in each.free_symbols)]
 
 
-def tag(compiled_in: settings.Reader | None) -> str:
+def tag(module: GraphModule, compiled_in: settings.Traced | None) -> str:
     ours = [*Path(aten.__file__).parent.glob("*.py"), *Path(__file__).parent.glob("*.py")]
     code = get_hash_for_files(tuple(sorted(map(str, ours))))
-    return repr((code.hex(), compiled_in and compiled_in(), float_conditions(), torch.get_default_dtype()))
+    # The graph shows only the names of these, and any may have been patched.
+    called = digest(list(map(Describer().whole, (torch.Tensor, *_functions_under(module)))))
+    return repr((code.hex(), called, compiled_in and compiled_in.read(), float_conditions(), torch.get_default_dtype()))
+
+
+def _functions_under(module: GraphModule) -> Iterator[Any]:
+    return reached_from(each for each in facts.functions_of(module) if inspect.isfunction(each))
 
 
 def refresh_fake_tensors() -> None:

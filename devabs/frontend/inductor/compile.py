@@ -1,12 +1,9 @@
-"""Runs AOTAutograd and Inductor, and takes the place of each wrapper that they make."""
+"""Runs AOTAutograd and Inductor."""
 
 import copy
 import inspect
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,16 +12,16 @@ from torch._guards import TracingContext
 from torch._inductor import compile_fx as stock
 from torch._inductor import config
 from torch._inductor.codegen import common
-from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._ops import OpOverload
 
-from devabs.compat import patches, settings
-from devabs.errors import UsageError
+from devabs.compat import patches
 from devabs.frontend.aten import decompositions, index_checks, recomputation, written_inputs
 from devabs.frontend.fx import cutting, facts
-from devabs.frontend.inductor import autograd, cache_keys, comments, faults, passes, prologue, unused_outputs
-from devabs.frontend.inductor.lowered import Boxed, Lowered, lowered
+from devabs.frontend.inductor import cache_keys, comments, faults, passes, prologue, unused_outputs
+from devabs.frontend.inductor.adoption import Adoption, Compiled, adopting
+from devabs.frontend.inductor.lowered import Boxed, Lowered
+from devabs.frontend.inductor.options import Kind, settings_of
 from devabs.frontend.reader.wrapper import input_names
 from devabs.report import progress
 
@@ -44,33 +41,6 @@ _REORDERS = "reorder_for_peak_memory"
 def makes_kernels_for(torch_device: str) -> bool:
     common.init_backend_registration()
     return common.get_scheduling_for_device(torch_device) is not None
-
-
-def cache_folder() -> Path | None:
-    """Return ours, inside Inductor's."""
-    is_off = config.force_disable_caches or torch.compiler.config.force_disable_caches
-    return None if is_off else Path(cache_dir(), "devabs")
-
-
-def checked_options(options: Mapping[str, Any] | None, mode: str | None) -> dict[str, Any]:
-    """Return Inductor's settings for ``options`` and ``mode``, which mean what they do in torch.compile."""
-    if options is not None and not isinstance(options, Mapping):
-        raise UsageError(f"options must be a dict of Inductor settings, not {type(options).__name__}.")
-    try:
-        return dict(torch._TorchCompileInductorWrapper(mode, dict(options or {}), None).config)
-    except (RuntimeError, AttributeError, TypeError) as error:
-        problem = str(error).partition(", known options")[0].rstrip(".")
-        raise UsageError(f"{problem}. torch._inductor.list_options() lists the options.") from None
-
-
-# Set while we compile. AOTAutograd's cache skips inner_compile, and hands back graphs through post_compile alone.
-_adopting: ContextVar[Callable[[CompiledFxGraph], None] | None] = ContextVar("devabs_adopting", default=None)
-
-
-def _adopt_cache_hit(original: Any, graph: CompiledFxGraph, *args: Any, **kwargs: Any) -> None:
-    original(graph, *args, **kwargs)
-    if adopt := _adopting.get():
-        adopt(graph)
 
 
 class InputWrites:
@@ -110,33 +80,29 @@ def compile_graph(
     runner: Callable[[Lowered], Boxed],
     separate: Callable[[Sequence[Any]], Sequence[Any]],
     second_tier: SecondTier,
-    kind: passes.Kind | None = None,
+    kind: Kind | None = None,
     kernel_prologue: prologue.Prologue | None = None,
-) -> tuple[Callable[..., Any], frozenset[int]]:
-    """Compile a graph, and return it with the positions of the inputs that it may write.
+) -> Compiled:
+    """Compile a graph.
 
     ``runner`` supplies what runs in place of each wrapper, the backward's included. A backward that only hands
     on its inputs has no wrapper, and its results go through ``separate``. With a ``kind``, the checks of indices
     move to the end of a graph that writes no input, and ahead of a step's writes.
     """
     is_step = kind == "step"
-    patches.install(adopt_cache_hit=_adopt_cache_hit)
     if not os.access(os.path.expanduser("~/."), os.W_OK):  # Triton builds its driver there, before Inductor says where.
         os.environ.setdefault("TRITON_HOME", cache_dir())
     cache_keys.refresh_fake_tensors()
     writes, origins = InputWrites(module), facts.origins_of(module)
     changing, partly = writes.changing, writes.partly
-    tag = cache_keys.tag(settings_of(module, options)) + repr(sorted(changing)) + second_tier.name
+    tag = cache_keys.tag(module, settings_of(module, options)) + repr(sorted(changing)) + second_tier.name
     assumed = cache_keys.float_conditions()
 
+    adoption = Adoption(writes.count, partly, origins, is_step)
+
     def adopt(graph: Any) -> None:
-        if isinstance(graph, CompiledFxGraph) and not hasattr(graph.current_callable, "lowered"):
-            is_forward, count = not graph.fx_kwargs.get("is_backward"), len(input_names(graph.source_code))
-            same = is_forward and count == writes.count
-            writes.add(graph.mutated_input_idxs if is_forward else (), count)
-            found = replace(lowered(graph, origins), partly_written=partly if same else frozenset())
-            run = runner(replace(found, is_step=is_step and is_forward and not found.saves))
-            graph.current_callable = unused_outputs.with_flags(run, found)
+        if adoption.adopt(graph, runner) and not graph.fx_kwargs.get("is_backward"):
+            writes.add(graph.mutated_input_idxs, len(input_names(graph.source_code)))
 
     clock = progress.current_clock()  # A backward is compiled later.
 
@@ -160,7 +126,7 @@ def compile_graph(
         # Inductor compiles graphs of its own while it works, to time them.
         with (
             progress.stage("making its backward's kernels" if is_backward else "making its kernels", clock),
-            patches.holding(_adopting, None),
+            patches.holding(adopting, None),
             comments.writing(),
             faults.avoided(),
             passes.running_last(of_graph),
@@ -176,6 +142,7 @@ def compile_graph(
                     raise
                 return second_tier.run(spare, kwargs, error)
         adopt(graph)
+        adoption.kept.expect()
         # A hit would have the float's old value built in, and no guard on it.
         if not is_backward and cache_keys.float_conditions() != assumed:
             cache_keys.keep_out(graph)
@@ -204,15 +171,15 @@ def compile_graph(
         }
     decompositions.check_classes(module)
     with (
-        patches.holding(_adopting, adopt),
+        adoption.of_each(adopt),
         torch._functorch.config.patch(autograd_settings(inputs)),
         cache_keys.tagged(tag),
         prologue.writing(kernel_prologue),
-        autograd.lean_functions(),
         recomputation.saving_random_results(),
         faults.avoided(),
     ):
-        return stock.compile_fx(module, list(inputs), inner_compile, chosen, table), frozenset(writes.written)
+        compiled = stock.compile_fx(module, list(inputs), inner_compile, chosen, table)
+    return Compiled(compiled, frozenset(writes.written), adoption)
 
 
 def stored_inputs(module: torch.fx.GraphModule) -> list[int]:
@@ -236,12 +203,6 @@ def _has_varying_convolutions(module: torch.fx.GraphModule) -> bool:
     if any(out.is_cpu or out.requires_grad or out.element_size() > 2 for out in outputs):
         return False
     return any(isinstance(size, torch.SymInt) for out in outputs for size in out.shape)
-
-
-def settings_of(module: torch.fx.GraphModule, options: Mapping[str, Any]) -> settings.Reader | None:
-    """Return torch's settings that a graph is compiled for."""
-    names = "max_autotune", "max_autotune_gemm", "freezing"
-    return settings.compiled_in(module, any(options.get(name, getattr(config, name)) for name in names))
 
 
 def autograd_settings(inputs: Sequence[Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What Inductor has made of one graph."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,8 +13,10 @@ from torch._inductor.output_code import CompiledFxGraph
 from devabs.frontend.reader.expressions import Unreadable
 from devabs.frontend.reader.wrapper import Reading, input_names, read
 from devabs.ir.program import Origin
+from devabs.runtime import declarations
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
+_OWN = {"aten", "prims", "devabs", "inductor"}  # These are namespaces of operators.
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,21 @@ class Lowered:
             partly_written=none,
             gradients=(),
         )
+
+    def key_of_reading(self, args: Sequence[object]) -> object:
+        """Return all that a reading depends on, or None if that includes how the program has defined an operator."""
+        if self.why_eager_kernels is not None or not _OWN.issuperset(re.findall(r"\btorch\.ops\.(\w+)", self.source)):
+            return None
+        given = [
+            each.device
+            if isinstance(each, torch.Tensor)
+            else each
+            if self.fixes_sizes and type(each) is int
+            else type(each)
+            for each in args
+        ]
+        text = re.sub(r"\A# AOT ID.*", "", self.source)  # That line numbers it among the process's compiles.
+        return text, self.function, given, self.origins, self.checks_indices, sorted(declarations.current())
 
     def read(self, args: Sequence[object]) -> Reading:
         if self.namespace is None:

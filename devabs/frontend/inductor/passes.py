@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -25,10 +25,8 @@ from devabs.frontend.aten import (
     statistics,
     written_inputs,
 )
+from devabs.frontend.inductor.options import Kind
 from devabs.passes.table import Pass, run_passes
-
-# Of a graph whose checks of indices can move: one that may turn out to write no input, or either kind of step.
-Kind = Literal["pure", "decoder", "step"]
 
 
 class Writes(NamedTuple):

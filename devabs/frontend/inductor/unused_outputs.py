@@ -16,7 +16,7 @@ import torch
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import Graph, GraphModule, Node
 
-from devabs.frontend.aten.fresh_results import is_view
+from devabs.frontend.aten.editing import is_view
 from devabs.frontend.fx import facts
 from devabs.frontend.inductor.lowered import Boxed, Lowered
 from devabs.frontend.reader.expressions import callee, names

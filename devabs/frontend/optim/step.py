@@ -116,6 +116,13 @@ class Step:
         self._fused = self._fused_calls(optimizer) if _may_fuse(optimizer, weights) else None
         self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
 
+    def __getstate__(self) -> dict[str, Any]:
+        kind = next(kind for kind, rule in RULES.items() if rule is self._rule)
+        return vars(self) | {"_rule": kind, "_known": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _rule=RULES[state["_rule"]], _known=weakref.WeakKeyDictionary())
+
     def _fused_calls(self, optimizer: Any) -> list[Any] | None:
         calls = [self._rule.fused(cohort.flags, optimizer.param_groups[cohort.group]) for cohort in self.cohorts]
         return calls if all(calls) else None
@@ -151,7 +158,7 @@ class Step:
             if _flags(self._rule, groups[cohort.group]) != cohort.flags:
                 return "a setting has changed"
         if self._fused and self._fused_calls(optimizer) != self._fused:
-            _changing.add(optimizer)
+            _changing.update([optimizer] * (known is not None))
             return "a setting has changed"
         if not (known and is_known):
             return self._why_state_unfit(optimizer)

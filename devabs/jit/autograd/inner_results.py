@@ -28,9 +28,13 @@ def find(module: GraphModule) -> dict[int, tuple[str, list[int]]]:
     behind = {n: _reached([edge]) - {edge} for n, edge in edges.items() if len(edges) > 1}
     later = {n: [other for other in behind if edge in behind[other]] for n, edge in edges.items()}
     if found := {n: (facts.source_line(results[n]), others) for n, others in later.items() if others}:
-        patches.install(run_backward=_run_backward)
+        install()
         return found
     return {}
+
+
+def install() -> None:
+    patches.install(run_backward=_run_backward)
 
 
 def watch(results: Sequence[Any], inner: Mapping[int, tuple[str, list[int]]]) -> None:

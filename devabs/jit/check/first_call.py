@@ -16,7 +16,7 @@ from devabs.compat.tensors import compiled_nodes, is_plain, span, versions_of
 from devabs.execution.call import current_call
 from devabs.execution.status import Status
 from devabs.frontend.fx import facts
-from devabs.frontend.inductor.compile import cache_folder
+from devabs.frontend.inductor.options import cache_folder
 from devabs.jit.autograd.backward import records_grad
 from devabs.jit.check.reference import HasEffects, copies_of, is_copied
 from devabs.jit.check.trial import Trial
@@ -32,6 +32,11 @@ _COMMENT = re.compile(r"(?m)^# .*")  # A wrapper's first line numbers it among t
 Watch = Callable[[Sequence[Any]], None]
 
 
+def key_for(module: GraphModule, sources: Sequence[str]) -> str:
+    """Return what the verdicts on a graph and its wrappers are stored under."""
+    return cache.digest(module.code, [_COMMENT.sub("", each) for each in sources], torch.__version__, _own_code())
+
+
 class FirstCall:
     """Checks one graph, and tells ``on_fault`` of a fault. It waits for a backward during so many ``forwards``."""
 
@@ -41,15 +46,12 @@ class FirstCall:
         compiled: Callable[..., Any],
         names: Sequence[str],
         written: frozenset[int],
-        sources: Sequence[str],
+        key: str,
         forwards: int,
         on_fault: Callable[[str], None],
     ) -> None:
         self._module, self._compiled, self._written, self._on_fault = module, compiled, written, on_fault
-        self._names = names
-        self._key = cache.digest(
-            module.code, [_COMMENT.sub("", each) for each in sources], torch.__version__, _own_code()
-        )
+        self._names, self.key = names, key
         self._has_tried = self._has_differentiated = False
         self._forwards_left = forwards
 
@@ -149,7 +151,7 @@ class FirstCall:
         return not fault
 
     def _path(self, what: str) -> Path | None:
-        return (folder := cache_folder()) and cache.path_for(folder, self._key, what)
+        return (folder := cache_folder()) and cache.path_for(folder, self.key, what)
 
     def _trial(self, args: Sequence[Any]) -> Trial | str:
         """Return a trial on these arguments, or why there can be none."""
