@@ -23,6 +23,7 @@ from devabs.overrides import BackendInfo, hookimpl, list_backends, register, unr
 if TYPE_CHECKING:
     from devabs.api import compile, declare_op, explain, export, load, set_replay_limit
     from devabs.execution.finding import freeze, release, stats
+    from devabs.execution.warming import warm_up
     from devabs.runtime.device import current_device, device_count, device_guard, set_device, synchronize
     from devabs.runtime.streams import Event, Stream, current_stream, default_stream, record_stream, set_stream, stream
 
@@ -69,6 +70,7 @@ __all__ = [
     "stream",
     "synchronize",
     "unregister",
+    "warm_up",
 ]
 
 

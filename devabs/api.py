@@ -14,6 +14,7 @@ from devabs.errors import CompileError, UsageError
 from devabs.execution.finding import Maker, freeze, release, stats  # noqa: F401
 from devabs.execution.options import Options
 from devabs.execution.replay.budget import budget, default_limit
+from devabs.execution.warming import warm_up  # noqa: F401
 from devabs.runtime import declarations
 from devabs.runtime.device import DeviceLike, is_torchs_alone, parse, resolve
 
@@ -111,17 +112,22 @@ def _function_of(compiled: Any) -> Any:
     return compiled._devabs_function if isinstance(compiled, torch.nn.Module) else compiled
 
 
-def explain(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None, **options: Any) -> Report:
-    """Compile ``fn`` with ``compile``'s options, call it once, and report how it runs.
+def explain(
+    fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None, calls: int = 1, **options: Any
+) -> Report:
+    """Compile ``fn`` with ``compile``'s options, call it, and report how it runs.
 
-    The call has its usual effects. ``kwargs`` are its keyword arguments. Races are listed and repaired, not raised.
+    Each call has its usual effects. ``kwargs`` are its keyword arguments. Races are listed and repaired, not raised.
+    With ten or more ``calls``, the report also divides a steady call's time between the host and the device.
     """
     from devabs.jit.explain import explain_call
 
+    if type(calls) is not int or calls < 1:
+        raise UsageError(f"calls counts the calls to make, so it is 1 or more, not {calls!r}.")
     if options.get("disable"):
         raise UsageError("With disable=True nothing is compiled, so there is nothing to explain. Leave it out.")
     compiled = compile(fn, **options)
-    return explain_call(_function_of(compiled), args, dict(kwargs or {}))
+    return explain_call(_function_of(compiled), args, dict(kwargs or {}), calls)
 
 
 def export(

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -47,6 +48,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command("doctor", _doctor, "Check that compile works here, and print a report to paste into an issue.")
 
+    cache = command("cache", _cache, "Show the cache of traces and plans.")
+    cache.add_argument("--clear", action="store_true", help="delete it, and leave Inductor's kernels")
+
     check = command("check", _check, "Run the conformance suite against a backend.")
     check.add_argument("backend", help="an installed backend's name, or module:Class")
     check.add_argument("--only", default="", metavar="TEXT", help="run the rules whose names hold this text")
@@ -87,6 +91,26 @@ def _doctor(arguments: argparse.Namespace) -> int:
     from devabs.doctor import doctor
 
     return 0 if doctor() else 1
+
+
+def _cache(arguments: argparse.Namespace) -> int:
+    from devabs.frontend.inductor.options import cache_folder
+    from devabs.pipeline import cache
+
+    if not (folder := cache_folder()):
+        print("torch's caches are switched off, and so is this one.")
+        return 0
+    sizes = [size for _, size in cache.by_last_use(folder)]
+    print(f"{folder}: {len(sizes):,} entries, {sum(sizes) / 2**20:,.1f} of at most {cache.LIMIT >> 20} MiB")
+    if arguments.clear and folder.exists():
+        try:
+            shutil.rmtree(folder)
+        except OSError as error:
+            raise devabs.UsageError(
+                f"Cannot clear it: {error}. Try again as its owner, while nothing compiles."
+            ) from error
+        print("It is cleared.")
+    return 0
 
 
 def _check(arguments: argparse.Namespace) -> int:

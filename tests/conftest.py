@@ -1,6 +1,7 @@
 import gc
 import os
 import warnings
+import zlib
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,12 @@ def fresh_compiler():
         warnings.simplefilter("error", devabs.StreamRaceWarning)
         warnings.filterwarnings("error", "devabs runs a graph")
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_traces(request, monkeypatch):
+    """No test loads another's traces. A second run with the same ``TORCHINDUCTOR_CACHE_DIR`` has each load its own."""
+    monkeypatch.setattr("devabs.jit.traces.folder._NAME", f"traces-{zlib.crc32(request.node.nodeid.encode())}")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Finds the compiled functions in whatever a user holds, wherever a framework has put them."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +33,16 @@ def freeze(compiled: object) -> None:
     """Have all that ``stats`` would count compile and capture nothing more. A call that needs either falls back."""
     for state in _states_in(compiled):
         state.status.frozen = True
+
+
+@contextlib.contextmanager
+def thaw(compiled: object) -> Iterator[None]:
+    """Let them compile and capture within the block."""
+    with contextlib.ExitStack() as undo:
+        for status in (state.status for state in _states_in(compiled)):
+            undo.callback(setattr, status, "frozen", status.frozen)
+            status.frozen = False
+        yield
 
 
 def release(compiled: object) -> None:

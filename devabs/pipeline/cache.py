@@ -1,6 +1,6 @@
-"""Plans and measurements on disk, beside Inductor's kernels.
+"""Traces, plans, measurements and verdicts on disk, beside Inductor's kernels.
 
-An entry is a checksum and a line of JSON, written whole or not at all. Its name covers all that it was made from,
+An entry is a checksum and its data, written whole or not at all. A plan's name covers all that it was made from,
 the planner's code included, so a stale one is never found.
 """
 
@@ -11,10 +11,13 @@ import json
 import logging
 import os
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 from devabs.building import PACKAGE
+
+LIMIT = 512 << 20  # These are bytes.
 
 log = logging.getLogger("devabs")
 
@@ -47,8 +50,8 @@ def load_bytes(path: Path | None) -> bytes | None:
         return None
     try:
         checksum, _, data = path.read_bytes().partition(b"\n")
-        if os.access(path, os.W_OK):
-            os.utime(path)
+        if (found := path.stat()).st_uid == os.getuid() and os.access(path, os.W_OK):
+            os.utime(path, ns=(time.time_ns(), found.st_mtime_ns))  # Few file systems note a read themselves.
     except OSError as error:
         log.info("cannot read an entry of the cache, so it is made again: %s", error)
         return None
@@ -82,4 +85,17 @@ def by_last_use(folder: Path) -> list[tuple[Path, int]]:
         for path in (Path(directory, name) for name in names):
             with contextlib.suppress(FileNotFoundError):
                 found.append((path.stat(), path))
-    return [(path, of.st_size) for of, path in sorted(found, key=lambda each: -each[0].st_mtime_ns)]
+    return [(path, of.st_size) for of, path in sorted(found, key=lambda each: -each[0].st_atime_ns)]
+
+
+def prune(folder: Path) -> None:
+    """Delete the entries that have gone unused longest, beyond the limit."""
+    held = 0
+    for path, size in by_last_use(folder):
+        if (held := held + size) > LIMIT:
+            try:
+                path.unlink(missing_ok=True)
+                if path.parent != folder and not any(path.parent.iterdir()):
+                    path.parent.rmdir()
+            except OSError as error:
+                log.info("cannot delete an old entry of the cache: %s", error)

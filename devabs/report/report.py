@@ -4,13 +4,14 @@ import html
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from devabs.errors import UsageError
 from devabs.ir.plan import Plan
 from devabs.report import render
 from devabs.report.chart import Chart
 from devabs.report.fallbacks import Fallback
-from devabs.report.stats import causes
+from devabs.report.stats import Stats, causes
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,20 @@ class Shown:
     untimed: str | None = None  # This is why there are none.
 
 
+class Steady(NamedTuple):
+    """Median microseconds of a call that starts on an idle device."""
+
+    host: float  # The call returns after this long, with any waits of its own.
+    wait: float  # The device then needs this much longer.
+
+    def __str__(self) -> str:
+        bound = "the device" if self.wait > self.host / 2 else "the host"
+        return (
+            f"A steady call takes {self.host + self.wait:,.0f} µs: {self.host:,.0f} on the host, and "
+            f"{self.wait:,.0f} more until the device is done. So {bound} is the bound."
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What ``explain`` returns. ``print`` shows the schedule."""
@@ -35,7 +50,8 @@ class Report:
     fallbacks: list[Fallback]
     _title: str
     _charts: list[Chart]
-    _compile_seconds: float = 0.0
+    _stats: Stats
+    steady: Steady | None  # This needs ten calls.
 
     @property
     def critical_path(self) -> float | None:
@@ -56,11 +72,12 @@ class Report:
 
     def _verdict(self) -> str:
         path = "" if self.critical_path is None else f", with {self.critical_path:,.0f} µs on the critical path"
-        first = (
-            f"{self.launches} launches on {self.streams} stream{'s' * (self.streams != 1)}{path}. "
-            f"Compiling took {self._compile_seconds:.1f} s.{'' if self.fallbacks else ' Nothing fell back.'}"
-        )
-        return "\n".join([first, *causes(self.fallbacks)])
+        plan = f"{self.launches} launches on {self.streams} stream{'s' * (self.streams != 1)}{path}."
+        if self.steady:
+            return "\n".join([str(self._stats), str(self.steady), plan])
+        fell_back = "" if self.fallbacks else " Nothing fell back."
+        first = f"{plan} Compiling took {self._stats.compile_seconds:.1f} s.{fell_back}"
+        return "\n".join([first, *causes(self.fallbacks), "Pass calls=20 to see the host's and the device's time."])
 
     def _page(self) -> str:
         return render.page(self._title, self._verdict(), self._charts, self.races, self.fallbacks, self.source)

@@ -33,7 +33,8 @@ def test_kernels_and_plans_are_reused_and_damage_is_repaired(devabs_device, tmp_
         return run_python(SCRIPT, devabs_device, str(width), env=environment)
 
     def entries():
-        return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in sorted((tmp_path / "devabs").iterdir())}
+        paths = sorted(path for path in (tmp_path / "devabs").rglob("*") if path.is_file())
+        return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in paths}
 
     with ThreadPoolExecutor(2) as pool:
         assert any("compiled 1" in output for output in pool.map(start, [16] * (1 + is_long)))
@@ -47,7 +48,8 @@ def test_kernels_and_plans_are_reused_and_damage_is_repaired(devabs_device, tmp_
         path.write_bytes(damage[number % 4])
     reported, now = start(), entries()
     read = [path for path in paths if f"{path} is damaged" in reported]  # not one that only the other process chose
-    assert len(read) >= 2 and all(now[path][1] == first[path][1] for path in read)
+    assert len(read) >= 2 and all(now[path][1] == first[path][1] for path in read if path.parent.name == "devabs")
+    assert "damaged" not in start()
     if is_long:
         assert "compiled 1" in start(width=32) and len(entries()) > len(first)
 

@@ -1,6 +1,7 @@
 """Turns what a trace has read and guarded into the steps that another process must repeat with the same digests."""
 
 import pkgutil
+import sys
 import types
 import weakref
 from collections.abc import Iterable, Sequence
@@ -155,6 +156,8 @@ class Dependences:
 
 def _named(value: Any) -> str:
     """Return an expression that imports it."""
+    if issubclass(type(value), types.ModuleType) and sys.modules.get(value.__name__) is value:
+        return f"___read.module({value.__name__!r})"
     home = getattr(value, "__module__", None)
     for name in (getattr(value, "__qualname__", ""), getattr(value, "__name__", "")):
         try:

@@ -10,6 +10,7 @@ import os
 import pickle
 import stat
 import sys
+import time
 import types
 from pathlib import Path
 from typing import NamedTuple
@@ -59,12 +60,24 @@ def load(path: Path) -> Entry | None:
 
 
 def store(folder: Path, entry: Entry) -> Path:
-    """An entry replaces one that depends on the same things."""
+    """Raises ``OSError``. An entry replaces one that depends on the same things."""
     name = digest(([step.digest for step in entry.header.steps], entry.header.varied, entry.header.conditions))
-    cache.store_bytes(folder / name, pickle.dumps(entry))
+    if root():  # The cache may have been cleared meanwhile.
+        cache.store_bytes(folder / name, pickle.dumps(entry))
     for old in entries(folder)[_MOST:]:
         old.unlink(missing_ok=True)
     return folder / name
+
+
+def prune() -> None:
+    """This is for the end of a trace, whose time hides that of the walk. It runs once a minute at most."""
+    _prune(cache_folder(), time.monotonic() // 60)
+
+
+@functools.lru_cache(1)
+def _prune(folder: Path | None, minute: float) -> None:
+    if folder:
+        cache.prune(folder)
 
 
 @functools.cache

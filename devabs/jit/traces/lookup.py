@@ -79,6 +79,8 @@ def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
     if state and place and noted and result.guarded_code:
         _store(frame, noted, result.guarded_code.code, _Remarks.since(*before), place, state.status)
+    if state:
+        folder.prune()
     return result
 
 
@@ -165,7 +167,10 @@ def _store(frame: Frame, noted: reads.Reads, code: Any, remarks: _Remarks, place
 
     def write() -> None:
         if len(entries := [each.entry for each in graphs if each.entry]) == len(graphs):
-            _spent.add(folder.store(place, folder.Entry(header, folder.command(), data, entries)))
+            try:
+                _spent.add(folder.store(place, folder.Entry(header, folder.command(), data, entries)))
+            except OSError as error:
+                status.not_cached(f"a trace could not be stored: {error}")
             for each in graphs:
                 each.entry, each.on_entry = None, lambda: None
 

@@ -61,7 +61,7 @@ class Pickler(pickle.Pickler):
         if kind is Kept:
             self.kept.append(value)
             return "kept", (len(self.kept) - 1, value.tag)
-        if issubclass(kind, type) and not _is_by_name(value):
+        if issubclass(kind, types.ModuleType) or (issubclass(kind, type) and not _is_by_name(value)):
             return self._dependences.number_of(value)
         if kind is types.FunctionType and not (_is_by_name(value) or self._of_function(value)):
             return self._dependences.number_of(value)

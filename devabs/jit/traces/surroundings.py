@@ -58,7 +58,8 @@ def _options(frame: Frame) -> object:
 
 
 def _config(module: Any) -> Callable[[Frame], object]:
-    names = [name for name in module._config if not name.startswith(_INCIDENTAL)]
+    current = (name for name, entry in module._config.items() if not getattr(entry, "deprecated", False))
+    names = [name for name in current if not name.startswith(_INCIDENTAL)]
     return lambda frame: _settled([(name, getattr(module, name)) for name in names])
 
 
