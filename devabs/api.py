@@ -78,9 +78,6 @@ def compile(
         raise CompileError(f"{reason}. Streams, events and guards work without the compiler.")
     if not isinstance(fullgraph, bool) or not isinstance(dynamic, bool | None):
         raise UsageError(f"fullgraph={fullgraph!r}, dynamic={dynamic!r}: pass True or False, or None for dynamic.")
-    from devabs.frontend.inductor.wrappers import start_hashing
-
-    start_hashing()
     import devabs.jit.torch_compile  # noqa: F401  (frameworks hand what this returns to torch.compile)
     from devabs.cpp.build import check_backend
     from devabs.frontend.dynamo import convert

@@ -36,6 +36,8 @@ from devabs.runtime.device import backend_running, chosen_backend
 
 _MAX_VARIANTS = 8
 _MOST_FORWARDS = 3  # After so many without a backward, the gradients go unchecked.
+# AOTAutograd keeps no entry of a graph that only makes views, so it is stored to be run as it is.
+_NO_KERNELS = dict.fromkeys(("_adoption", "_check"))
 _LAZY = "an input is a lazily negated view, or has no plain memory, and Inductor's kernels read memory as it is"
 _VIEWED = "it returns a view of an input while a written one overlaps another, which AOTAutograd gets wrong"
 
@@ -104,13 +106,15 @@ class Segment:
         if not (self._adoption and self._check) or any(each.lowered.why_eager_kernels for each in self.runners):
             raise Uncheckable("Inductor does not compile its graph")
         rebuilt = dict.fromkeys(("compiled", "_ops", "_overlap"))
-        return vars(self) | rebuilt | {"runners": [], "_check": self._check.key}
+        return vars(self) | rebuilt | {"runners": [], "_check": self._check.key} | ({} if self.runners else _NO_KERNELS)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._ops = backend_running(self._device_type, chosen_backend.get())
-        self.compiled, self._overlap = state["_adoption"].load(self._runner), Overlap(self.written, self._varying)
-        self._check = self._check_of(self.compiled, _MOST_FORWARDS, state["_check"])
+        self.compiled, self._overlap = self._module, Overlap(self.written, self._varying)
+        if self._adoption:
+            self.compiled = self._adoption.load(self._runner)
+            self._check = self._check_of(self.compiled, _MOST_FORWARDS, state["_check"])
         if self._inner:
             inner_results.install()
 

@@ -19,7 +19,7 @@ def code_of(*pages):
 def test_the_users_pages_run():
     pages = (
         f"docs/{name}.md"
-        for name in ("compile", "generate", "reference", "training", "streams", "export", "native", "slow")
+        for name in ("compile", "generate", "reference", "training", "streams", "export", "native", "slow", "start")
     )
     output = run_python(code_of("README.md", *pages))
     assert "3 launches on 2 streams" in output and "with nothing to order them" in output
@@ -49,4 +49,4 @@ def test_the_digits_example_learns(devabs_device):
     pytest.importorskip("sklearn")
     output = subprocess.check_output([sys.executable, ROOT / "examples/digits.py", devabs_device], text=True)
     assert float(re.findall(r"accuracy (\S+)", output)[-1]) > 0.97, output
-    assert "graphs=2" in output and (not can_replay(devabs_device) or "replays=274" in output), output
+    assert "Of 276 calls" in output and (not can_replay(devabs_device) or "99% were replayed" in output), output

@@ -11,7 +11,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import ints, same
+from helpers import ints, late, same
 
 import devabs
 
@@ -238,3 +238,16 @@ def test_a_long_compile_shows_its_stage(where, place, monkeypatch, caplog):
     if where == "terminal":
         assert "\n" not in shown and shown.endswith(" \r") and not shown.split("\r")[-2].strip()
     assert not any(each.name == "devabs progress" for each in threading.enumerate())
+
+
+def test_explain_divides_a_steady_call_between_host_and_device(devabs_device, tmp_path):
+    def steady(fn):
+        report = devabs.explain(fn, torch.ones(4, device=devabs_device.torch_device), calls=12)
+        report.save(tmp_path / "page.html")
+        assert str(report).startswith("Of 12 calls") and "A steady call takes" in (tmp_path / "page.html").read_text()
+        return report.steady
+
+    pause = torch.compiler.disable(lambda: time.sleep(0.01))
+    assert steady(lambda x: (pause(), x + 1)).host >= 10_000
+    assert sum(steady(lambda x: late(x) + 1)) >= 1_000
+    assert devabs.explain(lambda x: x + 1, torch.ones(4, device=devabs_device.torch_device)).steady is None

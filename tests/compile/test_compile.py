@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import re
+import shutil
 import threading
 
 import pytest
@@ -301,7 +302,9 @@ def test_our_wrapper_runs_on_a_warm_cache_and_through_the_entry_point(tmp_path):
         print(fast.stats().replays, counters["aot_autograd"]["autograd_cache_hit"])
     """
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    assert [run_python(script, env=environment).split() for _ in range(2)] == [["4", "0"], ["4", "2"]]
+    assert run_python(script, env=environment).split() == ["4", "0"]
+    shutil.rmtree(tmp_path / "devabs/traces")  # The next process then goes through AOTAutograd's cache.
+    assert run_python(script, env=environment).split() == ["4", "2"]
 
 
 @pytest.mark.parametrize(

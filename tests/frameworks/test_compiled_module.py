@@ -161,21 +161,31 @@ def test_its_parameters_come_in_the_models_order():
 
 
 @pytest.mark.devabs(capability="resizing")
-def test_a_service_that_has_warmed_up_as_the_manual_says_never_compiles(place, inference):
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_service_that_has_warmed_up_never_compiles(dynamic, place, inference):
     from transformers import BertConfig, BertModel
 
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
-    fast = devabs.compile(model := BertModel(BertConfig(vocab_size=50, **sizes)).to(place).eval(), dynamic=True)
+    fast = devabs.compile(model := BertModel(BertConfig(vocab_size=50, **sizes)).to(place).eval(), dynamic=dynamic)
 
     def serve(rows, length):
         ids = torch.randint(50, (rows, length), device=place)
         torch.testing.assert_close(*(each(ids, ids > 5).pooler_output for each in (fast, model)), rtol=1e-3, atol=1e-3)
 
-    for request in [(9, 70), (9, 70), (1, 70), (1, 70)]:
-        serve(*request)
-    devabs.freeze(fast)
+    devabs.warm_up(fast, serve, rows=(1, 9), length=(2, 70))
     before, requests = fast.stats(), [(rows, length) for rows in (1, 2, 5, 9) for length in (2, 9, 32, 33, 70)]
     for request in requests:
         serve(*request)
     stats = fast.stats()
     assert (stats.compile_seconds, stats.replayed_calls) == (before.compile_seconds, before.replayed_calls + 20), stats
+    serve(2, 1)
+    assert fast.stats().compile_seconds == before.compile_seconds and "frozen" in str(fast.stats())
+
+
+@pytest.mark.parametrize(
+    ("ranges", "problem"),
+    [({"rows": 8}, "no range"), ({"rows": (8, 2)}, "no range"), (dict.fromkeys("abc", (1, 2**20)), "limit is 4,096")],
+)
+def test_bad_ranges_are_refused_before_any_request(ranges, problem):
+    with pytest.raises(devabs.UsageError, match=problem):
+        devabs.warm_up(devabs.compile(torch.relu), pytest.fail, **ranges)

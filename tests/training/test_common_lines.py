@@ -124,6 +124,7 @@ def test_a_float_that_varies_is_formatted(place):
     for number in range(12):
         fast(torch.full((2,), number / 4, device=place), lines)
     assert lines == [f"{number / 2:06.2f}" for number in range(12)] and fast.stats().graphs <= 3
+    assert not {"recompile", "eager"}.intersection(note.kind for note in fast.stats().fallbacks)
 
 
 def test_a_frame_on_which_dynamo_crashes_runs_in_eager(place, monkeypatch):

@@ -46,7 +46,7 @@ class _Append(VariableTracker):
 
     def call_function(self, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> VariableTracker:
         if kwargs or len(args) != 1 or not (_is_a_value(args[0]) and tx.output.is_root_tracer()):
-            training.restart_without("a list is given more than numbers and tensors", [_KIND])
+            training.restart_without("a list is given more than numbers, text and tensors", [_KIND])
         tx.output.root_tx.debug_locals.append((self, list(args)))
         vars(tx.output).setdefault(_APPENDED, []).append(self.value)
         return constant(None)
@@ -57,6 +57,8 @@ def _is_a_value(variable: Any) -> bool:
         return type(variable.peek_value()) in (int, float, str, torch.Tensor)
     if isinstance(variable := variable.unwrap(), TupleVariable):
         return all(map(_is_a_value, variable.items))
+    if isinstance(variable, StringFormatVariable):
+        return all(map(_is_a_value, (*variable.sym_args, *variable.sym_kwargs.values())))
     return variable.is_tensor() or isinstance(variable, ConstantVariable | SymNodeVariable)
 
 

@@ -79,7 +79,7 @@ def _scale(tx: Any, scaler: Any, given: list[Any]) -> VariableTracker | None:
     """The scale is made ahead of the trace, so that the first call needs no graph of its own."""
     if len(given) != 1 or not given[0].is_tensor():
         return None
-    reads.depend_on(reads.Call(_make_scale, (device := given[0].realize().device,), scaler.source))
+    reads.depend_on(reads.Call(_make_scale, (device := given[0].realize().device,), subject=scaler.source))
     if scaler.value._enabled and scaler.value._scale is None:
         with unset_fake_temporarily():
             _make_scale(scaler.value, device)

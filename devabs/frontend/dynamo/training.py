@@ -107,10 +107,10 @@ def spare_fixed_sizes(module: GraphModule, has_settled: bool) -> None:
     }
     code, varying = InstructionTranslator.current_tx().f_code, {n for n in sizes if free_symbols(sizes[n])}
     if not varying:
-        fixed_sizes[code] = sizes
+        fixed_sizes[code] = {name: tuple(map(facts.hint_of, shape)) for name, shape in sizes.items()}
     elif has_settled and varying <= (fixed := fixed_sizes.get(code, {})).keys():
         if any(tuple(map(facts.hint_of, sizes[name])) != fixed[name] for name in varying):
-            guard(" or ".join(f"{name}.shape != {tuple(fixed[name])}" for name in sorted(varying)))
+            guard(" or ".join(f"{name}.shape != {fixed[name]}" for name in sorted(varying)))
 
 
 def note_old_gradient(tensor: Any) -> None:

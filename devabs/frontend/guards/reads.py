@@ -20,7 +20,7 @@ from devabs.compat import patches
 from devabs.frontend.descriptions import is_literal, name_of
 from devabs.frontend.fx import facts
 
-_QUERY = re.compile(r"_?(\w+_)?(is|get|has|are|current)_\w+|\w+_(enabled|count|version|device)")
+_QUERY = re.compile(r"(?!.*set)(\w*_)?((is|get|has|are|current)_\w+|device_count)")  # Such a function only asks.
 _LOOKUPS = operator.eq, operator.ne, operator.is_, operator.is_not, operator.contains, operator.getitem, isinstance
 KEEPS_AN_ID = "it keeps or computes with an id(), which differs in each process"
 _HOMES = "torch", "devabs", "builtins", "math", "_operator"
@@ -34,6 +34,7 @@ class Call(NamedTuple):
 
     function: Callable[..., object]
     args: tuple[object, ...] = ()
+    keywords: tuple[tuple[str, object], ...] = ()
     subject: Any = None  # This is the source of a further, first argument.
 
 
@@ -116,13 +117,12 @@ def note_call(variable: Any, function: Any, args: Sequence[Any], kwargs: Mapping
     if type(function) is types.FunctionType and vars(function).get("_dynamo_marked_constant"):
         refuse(f"the result of {name_of(function)} is assumed to be constant")
     elif isinstance(variable, TorchInGraphFunctionVariable) and _QUERY.fullmatch(getattr(function, "__name__", "")):
-        given = [*args, *kwargs.values()]
-        if all(each.is_python_constant() for each in given):
-            values = tuple(each.as_python_constant() for each in given)
-            if kwargs or not all(map(is_literal, values)):
-                refuse(f"it asks {name_of(function)} with more than plain arguments")
-            else:
-                depend_on(Call(function, values))
+        if all(each.is_python_constant() for each in (*args, *kwargs.values())):
+            given = tuple(each.as_python_constant() for each in args)
+            keywords = tuple((name, each.as_python_constant()) for name, each in kwargs.items())
+            # With other arguments it asks about those, as ``is_tensor`` does.
+            if all(map(is_literal, (*given, *dict(keywords).values()))):
+                depend_on(Call(function, given, keywords))
 
 
 def note_builtin(function: Any, args: Sequence[Any], result: Any) -> None:

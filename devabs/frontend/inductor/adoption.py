@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import config
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.utils import BoxedBool
 
@@ -57,6 +58,7 @@ class Adoption:
     partly_written: frozenset[int]
     origins: Mapping[str, Origin]
     is_step: bool
+    settings: dict[str, Any]  # Inductor has these while it compiles or loads the graph.
     kept: Kept = field(default_factory=Kept)
 
     def adopt(self, graph: Any, runner: Callable[[Lowered], Boxed]) -> bool:
@@ -89,7 +91,11 @@ class Adoption:
         for part in filter(None, (entry.compiled_fw, entry.compiled_bw)):
             part.load = functools.partial(wrappers.load, part)
         keywords = {"cudagraphs": BoxedBool(False), "boxed_forward_device_index": None}
-        with self.of_each(lambda graph: self.adopt(graph, runner)), _CONFIG.patch(cache_key_tag=self.kept.tag):
+        with (
+            self.of_each(lambda graph: self.adopt(graph, runner)),
+            _CONFIG.patch(cache_key_tag=self.kept.tag),
+            config.patch(self.settings),
+        ):
             boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, keywords)
         return torch.compiler.disable(lambda *args: boxed(list(args)))
 

@@ -17,6 +17,7 @@ from torch._ops import OpOverload
 
 from devabs.compat import patches
 from devabs.frontend.aten import decompositions, index_checks, recomputation, written_inputs
+from devabs.frontend.descriptions import is_literal
 from devabs.frontend.fx import cutting, facts
 from devabs.frontend.inductor import cache_keys, comments, faults, passes, prologue, unused_outputs
 from devabs.frontend.inductor.adoption import Adoption, Compiled, adopting
@@ -98,8 +99,6 @@ def compile_graph(
     tag = cache_keys.tag(module, settings_of(module, options)) + repr(sorted(changing)) + second_tier.name
     assumed = cache_keys.float_conditions()
 
-    adoption = Adoption(writes.count, partly, origins, is_step)
-
     def adopt(graph: Any) -> None:
         if adoption.adopt(graph, runner) and not graph.fx_kwargs.get("is_backward"):
             writes.add(graph.mutated_input_idxs, len(input_names(graph.source_code)))
@@ -170,6 +169,7 @@ def compile_graph(
             if not (isinstance(op, OpOverload) and second_tier.keeps_apart(op._schema.name))
         }
     decompositions.check_classes(module)
+    adoption = Adoption(writes.count, partly, origins, is_step, {k: v for k, v in chosen.items() if is_literal(v)})
     with (
         adoption.of_each(adopt),
         torch._functorch.config.patch(autograd_settings(inputs)),

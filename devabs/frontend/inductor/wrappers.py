@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch._inductor.async_compile import CompiledTritonKernels
 from torch._inductor.codecache import FxGraphCache, code_hash, torch_key
 from torch._inductor.output_code import CompiledFxGraph, CompiledFxGraphConstants
@@ -26,15 +25,11 @@ class _Loaded(CompiledFxGraph):
 
 def start_hashing() -> None:
     """Triton's and Inductor's caches go by hashes of their own files, most of which is work without the GIL."""
-    if "triton" in sys.modules and torch.accelerator.is_available():
-        in_background(_hash_triton)
+    if "triton" in sys.modules:
+        from triton.runtime.cache import triton_key
+
+        in_background(triton_key)
         in_background(torch_key)
-
-
-def _hash_triton() -> None:
-    from triton.runtime.cache import triton_key
-
-    triton_key()
 
 
 def load(part: Any, example_inputs: Sequence[Any]) -> CompiledFxGraph:

@@ -1,14 +1,24 @@
 """Turns what a trace has read and guarded into the steps that another process must repeat with the same digests."""
 
+import dis
+import itertools
 import pkgutil
 import sys
 import types
 import weakref
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo.source import AttrSource, ChainedSource, ConstantSource, EphemeralSource, TempLocalSource
+from torch._dynamo.source import (
+    AttrSource,
+    ChainedSource,
+    ConstantSource,
+    EphemeralSource,
+    SyntheticLocalSource,
+    TempLocalSource,
+)
 
 from devabs.frontend.descriptions import Uncheckable, is_literal, name_of
 from devabs.frontend.guards.reads import Attempt, Guarded, Reads
@@ -34,7 +44,8 @@ _ASPECTS: dict[str, Sequence[Aspect]] = {
 _OF_THE_PROCESS = {"SHAPE_ENV", "install_condition", "GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS"}
 _OF_THE_PROCESS |= {"DEFAULT_DEVICE", "TORCH_FUNCTION_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS", "DUAL_LEVEL"}
 _OF_THE_PROCESS |= {"FX_ANNOTATION"}
-_MADE_BY_THE_TRACE = ConstantSource, EphemeralSource, TempLocalSource
+_MADE_BY_THE_TRACE = ConstantSource, EphemeralSource, SyntheticLocalSource, TempLocalSource
+_TORCH = Path(torch.__file__).parent
 _TRACERS = tuple(f"{path}/" for path in (*torch._dynamo.__path__, *pkgutil.resolve_name("devabs").__path__))
 
 
@@ -52,21 +63,20 @@ class Dependences:
         self._note_guards(guarded)
         for call in reads.calls:  # These come first, since one may prepare what is read next.
             subject = None if call.subject is None else self._place(call.subject)
-            arguments = f"({''.join(f'{_spelled(each)}, ' for each in call.args)})"
+            given = [*map(_spelled, call.args), *(f"{name}={_spelled(each)}" for name, each in call.keywords)]
             label = f"the result of {name_of(call.function)}"
-            self._add(_named(call.function), [("answer", arguments, subject)], label)
+            self._add(_named(call.function), [("answer", ", ".join(given), subject)], label)
         self._add_sources(wrapped)
         for attempt in earlier:
             self._add_abandoned(attempt)
         for function in (each for each in reads.functions if type(each) is types.FunctionType):
-            if not function.__code__.co_filename.startswith(_TRACERS):
+            if not _is_a_tracers(function.__code__):
                 self._add(self._way_to(function), [("reach",)], f"what {name_of(function)} calls")
         self._open(reads.sourceless)
+        if self._goes_through_a_set(reads):
+            self._add("hash('devabs')", [VALUE], "the order of a set of strings")
         for code in reads.codes.values():
-            if id(code) not in self.reader.describer.numbers and not _is_a_tracers(code):
-                raise Uncheckable(
-                    f"it reaches {code.co_qualname} ({code.co_filename}) in a way that cannot be followed"
-                )
+            self._reach(code)
 
     def number_of(self, value: Any) -> int:
         """Return the number of a class or a function, by which another process finds its own."""
@@ -146,6 +156,28 @@ class Dependences:
             way = self._way_to(value)
         self._add(f"___read.bind({name!r}, {way})", [], self._imports.get(name, ""))
 
+    def _reach(self, code: types.CodeType) -> None:
+        """Make sure that a step has described code that was traced. Dynamo picks some of torch's own by name."""
+        numbers, path = self.reader.describer.numbers, Path(code.co_filename)
+        if id(code) in numbers or _is_a_tracers(code):
+            return
+        if path.is_relative_to(_TORCH):
+            module = ".".join(path.relative_to(_TORCH.parent).with_suffix("").parts).removesuffix(".__init__")
+            name = f"{module}:{code.co_qualname.partition('.<locals>')[0]}"
+            self._add(f"___read.named({name!r})", [VALUE], name)
+        if id(code) not in numbers:
+            raise Uncheckable(f"it reaches {code.co_qualname} ({path}) in a way that cannot be followed")
+
+    def _goes_through_a_set(self, reads: Reads) -> bool:
+        """Say whether it may have, for a set with no source. The order of strings there follows the process's seed."""
+        known = self.reader.describer.numbers
+        found: list[Any] = [each for each in reads.sourceless if type(each) is set and id(each) in known]
+        for code in reads.codes.values():
+            if any(type(each) is frozenset for each in code.co_consts):
+                pairs = itertools.pairwise(dis.get_instructions(code))
+                found += [a.argval for a, b in pairs if type(a.argval) is frozenset and b.opname == "GET_ITER"]
+        return any(len(each) > 1 for each in found)
+
     def _open(self, values: list[Any]) -> None:
         """Dynamo has read these with no source, so all that is inside them may be built in."""
         describer = self.reader.describer
@@ -156,8 +188,8 @@ class Dependences:
 
 def _named(value: Any) -> str:
     """Return an expression that imports it."""
-    if issubclass(type(value), types.ModuleType) and sys.modules.get(value.__name__) is value:
-        return f"___read.module({value.__name__!r})"
+    if issubclass(type(value), types.ModuleType) and sys.modules.get(module := value.__name__) is value:
+        return f"___read.module({module!r})"
     home = getattr(value, "__module__", None)
     for name in (getattr(value, "__qualname__", ""), getattr(value, "__name__", "")):
         try:

@@ -20,6 +20,7 @@ from devabs.frontend.descriptions import Uncheckable
 from devabs.frontend.dynamo import training
 from devabs.frontend.guards.conditions import install_condition
 from devabs.frontend.guards.reads import Guarded, Reads
+from devabs.frontend.inductor import wrappers
 from devabs.frontend.inductor.adoption import Kept
 from devabs.jit.traces import sizes
 from devabs.jit.traces.dependences import Dependences
@@ -41,6 +42,7 @@ class Header(NamedTuple):
 class _Code(NamedTuple):
     code: Any
     added: dict[str, Any]
+    unlisted: dict[str, Any]
     imports: dict[str, str]
     fixed_sizes: Any
     remarks: Any
@@ -51,7 +53,7 @@ def pack(frame: Frame, reads: Reads, code: Any, remarks: Any) -> tuple[Header, b
     if reads.refusal or not (guarded := reads.guarded):
         raise Uncheckable(reads.refusal or "its guards were not seen")
     dependences, suffix, last = Dependences(frame, reads, guarded), f"_{uuid.uuid4().hex[:16]}", reads.attempts[-1]
-    added = sorted({*last.added, *_cached_globals(frame, reads, code, dependences)})
+    added = sorted(last.added)
     pickler = Pickler(dependences, reads, {name: name + suffix for name in added})
     (on_sizes,) = (guard for guard in guarded.guards if guard.create_fn_name() == "SHAPE_ENV")
     conditions = list(on_sizes.code_list or ())
@@ -59,7 +61,8 @@ def pack(frame: Frame, reads: Reads, code: Any, remarks: Any) -> tuple[Header, b
     layouts = {source: layout for source, layout in guarded.layouts.items() if source in dependences.places}
     pickler.dump(guarded._replace(guards=guards, layouts=layouts))
     values = {name: frame.globals[name] for name in added if name not in (*dependences.reader.bound, guarded.builtins)}
-    pickler.dump(_Code(code, values, last.imports, training.fixed_sizes.get(frame.code), remarks))
+    unlisted = {name: frame.globals[name] for name in _unlisted(frame, reads, code, dependences)}
+    pickler.dump(_Code(code, values, unlisted, last.imports, training.fixed_sizes.get(frame.code), remarks))
     varied = sizes.varied(frame, dependences.places, dependences.reader.values)
     return Header(dependences.steps, varied, conditions, suffix, added), pickler.file.getvalue(), pickler.kept
 
@@ -75,9 +78,13 @@ def _install_on_sizes(builder: Any, guard: Guard, conditions: list[str]) -> None
     install_condition(builder, guard, conditions, SYMPY_INTERP)
 
 
-def _cached_globals(frame: Frame, reads: Reads, code: Any, dependences: Dependences) -> Iterator[str]:
+def _unlisted(frame: Frame, reads: Reads, code: Any, dependences: Dependences) -> Iterator[str]:
     """Dynamo also leaves objects for its code in the globals without listing them."""
-    known = {*reads.attempts[-1].imports, *(name for each in reads.codes.values() for name in each.co_names)}
+    known = {
+        *reads.attempts[-1].imports,
+        *reads.attempts[-1].added,
+        *(name for each in reads.codes.values() for name in each.co_names),
+    }
     known |= {getattr(source, "global_name", "") for source in dependences.places}
     loaded = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     return (name for name in loaded if name in frame.globals and name not in known)
@@ -90,6 +97,8 @@ def unpack(header: Header, data: bytes, graphs: list[bytes], reader: Reader) -> 
     def add(values: dict[str, Any]) -> None:
         cleanups.extend(utils.CleanupHook.create(frame.globals, name, value) for name, value in values.items())
 
+    if any(place.type != "cpu" for place in reader.devices):
+        wrappers.start_hashing()
     try:
         guards: Guarded = unpickler.load()
         renamed = {name + header.suffix: value for name, value in reader.bound.items() if name in header.added}
@@ -100,6 +109,8 @@ def unpack(header: Header, data: bytes, graphs: list[bytes], reader: Reader) -> 
             if not manager.check(frame.locals):
                 return None
             stored: _Code = unpickler.load()
+        if any(frame.globals.setdefault(name, value) is not value for name, value in stored.unlisted.items()):
+            return None
         add(stored.added)
         frame.globals.update({alias: reader.module(name) for alias, name in stored.imports.items()})
         utils.CleanupManager.instance[stored.code], cleanups = cleanups, []

@@ -16,8 +16,10 @@ from torch._dynamo.guards import get_and_maybe_log_recompilation_reasons
 from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.types import wrap_guarded_code
 from torch._dynamo.utils import counters, graph_break_reasons
+from torch._functorch import config as functorch_config
 
 from devabs.compat import patches
+from devabs.compat.versions import warn_of_trial
 from devabs.execution.call import current_call
 from devabs.execution.status import Status
 from devabs.frontend.descriptions import Uncheckable
@@ -30,6 +32,7 @@ from devabs.jit.traces.frame import Frame
 from devabs.jit.traces.steps import Reader, first_change, name_of_step
 from devabs.report import progress
 
+_ACROSS_RANKS = "_sync_decision_cross_ranks", "_sync_cache_decision_cross_ranks"
 # A process uses an entry once, and none of its own: whoever resets Dynamo wants a new trace.
 _spent: set[Path] = set()
 
@@ -70,6 +73,7 @@ def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
     frame, state = Frame(*(given[field.name] for field in dataclasses.fields(Frame))), current_call.get().state
     place = _folder(frame, state.status) if state and _is_usual(frame, given) else None
     if state and place and (found := _loaded(frame, place, state.status)):
+        warn_of_trial()
         if is_recompilation(frame.cache_size):
             entries = given.get("cache_entries_for_reasons", frame.cache_entries)
             get_and_maybe_log_recompilation_reasons(entries, frame.frame, backend_of(frame))
@@ -89,7 +93,9 @@ def _is_usual(frame: Frame, given: dict[str, Any]) -> bool:
     if getattr(backend_of(frame), "stores_traces", False) is not True:
         return False
     hooks = frame.hooks.guard_export_fn, frame.hooks.guard_filter_fn, convert_frame._bytecode_hooks
-    is_steered = any(hooks) or given.get("package") or get_compile_pg() or config.error_on_recompile
+    # Ranks that compile together would wait for one that does not.
+    is_joint = get_compile_pg() or any(getattr(functorch_config, name, False) for name in _ACROSS_RANKS)
+    is_steered = any(hooks) or given.get("package") or is_joint or config.error_on_recompile
     return not (is_steered or exceeds_recompile_limit(frame.cache_size, frame.compile_id)[0])
 
 
@@ -108,14 +114,14 @@ def _loaded(frame: Frame, place: Path, status: Status) -> Any:
             try:
                 found = entry.unpack(stored.header, stored.data, stored.graphs, reader)
             except Exception as error:  # Inductor's cache may have lost the kernels, for one.
-                misses.append((float("inf"), f"its stored trace raised {type(error).__name__}: {error}"))
+                misses.append((2, f"its stored trace raised {type(error).__name__}: {error}"))
                 continue
             if found:
                 _spent.add(path)
                 found[1].repeat()
                 status.traces_loaded += 1
                 return found[0]
-            misses.append((len(stored.header.steps), "a guard of its stored trace fails"))
+            misses.append((1, "a guard of its stored trace fails"))
     if misses:
         status.not_cached(f"{frame} was traced again, because {max(misses)[1]}")
     return None
@@ -135,13 +141,15 @@ def _fitting(frame: Frame, place: Path, misses: list[tuple[float, str]]) -> Iter
         with torch._C.DisableTorchFunction():
             changed = first_change(reader, header.steps)
         if changed is not None:
-            misses.append((changed, f"{as_written(name_of_step(header.steps, changed))} has changed"))
+            misses.append(
+                (changed / len(header.steps), f"{as_written(name_of_step(header.steps, changed))} has changed")
+            )
         elif (verdict := sizes.compare(frame, header.varied, reader.values)) < 0 or not _hold(header, reader):
-            misses.append((len(header.steps), "its sizes are new"))
+            misses.append((1, "its sizes are new"))
         elif not verdict:
             yield path, stored, reader
         else:
-            misses.append((len(header.steps), "its sizes are new"))
+            misses.append((1, "its sizes are new"))
             wider += [(path, stored, reader)] * (stored.command == folder.command())
     yield from wider
 
@@ -165,8 +173,13 @@ def _store(frame: Frame, noted: reads.Reads, code: Any, remarks: _Remarks, place
         status.not_cached(f"each process traces {frame}, because Inductor does not cache its kernels")
         return
 
+    waiting = f"each process traces {frame}, until one has run its backward"
+
     def write() -> None:
-        if len(entries := [each.entry for each in graphs if each.entry]) == len(graphs):
+        if len(entries := [each.entry for each in graphs if each.entry]) < len(graphs):
+            status.uncached[waiting] = None
+        else:
+            status.uncached.pop(waiting, None)
             try:
                 _spent.add(folder.store(place, folder.Entry(header, folder.command(), data, entries)))
             except OSError as error:

@@ -8,6 +8,7 @@ import io
 import marshal
 import operator
 import pickle
+import pkgutil
 import re
 import types
 import weakref
@@ -32,7 +33,7 @@ from devabs.jit.traces.steps import Reader
 _HOMES = "torch", "devabs", "builtins", "functools", "collections", "weakref", "copyreg", "operator", "_operator"
 _COMPILERS = "devabs.", "torch._dynamo.", "torch.compiler", "torch.serialization", "copyreg"
 _PLAIN = {tuple, list, dict, set, frozenset, slice, functools.partial, immutable_dict, immutable_list}
-_PLAIN |= {types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType}
+_PLAIN |= {types.MethodType, types.MethodDescriptorType, types.WrapperDescriptorType}
 
 
 class Pickler(pickle.Pickler):
@@ -73,6 +74,9 @@ class Pickler(pickle.Pickler):
             return NotImplemented
         if kind is types.FunctionType:
             return self._of_function(value) or NotImplemented
+        if kind is types.BuiltinFunctionType:  # One that pybind11 has made is bound to a record, which has no name.
+            is_pybind = type(value.__self__).__module__.startswith("pybind11")
+            return (_imported, (f"{value.__module__}:{value.__name__}",)) if is_pybind else NotImplemented
         if kind is types.CodeType:
             if id(value) in self._resumes:  # So it is the code that other entries of this frame resume in.
                 return _resume_code, self._resumes[id(value)]
@@ -98,9 +102,12 @@ class Pickler(pickle.Pickler):
             return recipe
         if id(function.__code__) in self._resumes:
             return _resume_function, (function.__code__, function.__globals__, function.__name__, False)
-        if function.__globals__.get("__name__") == "torch._dynamo.output_graph" and function.__name__ == "_make_fn":
-            made = inspect.getclosurevars(function).nonlocals
-            return _resume_function, (made["code"], made["f_globals"], made["name"], True)
+        match function.__globals__.get("__name__") == "torch._dynamo.output_graph" and function.__code__.co_name:
+            case "_make_fn":
+                made = inspect.getclosurevars(function).nonlocals
+                return _resume_function, (made["code"], made["f_globals"], made["name"], True)
+            case "_clear_modes_wrapper":  # Our entry to a graph does the same.
+                return operator.getitem, ([inspect.getclosurevars(function).nonlocals["mode_compiled_fn"]], 0)
         if function.__code__ is _DISABLED:
             return torch.compiler.disable, (function._torchdynamo_orig_callable,)
         return None
@@ -142,6 +149,10 @@ def _weak(value: Any) -> Any:
     return weakref.ref(value)
 
 
+def _imported(path: str) -> Any:
+    return pkgutil.resolve_name(path)
+
+
 def _operator(path: str) -> Any:
     return operator.attrgetter(path)(torch.ops)
 
@@ -169,8 +180,8 @@ def _parts_of(module: GraphModule) -> tuple[Any, ...]:
         raise Uncheckable("a checkpoint has a context_fn")
     results: Any = {node: _Result(number) for number, node in enumerate(module.graph.nodes)}
     nodes = [
-        (each.op, each.target, *map_arg((each.args, each.kwargs), results.get), each.name, each.meta.get("stack_trace"))
-        for each in results
+        ((n.op, n.target, *map_arg((n.args, n.kwargs), results.get), n.name, n.type), n.meta.get("stack_trace"))
+        for n in results
     ]
     held = (each.target for each in results if each.op in ("get_attr", "call_module"))
     return nodes, {name: operator.attrgetter(name)(module) for name in held}
@@ -179,8 +190,8 @@ def _parts_of(module: GraphModule) -> tuple[Any, ...]:
 def _graph_module(nodes: list[Any], held: dict[str, Any]) -> GraphModule:
     """Its code is written only if it is run, for a check or a fallback."""
     graph, made = Graph(), list[Any]()
-    for op, target, args, kwargs, name, lines in nodes:
+    for (op, target, args, kwargs, name, annotation), lines in nodes:
         given: Any = map_aggregate((args, kwargs), lambda each: made[each.node] if type(each) is _Result else each)
-        made.append(graph.create_node(op, target, given[0], given[1], name))
+        made.append(graph.create_node(op, target, given[0], given[1], name, annotation))
         made[-1].meta.update({"stack_trace": lines} if lines else {})
     return _LazyGraphModule(held, graph)

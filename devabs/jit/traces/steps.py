@@ -39,8 +39,9 @@ class Reader:
         self.bound: dict[str, Any] = {}  # Dynamo adds these to the frame's globals.
         names = {"L": frame.locals, "G": ChainMap(self.bound, frame.globals), "___read": self, "___ref": weakref.ref}
         self._scope = {**SYMPY_INTERP, **_get_closure_vars(), **names}
+        self._firsts: dict[int, int] = {}  # By an object's id, this has the step that met it first.
         self._storages: dict[int, int] = {}
-        self._devices: set[torch.device] = set()
+        self.devices: set[torch.device] = set()
 
     def evaluate(self, expression: str, parent: int | None = None) -> Any:
         base = None if parent is None else self.values[parent]
@@ -48,7 +49,10 @@ class Reader:
 
     def take(self, value: Any, aspects: Sequence[Aspect]) -> str:
         self.values.append(value)
-        return digest([getattr(self, f"_{name}")(value, *arguments) for name, *arguments in aspects])
+        # Dynamo answers ``is`` from the objects that it sees, and may guard no more than their types.
+        is_a_value = is_literal(value) or type(value) in (tuple, frozenset)
+        first = None if is_a_value else self._firsts.setdefault(id(value), len(self.values))
+        return digest([first] + [getattr(self, f"_{name}")(value, *arguments) for name, *arguments in aspects])
 
     # Expressions call the following.
 
@@ -105,9 +109,9 @@ class Reader:
         return list(map(self.describer.outline, reached_from([function])))
 
     def _answer(self, function: Any, arguments: str, subject: int | None) -> object:
-        given = (*(() if subject is None else [self.values[subject]]), *self.evaluate(arguments))
+        args, kwargs = self.evaluate(f"(lambda *args, **kwargs: (args, kwargs))({arguments})")
         try:
-            answer = function(*given)
+            answer = function(*([] if subject is None else [self.values[subject]]), *args, **kwargs)
         except (RuntimeError, AssertionError, ValueError) as error:  # Such as a question about a device that is absent.
             return name_of(type(error))
         return self.describer.outline(answer) if is_literal(answer) or type(answer) is tuple else repr(answer)
@@ -124,8 +128,8 @@ class Reader:
         marks = [
             (k, v) for k, v in vars(tensor).items() if k.startswith(("_dynamo", "_spec")) and str(v) != "unguarded"
         ]
-        device = tensor.device not in self._devices and surroundings.device(tensor.device, self.describer)
-        self._devices.add(tensor.device)
+        device = tensor.device not in self.devices and surroundings.device(tensor.device, self.describer)
+        self.devices.add(tensor.device)
         return fixed, kind, memory, tensor.requires_grad, tensor.is_leaf, sorted(map(repr, marks)), device
 
 
