@@ -1,7 +1,8 @@
 """Seconds for the first three calls in a new process: with an empty cache, then again with what that left.
 
 ``python benchmarks/compile_time.py [--jobs N] [--keep FOLDER] [workload ...]``. The workload ``switches`` holds devabs
-with 50 stream switches against devabs without them. Each pair runs at the same time, so both see the same load.
+with 50 stream switches against devabs without them. ``generate`` makes requests of three lengths, and ``step`` takes
+three whole training steps. Each pair runs at the same time, so both see the same load.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import decoders
 import models
 import torch
 from torch import nn
@@ -46,9 +48,40 @@ class Switching(nn.Module):
         return x
 
 
+def first_requests(ours: bool, backend: str, place: torch.device) -> float:
+    """Transformers compiles the step itself when it is given a static cache."""
+    model = decoders.build("smollm2", place, torch.bfloat16)
+    start = time.perf_counter()
+    fast = devabs.compile(model, backend=backend) if ours else model
+    static = {} if ours else {"cache_implementation": "static", "max_cache_len": 256}
+    for length in (20, 33, 27):
+        prompt = torch.randint(3, 1000, (1, length), device=place)
+        fast.generate(prompt, min_new_tokens=8, max_new_tokens=8, pad_token_id=0, **static).tolist()
+    return time.perf_counter() - start
+
+
+def first_steps(ours: bool, backend: str, place: torch.device) -> float:
+    model, inputs = models.build("bert", place, torch.float32)
+    optimizer = torch.optim.AdamW(model.train().requires_grad_().parameters())
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        (loss := model(*inputs).square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    start = time.perf_counter()
+    fast = devabs.compile(step, backend=backend) if ours else torch.compile(step)
+    for _ in range(3):
+        fast().item()
+    return time.perf_counter() - start
+
+
 def first_calls(name: str, ours: bool, backend: str) -> float:
-    torch.set_grad_enabled(False)
     place = devabs.current_device().torch_device
+    if name in ("generate", "step"):
+        return (first_requests if name == "generate" else first_steps)(ours, backend, place)
+    torch.set_grad_enabled(False)
     if name == "switches":
         model, inputs = Switching(devabs.Stream() if ours else None).to(place), (torch.randn(8, 256, device=place),)
     else:
@@ -71,7 +104,7 @@ def in_new_process(name: str, ours: bool, backend: str, folder: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*models.WORKLOADS, "switches"])
+    parser.add_argument("names", nargs="*", default=[*models.WORKLOADS, "generate", "step", "switches"])
     parser.add_argument("--jobs", type=int, default=1, help="pairs to run at once")
     parser.add_argument("--backend", default="inductor", help="devabs's: aot_eager is the second tier")
     parser.add_argument("--keep", type=Path, help="leave the caches in this new folder")
@@ -93,7 +126,7 @@ def main() -> None:
             for name, (theirs, ours) in zip(options.names, pool.map(pair, options.names)):
                 ratios[name] = ours / theirs
                 print(f"{name:14}{theirs:7.1f}{ours:7.1f}{ratios[name]:7.2f}", flush=True)
-            if of_models := [ratio for name, ratio in ratios.items() if name != "switches"]:
+            if of_models := [ratio for name, ratio in ratios.items() if name in models.WORKLOADS]:
                 print(f"{'geomean':28}{statistics.geometric_mean(of_models):7.2f}")
 
 

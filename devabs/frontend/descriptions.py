@@ -1,5 +1,6 @@
 """Describes a Python object by what it is made of, so that two processes can tell whether they hold the same one."""
 
+import builtins
 import enum
 import functools
 import hashlib
@@ -36,6 +37,9 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 # Python, pickle and Dynamo add these to a class when they first need them.
 _INCIDENTAL = {"__annotations__", "__annotations_cache__", "__slotnames__", "__doc__", "___needs_mutation_patch"}
+_BUILTINS = sorted(
+    name for name, each in vars(builtins).items() if callable(each) and name.islower() and name.isalpha()
+)
 _MANY = 64  # A container with more items is described only where it is known to have been read.
 _IMMUTABLE, _ON_HEAP = 1 << 8, 1 << 9  # These are flags of a type.
 
@@ -54,6 +58,11 @@ def is_literal(value: object) -> bool:
 
 def name_of(value: Any) -> str:
     return f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', type(value).__qualname__)}"
+
+
+def scope_of(scope: dict[str, Any]) -> object:
+    """Describe a function's globals. Dynamo does not notice one that comes to hide a builtin."""
+    return scope.get("__name__"), [name for name in _BUILTINS if name in scope]
 
 
 class Describer:
@@ -78,7 +87,7 @@ class Describer:
         """Describe a function's code, and leave the function closed if it is new."""
         if id(function) not in self.numbers:
             self.closed.add(id(function))
-        scope, number = function.__globals__.get("__name__"), self._number(function)
+        scope, number = scope_of(function.__globals__), self._number(function)
         return number, scope, name_of(function), list(vars(function)), self.outline(function.__code__)
 
     def _number(self, value: Any) -> int:
@@ -108,7 +117,7 @@ class Describer:
             cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
             own = [item for name, item in vars(value).items() if name != "_torchdynamo_wrapper_id"]
             parts = value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *own
-            return value.__globals__.get("__name__"), name_of(value), list(vars(value)), list(map(self.outline, parts))
+            return scope_of(value.__globals__), name_of(value), list(vars(value)), list(map(self.outline, parts))
         if kind is types.CodeType:
             return _code_digest(value), [self.outline(each) for each in value.co_consts if type(each) is types.CodeType]
         if issubclass(kind, types.ModuleType):

@@ -232,7 +232,7 @@ class Segment:
         if (check := self._check) and not check.is_pending:
             self._check = None
         elif check and (state := self._states.for_forward()[0]).options.check:
-            return check.before(args, state.status)
+            return check.before(args, state.status, self._records_grad)
         return None
 
     def _run(self, args: Sequence[Any]) -> Any:

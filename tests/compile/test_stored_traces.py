@@ -67,7 +67,7 @@ def test_each_change_between_two_processes_is_seen(start, tmp_path):
     drawn = [tuple(generator.sample(changes.CHANGES, 3) for _ in range(2)) for _ in range(count)]
     undone = [([name], []) for name in ("what one calls", "a tensor's method", "a hook", "a method")]
     kept = [([], []), *((both := generator.sample(changes.CHANGES, 2), both) for _ in range(count))]
-    pairs = [*alone, *drawn, *undone, *kept]
+    pairs = [*kept, *alone, *drawn, *undone]  # Hooks are numbered as they come, so the equal cases go first.
     first, second = (
         start(changes.__file__, tmp_path, given=json.dumps([(pair[side], []) for pair in pairs])) for side in (0, 1)
     )
@@ -75,12 +75,21 @@ def test_each_change_between_two_processes_is_seen(start, tmp_path):
         assert earlier["is_right"] and later["is_right"], (pair, earlier, later)
         if pair in alone:
             assert earlier["eager"] != later["eager"] and later["uncached"], (pair, later)
-    assert [each["loaded"] for each in second[-len(kept) :]] == [1] * len(kept), second[-len(kept) :]
-    assert "SCALE has changed" in second[changes.CHANGES.index("a global")]["uncached"][0]
+    assert [each["loaded"] for each in second[: len(kept)]] == [1] * len(kept), (kept, second[: len(kept)])
+    assert "SCALE has changed" in second[pairs.index(([], ["a global"]))]["uncached"][0]
 
 
 def test_a_loaded_frame_has_its_guards(start, tmp_path):
-    later = ["a global", "a default", "a method", "an attribute", "a child", "a hook", "the environment", "determinism"]
+    later = [
+        "a global",
+        "a default",
+        "a method",
+        "an attribute",
+        "a child",
+        "a hook",
+        "the environment",
+        "a process group",
+    ]
     start(changes.__file__, tmp_path, given=json.dumps([([], [])] * len(later)))
     found = start(changes.__file__, tmp_path, given=json.dumps([([], [name]) for name in later]))
     assert [(each["loaded"], each["is_right"]) for each in found] == [(1, True)] * len(later)
@@ -166,7 +175,7 @@ def test_a_frame_for_any_size_serves_its_own_program_at_once_and_within_its_cond
     run = program(SIZES)
     assert len(run(ROWS="3 5")["traced"]) == 2
     assert run(ROWS="7 9 3")["traced"] == []
-    assert "its sizes are new" in run(ROWS="7 30")["uncached"][0]
+    assert "its sizes are new" in run(ROWS="30")["uncached"][0]
     fixed = start(tmp_path / "program.py", "another command", ROWS="6 6")
     assert len(fixed["traced"]) == 1 and not fixed["traces_loaded"]
 

@@ -80,6 +80,7 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
         return scaled
     if called is training.take_step:
         return given[0].realize().call_method(tx, "step", given[1:], {})
+    state_guards.guard_process_group(called, given)
     if is_python and given:
         state_guards.guard_method(tx, called, given[0])
         state_guards.guard_environment(called, given)

@@ -20,6 +20,7 @@ from devabs.compat.native import native
 from devabs.frontend.guards.conditions import guard
 
 _GLOBAL_HOOKS = [f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre")]
+_C10D, _ABOUT_THE_GROUP = "torch.distributed.distributed_c10d", ("is_initialized", "get_rank", "get_world_size")
 _MEMBER = re.compile(r"(.*)\._(?:modules|parameters|buffers)\['([^\W\d]\w*)'\]")
 _METHODS = "_devabs_methods"  # This is kept on Dynamo's output.
 
@@ -79,6 +80,17 @@ def guard_environment(fn: Any, args: list[Any]) -> None:
     if fn is type(os.environ).__getitem__ and args[-1].is_python_constant():
         if type(name := args[-1].as_python_constant()) is str:
             guard(f"___devabs_getenv({name!r}) == {os.getenv(name)!r}", ___devabs_getenv=os.getenv)
+
+
+def guard_process_group(fn: Any, args: list[Any]) -> None:
+    """Dynamo builds in whether there is a default group, and its size and rank, though one may come or go."""
+    if not args and getattr(fn, "__module__", None) == _C10D and fn.__name__ in _ABOUT_THE_GROUP:
+        guard("___devabs_group() == ___then", ___devabs_group=_default_group, ___then=_default_group())
+
+
+def _default_group() -> tuple[int, int] | None:
+    group = torch.distributed.group.WORLD
+    return None if group is None else (group.size(), group.rank())
 
 
 class _Methods:

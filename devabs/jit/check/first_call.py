@@ -17,7 +17,6 @@ from devabs.execution.call import current_call
 from devabs.execution.status import Status
 from devabs.frontend.fx import facts
 from devabs.frontend.inductor.options import cache_folder
-from devabs.jit.autograd.backward import records_grad
 from devabs.jit.check.reference import HasEffects, copies_of, is_copied
 from devabs.jit.check.trial import Trial
 from devabs.pipeline import cache
@@ -55,13 +54,15 @@ class FirstCall:
         self._has_tried = self._has_differentiated = False
         self._forwards_left = forwards
 
-    def before(self, args: Sequence[Any], status: Status) -> Watch | None:
+    def before(self, args: Sequence[Any], status: Status, differentiates: bool = False) -> Watch | None:
         """Check the results if that is still to do. Return what to give the call's own, if gradients are to follow."""
         forwards, self._forwards_left = self._forwards_left, 0
         if not self._has_tried and (is_right := self._recall("results")) is not None:
             self._has_tried = True
-            if not (is_right and records_grad(args)):
+            if not is_right:
                 return None
+        if self._has_tried and not (differentiates and self._recall("gradients") is None):
+            return None
         trial = _why_not_repeated(self._module) or self._trial(args)
         if isinstance(trial, str):
             status.not_checked(trial)
@@ -75,7 +76,7 @@ class FirstCall:
             for p, x in enumerate(args)
             if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
         }
-        if not edges or self._recall("gradients") is not None:
+        if not (differentiates and edges) or self._recall("gradients") is not None:
             return None
         trial = dataclasses.replace(trial, args=copies_of(args, self._written))
         earlier, versions = [node for node, _ in compiled_nodes(args)], versions_of(trial.args)

@@ -23,13 +23,12 @@ from devabs.compat.versions import warn_of_trial
 from devabs.execution.call import current_call
 from devabs.execution.status import Status
 from devabs.frontend.descriptions import Uncheckable
-from devabs.frontend.dynamo.reasons import as_written
 from devabs.frontend.guards import reads
 from devabs.frontend.guards.hooks import backend_of
 from devabs.frontend.inductor import adoption
 from devabs.jit.traces import entry, folder, sizes
 from devabs.jit.traces.frame import Frame
-from devabs.jit.traces.steps import Reader, first_change, name_of_step
+from devabs.jit.traces.steps import Reader, first_change, subject_of
 from devabs.report import progress
 
 _ACROSS_RANKS = "_sync_decision_cross_ranks", "_sync_cache_decision_cross_ranks"
@@ -141,9 +140,7 @@ def _fitting(frame: Frame, place: Path, misses: list[tuple[float, str]]) -> Iter
         with torch._C.DisableTorchFunction():
             changed = first_change(reader, header.steps)
         if changed is not None:
-            misses.append(
-                (changed / len(header.steps), f"{as_written(name_of_step(header.steps, changed))} has changed")
-            )
+            misses.append((changed / len(header.steps), f"{subject_of(header.steps, changed)} has changed"))
         elif (verdict := sizes.compare(frame, header.varied, reader.values)) < 0 or not _hold(header, reader):
             misses.append((1, "its sizes are new"))
         elif not verdict:

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from devabs.compat.tensors import ALIGNMENT, is_plain
 from devabs.frontend.descriptions import Describer, Uncheckable, digest, is_literal, name_of, reached_from
+from devabs.frontend.dynamo.reasons import as_written
 from devabs.jit.traces import surroundings
 from devabs.jit.traces.frame import Frame
 
@@ -149,6 +150,12 @@ def first_change(reader: Reader, steps: Sequence[Step]) -> int | None:
     return None
 
 
-def name_of_step(steps: Sequence[Step], number: int) -> str:
+def subject_of(steps: Sequence[Step], number: int) -> str:
+    """Return what a message says has changed."""
+    is_a_tensor = any(name == "tensor" for name, *_ in steps[number].aspects)
+    return "the shape, dtype or device of " * is_a_tensor + as_written(_name_of(steps, number))
+
+
+def _name_of(steps: Sequence[Step], number: int) -> str:
     expression, parent, _, _, label = steps[number]
-    return label or (expression if parent is None else expression.format(name_of_step(steps, parent)))
+    return label or (expression if parent is None else expression.format(_name_of(steps, parent)))

@@ -17,7 +17,7 @@ from torch.utils import _device
 
 from devabs.compat import settings
 from devabs.compat.native import native
-from devabs.frontend.descriptions import Describer, Uncheckable
+from devabs.frontend.descriptions import Describer, Uncheckable, scope_of
 from devabs.frontend.guards.hooks import backend_of
 from devabs.jit.traces.frame import Frame
 from devabs.runtime.device import backend_running, chosen_backend
@@ -72,6 +72,7 @@ def _settled(options: list[tuple[str, Any]]) -> object:
 SURROUNDINGS: dict[str, Callable[[Frame], object]] = {
     "the version of torch, Triton or NumPy": _versions,
     "the grad mode, autocast, the default dtype or the count of threads": _modes,
+    "a global with the name of a builtin": lambda frame: scope_of(frame.globals),
     "an option of compile": _options,
     "a setting of torch.backends": lambda frame: settings.current(),
     "torch.compiler.config": _config(torch.compiler.config),
