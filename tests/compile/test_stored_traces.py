@@ -97,10 +97,10 @@ def test_a_loaded_frame_has_its_guards(start, tmp_path):
 
 PROGRAMS = {
     "sizes and breaks": """
-        history = []
+        history, KINDS = [], {"relu", "gelu", "silu", "tanh", "elu"}
 
         def fn(x, weights):
-            y = (x @ weights).relu()
+            y = (x @ weights).relu() if "relu" in KINDS else x
             with torch.no_grad():
                 history.append(len(str(y.sum().item())))
                 return [row * 2 for row in (y, y + len(x))] if y.sum() > -1 else []
@@ -156,7 +156,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_second_process_traces_nothing_and_runs_as_the_first(name, program):
     run = program(PROGRAMS[name])
-    first, second = run(), run(RATE="0.03", LENGTHS="7 11")
+    first, second = run(PYTHONHASHSEED="1"), run(PYTHONHASHSEED="2", RATE="0.03", LENGTHS="7 11")
     assert first["traced"] and not first["uncached"] and not first["traces_loaded"], first
     assert second["traced"] == [] and second["traces_loaded"] == len(first["traced"]), second
     for counter in ("graphs", "replays", "right_guesses", "fallbacks", "unchecked"):

@@ -1,7 +1,5 @@
 """Turns what a trace has read and guarded into the steps that another process must repeat with the same digests."""
 
-import dis
-import itertools
 import pkgutil
 import sys
 import types
@@ -22,6 +20,7 @@ from torch._dynamo.source import (
 
 from devabs.frontend.descriptions import Uncheckable, is_literal, name_of
 from devabs.frontend.guards.reads import Attempt, Guarded, Reads
+from devabs.jit.traces import sets
 from devabs.jit.traces.frame import Frame
 from devabs.jit.traces.steps import Aspect, Reader, Step
 from devabs.jit.traces.surroundings import SURROUNDINGS
@@ -29,7 +28,7 @@ from devabs.jit.traces.surroundings import SURROUNDINGS
 KIND, VALUE = ("kind",), ("value",)
 # A guard is built again from the value that it finds, so each kind needs what it would take from that compared.
 _ASPECTS: dict[str, Sequence[Aspect]] = {
-    **dict.fromkeys(("EQUALS_MATCH", "CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH"), (VALUE, ("order",))),
+    **dict.fromkeys(("EQUALS_MATCH", "CONSTANT_MATCH", "CONSTANT_SUBCLASS_MATCH"), (VALUE,)),
     **dict.fromkeys(("BOOL_MATCH", "NONE_MATCH", "ID_MATCH", "FUNCTION_MATCH", "BUILTIN_MATCH"), (VALUE,)),
     **dict.fromkeys(("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"), (("length",),)),
     **dict.fromkeys(("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK", "DICT_VERSION"), (("keys",),)),
@@ -55,6 +54,7 @@ class Dependences:
     def __init__(self, frame: Frame, reads: Reads, guarded: Guarded) -> None:
         self.reader, self.steps, self.places = Reader(frame), list[Step](), dict[Any, int]()
         *earlier, (wrapped, self._added, _) = reads.attempts
+        self._codes = list(reads.codes.values())
         self._aspects: dict[Any, list[Aspect]] = {}
         self._imports = {alias: name for each in reads.attempts for alias, name in each.imports.items()}
         self._add("___read.frame.code", [VALUE], f"the code of {frame.code.co_name}")
@@ -73,7 +73,7 @@ class Dependences:
             if not _is_a_tracers(function.__code__):
                 self._add(self._way_to(function), [("reach",)], f"what {name_of(function)} calls")
         self._open(reads.sourceless)
-        if self._goes_through_a_set(reads):
+        if sets.may_be_walked(reads, self.reader.describer):
             self._add("hash('devabs')", [VALUE], "the order of a set of strings")
         for code in reads.codes.values():
             self._reach(code)
@@ -136,7 +136,10 @@ class Dependences:
             if parent is None and (name := _global(source)) and name not in self.reader.bound:
                 self._bind(name)
             expression = source.name if parent is None else source._name_template
-            self.places[source] = self._add(expression, [KIND, *self._aspects.get(source, ())], "", parent)
+            aspects = [KIND, *self._aspects.get(source, ())]
+            if type(self.reader.evaluate(expression, parent)) in (set, frozenset) and VALUE in aspects:
+                aspects += [("order",)] * (not sets.is_only_searched(source, self._codes))
+            self.places[source] = self._add(expression, aspects, "", parent)
         return self.places[source]
 
     def _bind(self, name: str) -> None:
@@ -167,16 +170,6 @@ class Dependences:
             self._add(f"___read.named({name!r})", [VALUE], name)
         if id(code) not in numbers:
             raise Uncheckable(f"it reaches {code.co_qualname} ({path}) in a way that cannot be followed")
-
-    def _goes_through_a_set(self, reads: Reads) -> bool:
-        """Say whether it may have, for a set with no source. The order of strings there follows the process's seed."""
-        known = self.reader.describer.numbers
-        found: list[Any] = [each for each in reads.sourceless if type(each) is set and id(each) in known]
-        for code in reads.codes.values():
-            if any(type(each) is frozenset for each in code.co_consts):
-                pairs = itertools.pairwise(dis.get_instructions(code))
-                found += [a.argval for a, b in pairs if type(a.argval) is frozenset and b.opname == "GET_ITER"]
-        return any(len(each) > 1 for each in found)
 
     def _open(self, values: list[Any]) -> None:
         """Dynamo has read these with no source, so all that is inside them may be built in."""

@@ -95,7 +95,7 @@ class Reader:
         return repr(value) if type(value) in (bool, str) else None
 
     def _order(self, value: Any) -> object:
-        return list(map(self.describer.whole, value)) if isinstance(value, set | frozenset) else None
+        return list(map(self.describer.whole, value))
 
     def _length(self, value: Any) -> object:
         return len(value)
