@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.guards import convert_to_concrete_values
-from torch._dynamo.variables import TorchInGraphFunctionVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, VariableTracker
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 from devabs.compat import patches
@@ -117,12 +117,10 @@ def note_call(variable: Any, function: Any, args: Sequence[Any], kwargs: Mapping
     if type(function) is types.FunctionType and vars(function).get("_dynamo_marked_constant"):
         refuse(f"the result of {name_of(function)} is assumed to be constant")
     elif isinstance(variable, TorchInGraphFunctionVariable) and _QUERY.fullmatch(getattr(function, "__name__", "")):
-        if all(each.is_python_constant() for each in (*args, *kwargs.values())):
-            given = tuple(each.as_python_constant() for each in args)
-            keywords = tuple((name, each.as_python_constant()) for name, each in kwargs.items())
-            # With other arguments it asks about those, as ``is_tensor`` does.
-            if all(map(is_literal, (*given, *dict(keywords).values()))):
-                depend_on(Call(function, given, keywords))
+        # With other arguments it asks about those, as ``is_tensor`` does.
+        if all(isinstance(each, ConstantVariable) and is_literal(each.value) for each in (*args, *kwargs.values())):
+            keywords = tuple((name, each.value) for name, each in kwargs.items())
+            depend_on(Call(function, tuple(each.value for each in args), keywords))
 
 
 def note_builtin(function: Any, args: Sequence[Any], result: Any) -> None:
@@ -138,8 +136,8 @@ def note_builtin(function: Any, args: Sequence[Any], result: Any) -> None:
 
 
 def _constant(variable: Any) -> int | None:
-    value = variable.is_realized() and getattr(variable.unwrap(), "value", None)
-    return value if type(value) is int else None
+    is_known = variable is not None and variable.is_realized() and isinstance(variable.unwrap(), ConstantVariable)
+    return value if is_known and type(value := variable.unwrap().value) is int else None
 
 
 def note_graph(module: torch.fx.GraphModule) -> None:
