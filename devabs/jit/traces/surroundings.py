@@ -72,7 +72,7 @@ def _settled(options: list[tuple[str, Any]]) -> object:
 SURROUNDINGS: dict[str, Callable[[Frame], object]] = {
     "the version of torch, Triton or NumPy": _versions,
     "the grad mode, autocast, the default dtype or the count of threads": _modes,
-    "a global with the name of a builtin": lambda frame: scope_of(frame.globals),
+    "its module's name, or a global that hides a builtin,": lambda frame: scope_of(frame.globals),
     "an option of compile": _options,
     "a setting of torch.backends": lambda frame: settings.current(),
     "torch.compiler.config": _config(torch.compiler.config),
