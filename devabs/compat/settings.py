@@ -146,6 +146,15 @@ def compiled_in(module: torch.fx.GraphModule, has_templates: bool) -> "Traced | 
     return found if found.patterns or has_templates else None
 
 
+attention_order = _reader(_ATTENTION_ORDER)
+
+
+def settle_attention_order(place: torch.device, wanted: str) -> None:
+    """torch sets its order of attention kernels when a device first chooses one, as tracing makes it do."""
+    if attention_order() != wanted:
+        torch._fused_sdp_choice(query := torch.empty(1, 1, 8, 8, device=place), query, query)
+
+
 class Traced:
     """Reads those that tracing does for operators which match these patterns."""
 

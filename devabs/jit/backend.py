@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attention
 
+from devabs.compat.settings import attention_order, settle_attention_order
 from devabs.compat.versions import warn_of_trial, why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
@@ -78,6 +79,9 @@ class Backend:
         compiled = host_results.apart(module, inputs, functools.partial(self._with_steps, is_step=is_step))
         if settings:  # They are read now, since torch sets its order of attention kernels on first use.
             guard("___torch_backends.read() == ___then", ___torch_backends=settings, ___then=settings.read())
+            places = {value.device for value in inputs if isinstance(value, torch.Tensor) and not value.is_cpu}
+            for place in places if any("attention" in each for each in settings.patterns) else ():
+                reads.depend_on(reads.Call(settle_attention_order, (place, attention_order())))
         return keeping_versions(compiled, uncounted) if uncounted else compiled
 
     def _with_steps(self, module: torch.fx.GraphModule, inputs: list[Any], is_step: bool) -> Run:

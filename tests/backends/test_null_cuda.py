@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import textwrap
 
 import null_cuda
 import pytest
@@ -52,3 +53,35 @@ def test_own_kernels_become_binaries_of_another_triton_backend(tmp_path):
     line = [sys.executable, null_cuda.HERE / "null_cuda_kernels.py", "amd"]
     done = subprocess.run(line, env=null_cuda.environment(tmp_path), capture_output=True, text=True)
     assert done.returncode == 0 and "square sums" in done.stdout, done.stdout + done.stderr
+
+
+SECOND_PROCESS = """
+    import null_cuda, sys, torch, devabs
+    from torch import nn
+
+    torch.backends.cuda.enable_cudnn_sdp(False)  # The null devices have none.
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(128, 2, 256, 0.0, "gelu", batch_first=True).to("cuda", torch.bfloat16)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        layer(x).square().mean().backward()
+        optimizer.step()
+
+    for fn, lengths in ((torch.no_grad()(layer), (16, 16, 16, 24, 40, 24)), (step, (16, 16, 16))):
+        fast = devabs.compile(fn, check=False)
+        for length in lengths:
+            x = torch.empty(2, length, 128, device="cuda", dtype=torch.bfloat16)
+            launched = null_cuda.launches(lambda: fast(x))
+        print(fast.stats().replays, *(line.split()[:3] for line in launched))
+        print(fast.stats().traces_loaded, file=sys.stderr)
+"""
+
+
+def test_a_second_process_loads_its_traces_and_launches_as_the_first(tmp_path):
+    line, environment = [sys.executable, "-c", textwrap.dedent(SECOND_PROCESS)], null_cuda.environment(tmp_path)
+    first, second = (subprocess.run(line, env=environment, capture_output=True, text=True) for _ in range(2))
+    assert first.returncode == second.returncode == 0, first.stderr + second.stderr
+    assert first.stdout == second.stdout and "triton_" in first.stdout and "\n0 " not in f"\n{first.stdout}"
+    assert second.stderr.split()[-2:] == ["2", "1"], second.stderr

@@ -61,7 +61,8 @@ def load(path: Path) -> Entry | None:
 
 def store(folder: Path, entry: Entry) -> Path:
     """Raises ``OSError``. An entry replaces one that depends on the same things."""
-    name = digest(([step.digest for step in entry.header.steps], entry.header.varied, entry.header.conditions))
+    header = entry.header  # The length tells apart two that differ only in a guard's own condition.
+    name = digest(([step.digest for step in header.steps], header.varied, header.conditions, len(entry.data)))
     if root():  # The cache may have been cleared meanwhile.
         cache.store_bytes(folder / name, pickle.dumps(entry))
     for old in entries(folder)[_MOST:]:

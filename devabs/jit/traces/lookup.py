@@ -67,7 +67,8 @@ def install() -> None:
 
 
 def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    (bound := inspect.signature(original).bind(*args, **kwargs)).apply_defaults()
+    given = bound.arguments
     given.setdefault("cache_entries", given["cache_entry"])  # It is a list from torch 2.13.
     frame, state = Frame(*(given[field.name] for field in dataclasses.fields(Frame))), current_call.get().state
     place = _folder(frame, state.status) if state and _is_usual(frame, given) else None
@@ -154,7 +155,7 @@ def _fitting(frame: Frame, place: Path, misses: list[tuple[float, str]]) -> Iter
 def _hold(header: entry.Header, reader: Reader) -> bool:
     try:
         return all(map(reader.evaluate, header.conditions))
-    except (AttributeError, ZeroDivisionError):  # A guard that raises has failed, as one on the base of a view may.
+    except Exception:  # To Dynamo too, a guard that raises has failed. One on the base of a view may.
         return False
 
 
