@@ -10,7 +10,7 @@ from devabs.backends.cpu.threads import idle_workers
 # The threads of these packages run none of the program's code.
 _IDLE = (
     *("torch._inductor", "torch.utils.data", "devabs.building", "multiprocessing.queues", "concurrent.futures.process"),
-    *("logging", "tqdm", "wandb", "tensorboard", "ipykernel", "IPython", "zmq", "execnet"),
+    *("devabs.report.progress", "logging", "tqdm", "wandb", "tensorboard", "ipykernel", "IPython", "zmq", "execnet"),
 )
 SHARED_STREAMS = "torch may have dealt it the stream that would be captured"
 

@@ -34,12 +34,11 @@ print(json.dumps({**vars(stats), "traced": traced, "printed": str(stats)}))
 
 
 @pytest.fixture
-def start(devabs_device, tmp_path):
-    """Run a script with a cache of its own, and return the JSON on its last line."""
+def start(devabs_device):
+    """Run a script, and return the JSON on its last line. Traces go by their files' paths, so no test has another's."""
 
     def run(script, *arguments, given="", **variables):
         environment = {**os.environ, "DEVABS_TEST_DEVICE": str(devabs_device), **variables}
-        environment["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "cache")
         done = subprocess.run(
             [sys.executable, script, *arguments], input=given, env=environment, capture_output=True, text=True
         )
@@ -243,12 +242,13 @@ SECRET = """
 """
 
 
-def test_the_cache_is_private_and_its_faults_cost_a_compile(program, tmp_path):
+def test_the_cache_is_private_and_its_faults_cost_a_compile(program, tmp_path, monkeypatch):
     def reason(**variables):
         found = run(**variables)
         assert found["traced"] and not found["traces_loaded"], found
         return " ".join(found["uncached"])
 
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     run, traces = program(SECRET), tmp_path / "cache/devabs/traces"
     run()
     stored = b"".join(path.read_bytes() for path in traces.rglob("*") if path.is_file())
@@ -263,9 +263,8 @@ def test_the_cache_is_private_and_its_faults_cost_a_compile(program, tmp_path):
     assert "no longer has its kernels" in reason()
     assert run()["traces_loaded"]
 
-    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    assert "of at most 512 MiB" in command("cache", env=environment).stdout and traces.exists()
-    assert command("cache", "--clear", env=environment).returncode == 0 and not traces.parent.exists()
+    assert "of at most 512 MiB" in command("cache").stdout and traces.exists()
+    assert command("cache", "--clear").returncode == 0 and not traces.parent.exists()
     reason(FILE_SIZE="1000")  # A write past that fails, as on a full disk.
     reason()
     assert "torch._inductor.config has changed" in reason(UNROLL="1")
