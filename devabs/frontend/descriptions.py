@@ -41,7 +41,7 @@ _BUILTINS = sorted(
     name for name, each in vars(builtins).items() if callable(each) and name.islower() and name.isalpha()
 )
 _MANY = 64  # A container with more items is described only where it is known to have been read.
-_IMMUTABLE, _ON_HEAP = 1 << 8, 1 << 9  # These are flags of a type.
+_IMMUTABLE = 1 << 8  # This is a flag of a type.
 
 
 class Uncheckable(Exception):

@@ -88,7 +88,7 @@ def _uncounted_writes(node: Node) -> list[Node]:
 
 def written_buffers(module: torch.fx.GraphModule) -> set[str]:
     """Return the buffers that tracing saw a graph, or any graph inside it, write in place."""
-    nodes = [n for inner in module.modules() if isinstance(inner, torch.fx.GraphModule) for n in inner.graph.nodes]
+    nodes = list(nodes_of(module))
     targets = [n.all_input_nodes[p] for n in nodes for p in n.meta.get(WRITTEN, ()) if p < len(n.all_input_nodes)]
     return {buffer_of(tensor) for target in targets for tensor in tensors_of(target)}
 

@@ -70,14 +70,13 @@ class Lowered:
         """Return all that a reading depends on, or None if that includes how the program has defined an operator."""
         if self.why_eager_kernels is not None or not _OWN.issuperset(re.findall(r"\btorch\.ops\.(\w+)", self.source)):
             return None
-        given = [
-            each.device
-            if isinstance(each, torch.Tensor)
-            else each
-            if self.fixes_sizes and type(each) is int
-            else type(each)
-            for each in args
-        ]
+
+        def seen(value: object) -> object:
+            if isinstance(value, torch.Tensor):
+                return value.device
+            return value if self.fixes_sizes and type(value) is int else type(value)
+
+        given = list(map(seen, args))
         text = re.sub(r"\A# AOT ID.*", "", self.source)  # That line numbers it among the process's compiles.
         return text, self.function, given, self.origins, self.checks_indices, sorted(declarations.current())
 

@@ -158,7 +158,8 @@ class Step:
             if _flags(self._rule, groups[cohort.group]) != cohort.flags:
                 return "a setting has changed"
         if self._fused and self._fused_calls(optimizer) != self._fused:
-            _changing.update([optimizer] * (known is not None))
+            if known is not None:  # Otherwise this step was traced for another optimizer, perhaps in another process.
+                _changing.add(optimizer)
             return "a setting has changed"
         if not (known and is_known):
             return self._why_state_unfit(optimizer)

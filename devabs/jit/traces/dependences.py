@@ -18,6 +18,7 @@ from torch._dynamo.source import (
     TempLocalSource,
 )
 
+from devabs.building import PACKAGE
 from devabs.frontend.descriptions import Uncheckable, is_literal, name_of
 from devabs.frontend.guards.reads import Attempt, Guarded, Reads
 from devabs.jit.traces import sets
@@ -45,7 +46,7 @@ _OF_THE_PROCESS |= {"DEFAULT_DEVICE", "TORCH_FUNCTION_STATE", "AUTOGRAD_SAVED_TE
 _OF_THE_PROCESS |= {"FX_ANNOTATION"}
 _MADE_BY_THE_TRACE = ConstantSource, EphemeralSource, SyntheticLocalSource, TempLocalSource
 _TORCH = Path(torch.__file__).parent
-_TRACERS = tuple(f"{path}/" for path in (*torch._dynamo.__path__, *pkgutil.resolve_name("devabs").__path__))
+_TRACERS = tuple(f"{path}/" for path in (*torch._dynamo.__path__, PACKAGE))
 
 
 class Dependences:
@@ -137,7 +138,7 @@ class Dependences:
                 self._bind(name)
             expression = source.name if parent is None else source._name_template
             aspects = [KIND, *self._aspects.get(source, ())]
-            if type(self.reader.evaluate(expression, parent)) in (set, frozenset) and VALUE in aspects:
+            if VALUE in aspects and type(self.reader.evaluate(expression, parent)) in (set, frozenset):
                 aspects += [("order",)] * (not sets.is_only_searched(source, self._codes))
             self.places[source] = self._add(expression, aspects, "", parent)
         return self.places[source]
