@@ -22,6 +22,8 @@ from torch import nn
 
 import devabs
 
+OTHERS = "generate", "step", "switches"  # These are not models, and stay out of the geomean.
+
 
 class Switching(nn.Module):
     """25 blocks, each with one of its two branches on a side stream, if it is given one."""
@@ -104,7 +106,7 @@ def in_new_process(name: str, ours: bool, backend: str, folder: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*models.WORKLOADS, "generate", "step", "switches"])
+    parser.add_argument("names", nargs="*", default=[*models.WORKLOADS, *OTHERS])
     parser.add_argument("--jobs", type=int, default=1, help="pairs to run at once")
     parser.add_argument("--backend", default="inductor", help="devabs's: aot_eager is the second tier")
     parser.add_argument("--keep", type=Path, help="leave the caches in this new folder")
@@ -126,7 +128,7 @@ def main() -> None:
             for name, (theirs, ours) in zip(options.names, pool.map(pair, options.names)):
                 ratios[name] = ours / theirs
                 print(f"{name:14}{theirs:7.1f}{ours:7.1f}{ratios[name]:7.2f}", flush=True)
-            if of_models := [ratio for name, ratio in ratios.items() if name in models.WORKLOADS]:
+            if of_models := [ratio for name, ratio in ratios.items() if name not in OTHERS]:
                 print(f"{'geomean':28}{statistics.geometric_mean(of_models):7.2f}")
 
 
