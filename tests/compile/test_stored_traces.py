@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import textwrap
+import uuid
 
 import changes
 import pytest
@@ -21,7 +22,9 @@ import copy, json, os, sys, torch, devabs
 from torch import nn
 from helpers import ints, same
 from torch._dynamo import convert_frame
+from devabs.jit.traces import folder
 
+folder._NAME = os.environ["TRACES"]
 devabs.set_device(os.environ["DEVABS_TEST_DEVICE"])
 place, traced, trace = devabs.current_device().torch_device, [], convert_frame.compile_frame
 convert_frame.compile_frame = lambda code, *args, **kwargs: traced.append(code.co_name) or trace(code, *args, **kwargs)
@@ -35,7 +38,7 @@ print(json.dumps({**vars(stats), "traced": traced, "printed": str(stats)}))
 
 @pytest.fixture
 def start(devabs_device):
-    """Run a script, and return the JSON on its last line. Traces go by their files' paths, so no test has another's."""
+    """Run a script, and return the JSON on its last line."""
 
     def run(script, *arguments, given="", **variables):
         environment = {**os.environ, "DEVABS_TEST_DEVICE": str(devabs_device), **variables}
@@ -49,8 +52,12 @@ def start(devabs_device):
 
 
 @pytest.fixture
-def program(start, tmp_path):
-    """Return what starts a program that leaves its compiled function in ``fast``."""
+def program(start, tmp_path, monkeypatch):
+    """Return what starts a program that leaves its compiled function in ``fast``.
+
+    It has traces of its own, since other tests also store those of a library's frames.
+    """
+    monkeypatch.setenv("TRACES", f"traces-{uuid.uuid4()}")
 
     def make(text):
         (path := tmp_path / "program.py").write_text(PRELUDE + textwrap.dedent(text) + REPORT)
@@ -249,6 +256,7 @@ def test_the_cache_is_private_and_its_faults_cost_a_compile(program, tmp_path, m
         return " ".join(found["uncached"])
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TRACES", "traces")
     run, traces = program(SECRET), tmp_path / "cache/devabs/traces"
     run()
     stored = b"".join(path.read_bytes() for path in traces.rglob("*") if path.is_file())
