@@ -35,8 +35,7 @@ def reader(positions: Sequence[int]) -> Callable[[Sequence[Any]], bytes]:
     if not (library := native.loaded()) or not (fields := _fields()):
         return lambda args: array.array("Q", map(torch.Tensor.data_ptr, map(args.__getitem__, positions))).tobytes()
     plan = struct.pack("6Q", *fields), array.array("i", positions).tobytes(), (torch.nn.Parameter, torch.Tensor)
-    read = library.devabs_addresses
-    return lambda args: read(args, plan)
+    return library.devabs_addressing(plan)
 
 
 def still_there(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:

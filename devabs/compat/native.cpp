@@ -1,7 +1,6 @@
-// Loops over a graph's weights and methods. Each needs the GIL.
+// Loops over a graph's weights, its methods and what its guards read. Each needs the GIL.
 #include <Python.h>
 
-#include <algorithm>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -104,96 +103,66 @@ void walk(Memory& memory, PyObject* given, PyObject* keys, const int* parents) {
   is_whole = true;
 }
 
-// A dict, or an object and the dict of its attributes. No two classes, or states of one, have the same version.
-struct Object {
-  PyObject *object, *dict;
-  Version items;
-  PyTypeObject* type;
-  unsigned version;  // zero if its class has none
+// What a snapshot says of one dict. While its version stands, nothing is looked up.
+struct Items {
+  PyObject *dict, *keys;  // If keys is None, the words are all of its keys in order, each with its value.
+  PyObject* words;        // These are the values' addresses. Zero is an absent one, and one stands for any.
+  bool is_strict;         // If so, any change counts.
+  bool is_known = false;
+  Version version;
 
-  static PyObject* dict_of(PyObject* value) { return PyDict_Check(value) ? value : attributes_of(value); }
+  bool hold() { return (is_known && version.is_current(dict)) || look_up(); }
 
-  static Object of(PyObject* value) {
-    PyObject* dict = dict_of(value);
-    return {value, dict, dict ? Version::of(dict) : Version{}, Py_TYPE(value), Py_TYPE(value)->tp_version_tag};
-  }
-
-  bool is_current() const {
-    if (version ? Py_TYPE(object)->tp_version_tag != version : Py_TYPE(object) != type) return false;
-    return dict_of(object) == dict && (!dict || items.is_current(dict));
-  }
-};
-
-// From Python 3.13, a class gets no more versions once it or a base has changed a thousand times, as nn.Module has after
-// some hundred compiles. The dicts of its bases are then watched.
-struct Class {
-  static constexpr bool is_needed = PY_VERSION_HEX >= 0x030D0000;
-
-  struct Base {
-    PyObject *type, *dict;  // a built-in type has none here, and cannot change
-    Version members;
-  };
-  PyTypeObject* type;
-  std::vector<Base> bases;
-
-  static Class of(PyTypeObject* type) {
-    Class found{type, {}};
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(type->tp_mro); i++) {
-      PyObject *base = PyTuple_GET_ITEM(type->tp_mro, i), *dict = reinterpret_cast<PyTypeObject*>(base)->tp_dict;
-      found.bases.push_back({base, dict, dict ? Version::of(dict) : Version{}});
+  bool look_up() {
+    if (is_known && is_strict) return false;
+    auto word = reinterpret_cast<const uintptr_t*>(PyBytes_AS_STRING(words));
+    auto is_next = [&word](PyObject* found) { return *word++ == reinterpret_cast<uintptr_t>(found) || word[-1] == 1; };
+    if (keys == Py_None) {
+      if (PyDict_GET_SIZE(dict) * 2 * static_cast<Py_ssize_t>(sizeof *word) != PyBytes_GET_SIZE(words)) return false;
+      Py_ssize_t place = 0;
+      for (PyObject *key, *value; PyDict_Next(dict, &place, &key, &value);) {
+        if (!is_next(key) || !is_next(value)) return false;
+      }
+    } else {
+      for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(keys); i++) {
+        if (!is_next(PyDict_GetItemWithError(dict, PyTuple_GET_ITEM(keys, i)))) return false;
+      }
     }
-    return found;
-  }
-
-  bool is_current() const {
-    Py_ssize_t i = 0;
-    if (PyTuple_GET_SIZE(type->tp_mro) != static_cast<Py_ssize_t>(bases.size())) return false;
-    for (const Base& base : bases) {
-      if (PyTuple_GET_ITEM(type->tp_mro, i++) != base.type) return false;
-      if (base.dict && !base.members.is_current(base.dict)) return false;
-    }
-    return true;
+    version = Version::of(dict);
+    return is_known = true;
   }
 };
 
-struct Layout {
-  PyObject* tensor;
-  bool requires_grad;
-  uint64_t words[15];  // of its TensorImpl
-};
-
-// It holds no references either. Each object comes after those that keep it alive, and the tensors are among them.
+// It holds no reference to what it describes. Its claims are checked in order, and each shows that a later one's
+// memory is still there. snapshots.py writes them.
 struct Snapshot {
-  int pointer, start;  // where a tensor's object points to its TensorImpl, and where the words start in that
-  PyObject* getter;    // of requires_grad, or null if that plays no part
-  std::vector<Object> objects;
-  std::vector<Layout> tensors;
-  std::vector<Class> classes;  // those of the objects that have no version
+  enum : uintptr_t { ITEMS, ANSWER, WORDS };  // A claim starts with one of these. WORDS is added to their count.
 
-  const char* words(PyObject* tensor) const {
-    return *reinterpret_cast<const char**>(reinterpret_cast<char*>(tensor) + pointer) + start;
-  }
+  PyObject *plan, *first;
+  const uintptr_t *start, *end;
+  std::vector<Items> dicts;
 
-  // Runs no Python, since Dynamo switches __torch_function__ off for its guards.
-  bool requires_grad(PyObject* tensor) const {
-    PyObject* answer = Py_TYPE(getter)->tp_descr_get(getter, tensor, nullptr);
-    Py_XDECREF(answer);
-    return answer == Py_True;
-  }
+  ~Snapshot() { Py_DECREF(plan); }
 
-  bool holds(PyObject* first) const {
-    auto is_same = [](const Object& then) { return then.is_current(); };
-    return objects[0].object == first && std::all_of(objects.begin(), objects.end(), is_same);
-  }
-
-  bool is_current(PyObject* first) const {
-    if (!holds(first)) return false;
-    for (const Class& then : classes) {
-      if (!then.is_current()) return false;
-    }
-    for (const Layout& then : tensors) {
-      if (memcmp(then.words, words(then.tensor), sizeof then.words)) return false;
-      if (getter && then.requires_grad != requires_grad(then.tensor)) return false;
+  bool holds(PyObject* given) {
+    auto object = [](uintptr_t address) { return reinterpret_cast<PyObject*>(address); };
+    Items* items = dicts.data();
+    if (given != first) return false;
+    for (const uintptr_t* at = start; at < end;) {
+      if (uintptr_t kind = *at++; kind == ITEMS) {
+        if (!items++->hold()) return false;
+      } else if (kind == ANSWER) {
+        PyObject *asks = object(at[0]), *of = object(at[1]);
+        descrgetfunc get = Py_TYPE(asks)->tp_descr_get;
+        PyObject* answer = get ? get(asks, of, nullptr) : PyObject_CallOneArg(asks, of);
+        Py_XDECREF(answer);
+        if (answer != object(at[2])) return false;
+        at += 3;
+      } else {
+        uintptr_t changed = 0;
+        for (auto word = reinterpret_cast<const uintptr_t*>(*at++); kind-- > WORDS;) changed |= *word++ ^ *at++;
+        if (changed) return false;
+      }
     }
     return true;
   }
@@ -204,36 +173,11 @@ void destroy(PyObject* capsule) {
   delete static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
 }
 
-// Returns a snapshot of the values, or None where that would not show each change. If it is `lean`, the order of a
-// dict's items plays no part, and neither does anything of a tensor but its layout.
-PyObject* noted(const std::vector<PyObject*>& values, PyObject* plan, bool lean) {
-  static PyObject* name = PyUnicode_InternFromString("__init__");
-  auto fields = reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 2)));
-  auto tensor_type = reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(plan, 3));
-  auto snapshot = new Snapshot{fields[0], fields[1], lean ? nullptr : PyTuple_GET_ITEM(plan, 4), {}, {}, {}};
-  bool is_whole = is_trusted;
-  for (PyObject* value : values) {
-    if (!PyDict_Check(value) && !PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE)) continue;  // it cannot change
-    if (PyObject_TypeCheck(value, tensor_type)) {
-      Layout& layout = snapshot->tensors.emplace_back(Layout{value, !lean && snapshot->requires_grad(value), {}});
-      memcpy(layout.words, snapshot->words(value), sizeof layout.words);
-      if (lean) continue;
-    }
-    _PyType_Lookup(Py_TYPE(value), name);  // gives the class a version, which is zero until then
-    snapshot->objects.push_back(Object::of(value));
-    bool has_no_order = PyDict_CheckExact(value) || (PyODict_CheckExact(value) && !PyDict_GET_SIZE(value));
-    is_whole &= lean || PyDict_Check(value) == has_no_order;
-    if (!snapshot->objects.back().version) {
-      is_whole &= Class::is_needed;
-      auto is_its = [value](const Class& known) { return known.type == Py_TYPE(value); };
-      auto& classes = snapshot->classes;
-      if (std::none_of(classes.begin(), classes.end(), is_its)) classes.push_back(Class::of(Py_TYPE(value)));
-    }
-  }
-  PyErr_Clear();
-  if (is_whole) return PyCapsule_New(snapshot, nullptr, destroy<Snapshot>);
-  delete snapshot;
-  return Py_NewRef(Py_None);
+// Returns a builtin that calls a function with `first` and its own argument, at a tenth of the cost of ctypes.
+template <PyCFunction function, int flags = METH_O>
+PyObject* bound(PyObject* first) {
+  static PyMethodDef method = {"devabs", function, flags};
+  return PyCFunction_New(&method, first);
 }
 
 }  // namespace
@@ -258,7 +202,7 @@ extern "C" PyObject* devabs_new_memory() { return PyCapsule_New(new Memory, null
 // Appends to a copy of `given` one value for each step, and returns the values at `picks`, or None where a path does not
 // lead through plain attributes and dicts to one of `types`. A step takes keys[i] from the value at parents[i], as an
 // item if that is positive and as an attribute of the value at its complement if not. Paths start at the first `roots`.
-extern "C" PyObject* devabs_follow(PyObject* given, PyObject* plan) {
+static PyObject* follow(PyObject* plan, PyObject* given) {
   PyObject *keys = PyTuple_GET_ITEM(plan, 0), *picked = PyTuple_GET_ITEM(plan, 2), *types = PyTuple_GET_ITEM(plan, 3);
   auto parents = reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 1)));
   auto picks = reinterpret_cast<const int*>(PyBytes_AS_STRING(picked));
@@ -283,47 +227,63 @@ extern "C" PyObject* devabs_follow(PyObject* given, PyObject* plan) {
   return Py_NewRef(Py_None);
 }
 
-// Follows a plan's steps from a module, and notes what it finds.
-extern "C" PyObject* devabs_snapshot(PyObject* module, PyObject* plan) {
-  PyObject *given = PyTuple_Pack(1, module), *keys = PyTuple_GET_ITEM(plan, 0);
-  if (!given) return nullptr;
-  Memory memory;
-  int collects = PyGC_Disable();
-  walk(memory, given, keys, reinterpret_cast<const int*>(PyBytes_AS_STRING(PyTuple_GET_ITEM(plan, 1))));
-  PyErr_Clear();
-  PyObject* taken = memory.is_whole ? noted(memory.values, plan, false) : Py_NewRef(Py_None);
-  if (collects) PyGC_Enable();
-  Py_DECREF(given);
-  return taken;
-}
+extern "C" PyObject* devabs_following(PyObject* plan) { return bound<follow>(plan); }
 
-// Takes a lean snapshot of the dicts and tensors in a list.
-extern "C" PyObject* devabs_snapshot_of(PyObject* objects, PyObject* plan) {
-  int collects = PyGC_Disable();
-  PyObject** items = PySequence_Fast_ITEMS(objects);
-  PyObject* taken = noted({items, items + PyList_GET_SIZE(objects)}, plan, true);
-  if (collects) PyGC_Enable();
-  return taken;
-}
-
-extern "C" PyObject* devabs_is_as(PyObject* taken, PyObject* first) {
-  return PyBool_FromLong(static_cast<const Snapshot*>(PyCapsule_GetPointer(taken, nullptr))->is_current(first));
-}
-
-// Returns a list of a snapshot's last tensors, whatever their layouts, or None if the objects have changed.
-extern "C" PyObject* devabs_last_tensors(PyObject* taken, PyObject* first, Py_ssize_t count) {
-  auto& snapshot = *static_cast<const Snapshot*>(PyCapsule_GetPointer(taken, nullptr));
-  PyObject* result = PyList_New(count);  // first, since it may start a collection
-  if (result && !snapshot.holds(first)) Py_SETREF(result, Py_NewRef(Py_None));
-  for (Py_ssize_t i = 0; result && result != Py_None && i < count; i++) {
-    PyList_SET_ITEM(result, i, Py_NewRef(snapshot.tensors.end()[i - count].tensor));
+static PyObject* holds(PyObject* capsule, PyObject* given) {
+  auto& snapshot = *static_cast<Snapshot*>(PyCapsule_GetPointer(capsule, nullptr));
+  PyObject* picks = PyTuple_GET_ITEM(snapshot.plan, 3);
+  Py_ssize_t count = picks == Py_None ? 0 : PyBytes_GET_SIZE(picks) / sizeof(PyObject*);
+  PyObject* result = picks == Py_None ? Py_NewRef(Py_True) : PyList_New(count);  // It may start a collection.
+  if (result && !snapshot.holds(given)) {
+    PyErr_Clear();  // An empty cell raises, for one.
+    Py_DECREF(result);
+    Py_RETURN_FALSE;
+  }
+  for (Py_ssize_t i = 0; result && i < count; i++) {
+    PyList_SET_ITEM(result, i, Py_NewRef(reinterpret_cast<PyObject**>(PyBytes_AS_STRING(picks))[i]));
   }
   return result;
 }
 
+// Returns a function that says whether the claims about its argument hold, or None if dicts may change unseen. `plan` has
+// that object's address, the claims, a tuple for each dict, and any addresses of objects to return in place of True.
+extern "C" PyObject* devabs_snapshot(PyObject* plan) {
+  if (!is_trusted) Py_RETURN_NONE;
+  auto at = [](PyObject* tuple) { return static_cast<PyObject*>(PyLong_AsVoidPtr(PyTuple_GET_ITEM(tuple, 0))); };
+  PyObject *claims = PyTuple_GET_ITEM(plan, 1), *dicts = PyTuple_GET_ITEM(plan, 2);
+  auto start = reinterpret_cast<const uintptr_t*>(PyBytes_AS_STRING(claims));
+  auto snapshot = new Snapshot{Py_NewRef(plan), at(plan), start, start + PyBytes_GET_SIZE(claims) / sizeof *start, {}};
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(dicts); i++) {
+    PyObject *each = PyTuple_GET_ITEM(dicts, i), **parts = PySequence_Fast_ITEMS(each);
+    snapshot->dicts.push_back({at(each), parts[1], parts[2], parts[3] == Py_True});
+  }
+  PyObject* capsule = PyCapsule_New(snapshot, nullptr, destroy<Snapshot>);
+  PyObject* function = capsule ? bound<holds>(capsule) : nullptr;
+  Py_XDECREF(capsule);
+  return function;
+}
+
+// A guard that passes if its argument's snapshot holds, and otherwise asks a function. `pair` has a dict of the
+// snapshots by their objects' addresses, and that function.
+static PyObject* remembered(PyObject* pair, PyObject* given) {
+  PyObject* key = PyLong_FromVoidPtr(given);
+  if (!key) return nullptr;
+  PyObject* snapshot = Py_XNewRef(PyDict_GetItemWithError(PyTuple_GET_ITEM(pair, 0), key));
+  PyObject* answer = snapshot ? PyObject_CallOneArg(snapshot, given) : Py_NewRef(Py_False);
+  Py_DECREF(key);
+  Py_XDECREF(snapshot);
+  if (answer == Py_False) Py_SETREF(answer, PyObject_CallOneArg(PyTuple_GET_ITEM(pair, 1), given));
+  return answer;
+}
+
+extern "C" PyObject* devabs_remembering(PyObject* pair) { return bound<remembered>(pair); }
+
+// Returns the address at which an object points to the dict of its attributes, or zero.
+extern "C" PyObject* devabs_place_of_attributes(PyObject* owner) { return PyLong_FromVoidPtr(_PyObject_GetDictPtr(owner)); }
+
 // Returns what data_ptr() gives for some items of a sequence, as 64-bit words. Where a tensor has one of the
 // plain types and starts its storage, that is read from the fields whose places the plan gives, in bytes.
-extern "C" PyObject* devabs_addresses(PyObject* values, PyObject* plan) {
+static PyObject* addresses(PyObject* plan, PyObject* values) {
   struct Fields {
     uint64_t impl, storage, offset, data, copy_on_write;
   };
@@ -357,39 +317,33 @@ extern "C" PyObject* devabs_addresses(PyObject* values, PyObject* plan) {
   return result;
 }
 
-// Returns a function that says whether each address holds its word. `plan` starts with bytes of such pairs, and the
-// rest of it keeps the addresses valid.
-extern "C" PyObject* devabs_comparing(PyObject* plan) {
-  static PyMethodDef compare = {
-      "compare",
-      [](PyObject* held, PyObject*) {
-        PyObject* pairs = PyTuple_GET_ITEM(held, 0);
-        auto pair = reinterpret_cast<const uint64_t*>(PyBytes_AS_STRING(pairs));
-        uint64_t changed = 0;
-        for (auto end = pair + PyBytes_GET_SIZE(pairs) / sizeof *pair; pair < end; pair += 2) {
-          changed |= *reinterpret_cast<const uint64_t*>(pair[0]) ^ pair[1];
-        }
-        return PyBool_FromLong(!changed);
-      },
-      METH_NOARGS};
-  return PyCFunction_New(&compare, plan);
+extern "C" PyObject* devabs_addressing(PyObject* plan) { return bound<addresses>(plan); }
+
+// Says whether each address holds its word. `plan` starts with bytes of such pairs, and the rest of it keeps the
+// addresses valid.
+static PyObject* compare(PyObject* plan, PyObject*) {
+  PyObject* pairs = PyTuple_GET_ITEM(plan, 0);
+  auto pair = reinterpret_cast<const uint64_t*>(PyBytes_AS_STRING(pairs));
+  uint64_t changed = 0;
+  for (auto end = pair + PyBytes_GET_SIZE(pairs) / sizeof *pair; pair < end; pair += 2) {
+    changed |= *reinterpret_cast<const uint64_t*>(pair[0]) ^ pair[1];
+  }
+  return PyBool_FromLong(!changed);
 }
 
-// Returns a function that ignores its argument, and says whether classes still have their methods. `methods` is a list
-// of tuples: a weak reference to a class, a name, and a weak reference to the code of the function of that name.
-extern "C" PyObject* devabs_same_methods(PyObject* methods) {
-  static PyMethodDef compare = {
-      "same_methods",
-      [](PyObject* held, PyObject*) {
-        auto target = [](PyObject* reference) { return reinterpret_cast<PyWeakReference*>(reference)->wr_object; };
-        for (Py_ssize_t i = 0; i < PyList_GET_SIZE(held); i++) {
-          PyObject** method = PySequence_Fast_ITEMS(PyList_GET_ITEM(held, i));
-          PyObject* cls = target(method[0]);
-          PyObject* found = cls == Py_None ? nullptr : _PyType_Lookup(reinterpret_cast<PyTypeObject*>(cls), method[1]);
-          if (!found || !PyFunction_Check(found) || PyFunction_GET_CODE(found) != target(method[2])) Py_RETURN_FALSE;
-        }
-        Py_RETURN_TRUE;
-      },
-      METH_O};
-  return PyCFunction_New(&compare, methods);
+extern "C" PyObject* devabs_comparing(PyObject* plan) { return bound<compare, METH_NOARGS>(plan); }
+
+// Ignores its argument, and says whether classes still have their methods. `methods` is a list of tuples: a weak
+// reference to a class, a name, and a weak reference to the code of the function of that name.
+static PyObject* same_methods(PyObject* methods, PyObject*) {
+  auto target = [](PyObject* reference) { return reinterpret_cast<PyWeakReference*>(reference)->wr_object; };
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(methods); i++) {
+    PyObject** method = PySequence_Fast_ITEMS(PyList_GET_ITEM(methods, i));
+    PyObject* cls = target(method[0]);
+    PyObject* found = cls == Py_None ? nullptr : _PyType_Lookup(reinterpret_cast<PyTypeObject*>(cls), method[1]);
+    if (!found || !PyFunction_Check(found) || PyFunction_GET_CODE(found) != target(method[2])) Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
 }
+
+extern "C" PyObject* devabs_same_methods(PyObject* methods) { return bound<same_methods>(methods); }

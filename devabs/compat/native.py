@@ -13,19 +13,9 @@ import torch
 from devabs.building import in_background, shared_library
 from devabs.compat import health, settings
 
-_OBJECT = ctypes.py_object
-_SIGNATURES: dict[str, list[Any]] = {
-    "probe": [_OBJECT] * 2,
-    "new_memory": [],
-    "follow": [_OBJECT] * 2,
-    "snapshot": [_OBJECT] * 2,
-    "snapshot_of": [_OBJECT] * 2,
-    "is_as": [_OBJECT] * 2,
-    "last_tensors": [_OBJECT, _OBJECT, ctypes.c_ssize_t],
-    "addresses": [_OBJECT] * 2,
-    "comparing": [_OBJECT],
-    "same_methods": [_OBJECT],
-}
+_ARGUMENTS = {"probe": 2, "new_memory": 0}  # This has how many objects each function takes.
+_ARGUMENTS |= dict.fromkeys(("following", "snapshot", "remembering", "place_of_attributes"), 1)
+_ARGUMENTS |= dict.fromkeys(("addressing", "comparing", "same_methods"), 1)
 
 
 def start_building() -> None:
@@ -49,9 +39,9 @@ def _library() -> ctypes.PyDLL | None:
         health.probed("native helper", error)
         return None
     health.probed("native helper", None)
-    for name, arguments in _SIGNATURES.items():
+    for name, count in _ARGUMENTS.items():
         function = getattr(library, f"devabs_{name}")
-        function.argtypes, function.restype = arguments, _OBJECT
+        function.argtypes, function.restype = [ctypes.py_object] * count, ctypes.py_object
     health.probed("dict versions", not _notices_changes(library) and "this Python does not report changes to dicts")
     return library
 

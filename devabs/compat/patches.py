@@ -69,7 +69,10 @@ PATCHES = {
     ),
     # Tracing: frontend/dynamo/bytecode.py
     "wrap": Patch(
-        RESULTS, f"{_BUILDER}._wrap", "self value", "Streams, events, optimizers and schedulers get variables of ours."
+        RESULTS,
+        f"{_BUILDER}._wrap",
+        "self value",
+        "Streams, events, optimizers and schedulers get variables of ours, and a sentinel is guarded.",
     ),
     "call_function": Patch(
         RESULTS,
@@ -113,7 +116,10 @@ PATCHES = {
     "jump_on_data": Patch(RESULTS, _JUMPS, "self inst", "`if tensor:` waits for the stream that computes it."),
     "jump_on_truth": Patch(RESULTS, _JUMPS, "self inst", "A stream is true.", "torch<2.13"),
     "run_node": Patch(
-        RESULTS, "torch._dynamo.utils:run_node", "tracer node args", "Each node notes which inputs it writes."
+        RESULTS,
+        "torch._dynamo.utils:run_node",
+        "tracer node args",
+        "Each node notes its writes, and what it calls is guarded.",
     ),
     "format_value": Patch(
         RESULTS,
@@ -210,6 +216,12 @@ PATCHES = {
         "self tx args kwargs",
         "Global hooks are guarded.",
     ),
+    "load_builtin": Patch(
+        RESULTS,
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.load_builtin",
+        "self inst",
+        "A global that comes to hide a builtin is seen.",
+    ),
     "has_attribute": Patch(
         RESULTS,
         _VARIABLES + "{PythonModule,UserFunction}Variable.call_obj_hasattr",
@@ -253,7 +265,7 @@ PATCHES = {
         RESULTS,
         f"{_GUARDS}CheckFunctionManager.build_guards",
         "self sorted_guards existing_diff_guard_sources f_code output_graph save_guards",
-        "An unchanged module's guards are skipped, and an OrderedDict's order is guarded.",
+        "The guards on what is unchanged are skipped, and an OrderedDict's order is guarded.",
     ),
     # AOTAutograd and Inductor: frontend/inductor, frontend/aten
     "adopt_cache_hit": Patch(

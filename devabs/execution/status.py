@@ -59,7 +59,7 @@ class Status:
                 costliest(causes)[0],
             )
 
-    def warn(self, does: str, cause: Fallback, stacklevel: int = 5) -> None:
+    def warn(self, does: str, cause: Fallback, stacklevel: int = 6) -> None:
         advice = cause.advice
         warnings.warn(
             f"devabs {does} {self.clock.name!r}: {advice.what}{f', at {advice.where}' * bool(advice.where)}. "

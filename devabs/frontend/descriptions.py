@@ -61,7 +61,7 @@ def name_of(value: Any) -> str:
 
 
 def scope_of(scope: dict[str, Any]) -> object:
-    """Describe a function's globals. Dynamo does not notice one that comes to hide a builtin."""
+    """Describe a function's globals, of which one may hide a builtin."""
     return scope.get("__name__"), [name for name in _BUILTINS if name in scope]
 
 
@@ -187,17 +187,24 @@ _digests: dict[int, tuple[str, object]] = {}
 
 def reached_from(functions: Iterable[Any]) -> Iterator[Any]:
     """Yield these, and the functions that they name through their globals, for code that runs out of Dynamo's sight."""
+    given = list(functions)
+    return iter({id(each): each for each in (*given, *(scope[name] for scope, name in named_by(given)))}.values())
+
+
+def named_by(functions: Iterable[Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield where these find the functions that they name, and where those find theirs."""
     pending, seen = [(each, 0) for each in functions], set[int]()
     for function, depth in pending:
-        if id(function) not in seen and not seen.add(id(function)):  # type: ignore[func-returns-value]
-            yield function
-            if type(function) is types.FunctionType and depth < 2:
-                scopes, names = [function.__globals__], function.__code__.co_names
-                for scope in scopes:
-                    found = [scope[name] for name in names if name in scope]
-                    modules = (vars(each) for each in found if isinstance(each, types.ModuleType))
-                    scopes += [each for each in modules if all(each is not other for other in scopes)]
-                    pending += [(each, depth + 1) for each in found if type(each) in _ROUTINES]
+        if type(function) is types.FunctionType and depth < 2 and id(function) not in seen:
+            seen.add(id(function))
+            scopes, names = [function.__globals__], function.__code__.co_names
+            for scope in scopes:
+                found = {name: scope[name] for name in names if name in scope}
+                modules = (vars(each) for each in found.values() if isinstance(each, types.ModuleType))
+                scopes += [each for each in modules if all(each is not other for other in scopes)]
+                for name in (name for name, each in found.items() if type(each) in _ROUTINES):
+                    pending.append((found[name], depth + 1))
+                    yield scope, name
 
 
 _ROUTINES = types.FunctionType, types.BuiltinFunctionType

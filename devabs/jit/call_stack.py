@@ -35,5 +35,7 @@ def direct_call_stack() -> CallStack | None:
     if (outermost := stack[-1]).co_filename == eval_frame.__file__:
         health.probed("call stack", outermost.co_name not in _ENTRIES and f"Dynamo's wrapper is {outermost.co_name}")
     if all(code.co_name in _ENTRIES and code.co_filename.startswith(_TORCH) for code in above):
-        return CallStack(compiled[0], tuple(stack[compiled[0] :]))
+        code = stack[compiled[0]]
+        has_break = any(name.startswith("__resume_at") for name in code.co_names)
+        return CallStack(compiled[0], tuple(stack[compiled[0] :]), None if has_break else code)
     return None

@@ -22,6 +22,7 @@ from devabs.frontend.dynamo import convert
 from devabs.jit.backend import backend_for
 from devabs.jit.blocks import module_called_by, new_state
 from devabs.jit.ranks import Settling
+from devabs.jit.route import Route
 from devabs.jit.settings import Settings
 from devabs.jit.watcher import Watcher, introduce
 from devabs.report.fallbacks import ALL_IN_EAGER, EXPECTED, Fallback
@@ -61,6 +62,7 @@ class CompiledFunction:
         self._run = convert.optimize(fn, module, backend_for(settings), settings.dynamo, watcher)
         if settings.options.capture_collectives:
             self._run = Settling(fn, self._run, state)
+        self._route = Route(self._run)
         # Dynamo's wrappers can outlive this object, in cycles and in its caches.
         weakref.finalize(self, state.abandon).atexit = False
 
@@ -68,6 +70,10 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._fn(*args, **kwargs)
+        return self._call(args, kwargs)
+
+    @never_a_frame
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state, device = self._state, self._device
         call, status, speculator = Call(state), state.status, state.speculator
         backend_token = call_token = None
@@ -94,9 +100,10 @@ class CompiledFunction:
             call_token, runs, replays = current_call.set(call), status.runs, status.replays
             if speculates and not call.launched:
                 speculator.begin(call, args, kwargs, devices.chosen_backend.get(), True)
+            code = not modes and call.launched and call.launched.prediction.code
             if modes:
                 push_function_modes(modes)
-            result = self._run(*args, **kwargs)
+            result = ((code and self._route.to(code, args, kwargs)) or self._run)(*args, **kwargs)
         finally:
             if modes:
                 push_function_modes(modes)

@@ -51,7 +51,9 @@ class CompiledModule(OptimizedModule):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks:
             return self._call_impl(*args, **kwargs)
-        return self.forward(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or "forward" in self.__dict__:
+            return self.forward(*args, **kwargs)
+        return self._devabs_function._call(args, kwargs)
 
     # torch.compile and torch.compiler.disable replace a wrapper whose id this is by the callable inside.
     @property

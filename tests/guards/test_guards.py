@@ -1,10 +1,13 @@
-"""A module's guards are skipped while it is unchanged, so each kind of change must bring them back."""
+"""Guards are skipped while what they read is unchanged, so each kind of change must bring them back."""
 
 import contextlib
 import gc
+import sys
+import uuid
 import weakref
 from collections import OrderedDict
 
+import changes
 import pytest
 import torch
 from helpers import ints, same, warm
@@ -83,12 +86,17 @@ CHANGES = [
 
 @contextlib.contextmanager
 def skipping_guards(skipped=True):
-    """Checks whether the guards on a module run. Dynamo calls its own tree of them natively."""
-    tree, runs = torch._C._dynamo.guards.RootGuardManager, []
+    """Checks whether the guards that a snapshot stands for run."""
+    tree, callers = torch._C._dynamo.guards.RootGuardManager, []
+
+    def check(*args, original=tree.check):
+        callers.append(sys._getframe(1).f_globals["__name__"])
+        return original(*args)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tree, "check", lambda *args, check=tree.check: runs.append(args) or check(*args))
+        patch.setattr(tree, "check", check)
         yield
-    assert bool(runs) != skipped
+    assert ("devabs.frontend.guards.remembered" in callers) != skipped
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -104,8 +112,47 @@ def test_a_change_to_a_module_is_seen(change, place, inference):
         same(fast(x), after)
 
 
+@pytest.mark.parametrize("change", changes.PATCHES)
+@pytest.mark.long("cpu")
+def test_a_change_to_pythons_state_is_seen(change, place, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    found = changes.run(tmp_path / f"library_{uuid.uuid4().hex}.py", [], [change], place, calls=6)
+    assert found["is_right"] and found["eager"] != found["was"], found
+
+
+def test_a_constant_that_takes_the_last_ones_address(place, inference):
+    fast, x = devabs.compile(model := build(place), dynamic=False), seeded(4, 4).to(place)
+    for number in (1000, 2000, 3000):
+        model.table["scale"] = None
+        model.table["scale"] = number + 1
+        for _ in range(4):
+            same(fast(x), model(x))
+
+
+def test_weights_that_stop_being_one(place, inference):
+    layers = [nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(9))).to(place) for _ in range(2)]
+    first, second = layers
+    for own, other in zip(*layers):
+        own.weight = other.weight = nn.Parameter(torch.eye(4, device=place))
+    first[1].weight = second[1].weight = first[0].weight
+    fast, x = devabs.compile(fn := lambda x: first(x) + 2 * second(x)), ints(4, 4, device=place)
+    for layer in (first[1], second[5]):
+        warm(fast, x, calls=5)
+        with skipping_guards():
+            same(fast(x), fn(x))
+        layer.weight = nn.Parameter(layer.weight * 3)
+        same(fast(x), fn(x))
+
+
+@pytest.mark.parametrize("is_inlined", [False, True])
+def test_a_global_that_comes_to_hide_a_builtin_outside_any_module(is_inlined, place):
+    inner = eval("lambda x: x * max(2, 3)", scope := {"__name__": "nowhere"} if not is_inlined else {})
+    fast = warm(devabs.compile(fn := (lambda x: inner(x)) if is_inlined else inner), x := ints(4, device=place))
+    scope["max"] = min
+    same(fast(x), fn(x))
+
+
 def test_a_class_that_has_changed_very_often(place, inference):
-    """Python 3.13 gives such a class no more versions."""
     model = build(place)
     for type(model).count in range(1100):
         assert model.count >= 0
@@ -133,6 +180,9 @@ def test_a_weight_that_starts_or_stops_requiring_grad(found_in, place, monkeypat
     with skipping_guards():
         fast(x)
     model.unused = None
+    with skipping_guards():
+        fast(x)
+    model.offset = model.offset + 1
     with skipping_guards(False):
         fast(x)
 
@@ -156,12 +206,12 @@ def test_modules_that_share_their_code_are_told_apart(place, inference):
 
 def test_a_module_that_changes_on_every_call_and_then_stops(place, inference):
     fast, x = devabs.compile(model := build(place)), ints(4, 4, device=place)
-    for call in range(200):
+    for call in range(300):
         if call < 100:
-            model.unused = call
-        if call in (50, 51, 190):
+            model.offset = model.offset + 1
+        if call in (50, 51, 290):
             model.mode = "add" if model.mode != "add" else "subtract"
-        with skipping_guards() if call == 180 else contextlib.nullcontext():
+        with skipping_guards() if call == 280 else contextlib.nullcontext():
             same(fast(x), model(x))
     assert fast.stats().graphs == 2
 

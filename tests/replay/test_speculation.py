@@ -1,8 +1,12 @@
 """Launching a graph ahead of the guards. A wrong prediction must leave no trace."""
 
+import contextlib
 import gc
+import sys
 import weakref
+from collections import OrderedDict, UserDict
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -419,6 +423,87 @@ def test_inputs_inside_plain_containers_are_speculated(place, inference):
         pair = {6: [x, (y,)], 7: (x, y[None]), 8: {0: x, 1: [y]}}.get(number, (x, [y]))
         same(fast(pair, table={"bias": bias}), x * y + bias)
         assert number != 5 or fast.stats().right_guesses == 3
+
+
+def test_so_are_inputs_inside_objects(place):
+    def fn(batch, features):
+        return batch.parts["x"] * features["y"]
+
+    fast = devabs.compile(fn)
+    for number in range(10):
+        x, y = (ints(4, device=place) for _ in range(2))
+        features = {"y": y} if number == 6 else UserDict(y=y)
+        same(fast(SimpleNamespace(parts=OrderedDict(x=x)), features), x * y)
+    assert fast.stats().right_guesses >= 4
+
+
+@contextlib.contextmanager
+def round_dynamos_wrapper():
+    entered = []
+    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code.co_name))
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+    assert "_call" in entered and "compile_wrapper" not in entered
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "stack.enter_context(model.register_forward_hook(lambda module, args, result: result + 1))",
+        "stack.enter_context(nn.modules.module.register_module_forward_hook(lambda module, args, result: -result))",
+        "model.forward = lambda x, y: x - y",
+        "model.__class__ = type('Other', (Pair,), {'forward': lambda self, x, y: x - y})",
+        "model.__class__ = type('Other', (Pair,), {'_call_impl': lambda self, x, y: x - y})",
+        "stack.enter_context(torch.compiler.set_stance('force_eager'))",
+        "torch.compiler.reset()",
+    ],
+)
+def test_a_steady_call_goes_round_dynamos_wrapper_until_its_way_changes(change, fast, model):
+    with round_dynamos_wrapper():
+        agrees(fast, model)
+    with contextlib.ExitStack() as stack:
+        exec(change, globals(), {"model": model, "stack": stack})
+        agrees(fast, model)
+        assert fast.stats().right_guesses == 3
+        agrees(fast, model, 4)
+
+
+def test_such_a_call_has_its_arguments_defaults_and_closure(place):
+    total = 0
+
+    def fn(x, /, scale=2, *rest, shift=1, **others):
+        nonlocal total
+        total = x + len(rest)
+        return x * scale + shift + len(others)
+
+    fast, x = devabs.compile(fn), ints(4, device=place)
+    for args, kwargs in [((), {}), ((3, 4), {}), ((), {"shift": 5, "x": 0})]:
+        for _ in range(12):
+            fast(x, *args, **kwargs)
+        with round_dynamos_wrapper():
+            got = fast(y := ints(4, device=place), *args, **kwargs), total
+        same(got, (fn(y, *args, **kwargs), total))
+    warm(fast, x, calls=20)
+    with pytest.raises(TypeError, match=r"fn\(\) got multiple values for argument 'scale'"):
+        fast(x, 2, scale=2)
+    for change in ("fn.__defaults__ = (7,)", "fn.__kwdefaults__['shift'] = 9"):
+        warm(fast, x, calls=20)
+        exec(change)
+        same(fast(x), fn(x))
+
+
+def test_what_follows_a_graph_break_is_still_compiled(place):
+    def fn(x):
+        y = x * 2
+        torch._dynamo.graph_break()
+        return y + 1
+
+    fast = warm(devabs.compile(fn), x := ints(4, device=place), calls=6)
+    before = fast.stats()
+    same(fast(x), fn(x))
+    assert (fast.stats().right_guesses - before.right_guesses, fast.stats().replays - before.replays) == (1, 2)
 
 
 def test_a_lookup_of_positions_is_speculated(place, inference):

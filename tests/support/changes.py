@@ -133,6 +133,7 @@ PATCHES = {
     "a function of torch's": "patch(F, 'layer_norm', lambda x, shape: x)",
     "what one calls": "patch(torch, 'layer_norm', lambda x, *rest: x * 3)",
     "a tensor's method": "patch(torch.Tensor, 'norm', lambda x: x.sum())",
+    "a tensor's operator": "patch(torch.Tensor, '__truediv__', lambda x, y: x * y)",
     "a function of math": "patch(math, 'sqrt', math.exp)",
     "a builtin": "max = min",
     "the environment": "enter(mock.patch.dict(os.environ, DEVABS_TEST_WORD='word'))",
@@ -151,7 +152,7 @@ def _patch(stack, owner, name, value):
     setattr(owner, name, value)
 
 
-def run(path, before, after, place):
+def run(path, before, after, place, calls=1):
     """Return how the model ran. The changes ``after`` are made once it has been compiled."""
     text = LIBRARY
     for name in EDITS.keys() & before:
@@ -162,15 +163,20 @@ def run(path, before, after, place):
     torch.compiler.reset()  # Dynamo takes equal files for one, when it notes which numbers vary.
     torch.manual_seed(0)
     model, x = library.Model().to(place).eval(), torch.randn(3, 4, device=place)
-    with contextlib.ExitStack() as stack, torch.no_grad():
+    with torch.no_grad(), contextlib.ExitStack() as stack:
         tools = {"enter": stack.enter_context, "undo": stack.callback, "patch": lambda *args: _patch(stack, *args)}
         vars(library).update(tools, model=model, mock=mock)
         fast, seen = devabs.compile(model, fullgraph=True), {}
         for changes in (before, after):
             for name in filter(changes.__contains__, PATCHES):
                 exec(PATCHES[name], vars(library))
-            wanted, got = model(x).sum().item(), fast(x).sum().item()
-            seen = {"eager": wanted, "is_right": seen.get("is_right", True) and math.isclose(got, wanted, rel_tol=1e-5)}
+            wanted = model(x).sum().item()
+            are_right = [math.isclose(fast(x).sum().item(), wanted, rel_tol=1e-5) for _ in range(calls)]
+            seen = {
+                "eager": wanted,
+                "is_right": seen.get("is_right", True) and all(are_right),
+                "was": seen.get("eager"),
+            }
     return seen | {"loaded": fast.stats().traces_loaded, "uncached": fast.stats().uncached}
 
 

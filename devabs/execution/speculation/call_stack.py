@@ -10,9 +10,13 @@ class CallStack(NamedTuple):
 
     depth: int
     codes: tuple[CodeType, ...]
+    whole: CodeType | None  # This is the first of those, unless it goes on in another frame after a graph break.
 
     def is_taken(self, top: int) -> bool:
-        """Say whether the frame that called the ``Speculator`` was reached this way from the frame with this id."""
+        """Say whether the frame that called the ``Speculator`` was reached this way from the frame with this id.
+
+        That one may also have called Dynamo's code itself.
+        """
         try:
             frame: FrameType | None = sys._getframe(self.depth + 2)
         except ValueError:  # The stack is not that deep.
@@ -20,5 +24,6 @@ class CallStack(NamedTuple):
         for code in self.codes:
             if frame is None or frame.f_code is not code:
                 return False
-            frame = frame.f_back
-        return id(frame) == top
+            if id(frame := frame.f_back) == top:
+                return True
+        return False

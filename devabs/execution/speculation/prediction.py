@@ -1,6 +1,8 @@
 """The graph that the next call is expected to replay: its launch, and the checks that it was the right one."""
 
 import copy
+import itertools
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,8 +22,9 @@ from devabs.execution.speculation.call_stack import CallStack
 from devabs.execution.speculation.joins import Joins
 from devabs.runtime.device import chosen_backend
 
-_CONTAINERS = tuple, list, dict
-_DEPTH, _WIDTH = 3, 256  # These bound the containers that are searched for a graph's inputs.
+_DEPTH, _WIDTH, _MOST = 5, 256, 4096  # These bound the containers that are searched for a graph's inputs.
+_NOT_DATA = torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType
+_ATTRIBUTES = None  # This step of a path goes from an object to its ``__dict__``.
 
 
 class Shortcut(NamedTuple):
@@ -77,6 +80,7 @@ class Prediction:
         """``site`` ran the graph on ``args``, and ``keys`` say which of the call's own its first stage copied in."""
         self.site, self.stack, self.joins, self.keys = id(site), stack, joins, keys
         self.entrance = Entrance(may_shorten=not joins)
+        self.code = stack.whole if stack and keys else None  # A launch has checked the modes only if it has an input.
         self._graph, self._lock, self._copied = weakref.ref(graph), lock, graph.first.copies.positions
         self._ops, self._index = graph.pool.device
         self._backend = chosen_backend.get()
@@ -204,24 +208,40 @@ def arguments_at(call: Call, keys: Sequence[Any]) -> list[Any] | None:
 
 
 def places_in(call: Call) -> dict[int, Any]:
-    """Return each argument's position or keyword, by its id. One inside a plain container has a path of those."""
+    """Return each argument's position or keyword, by its id. One inside a container or an object has a path."""
     found: dict[int, Any] = {}
     level: list[Any] = [((key,), value) for key, value in (*enumerate(call.args), *call.kwargs.items())]
     for _ in range(_DEPTH):
         found = {id(value): path if len(path) > 1 else path[0] for path, value in level} | found
-        containers = [(path, value) for path, value in level if type(value) in _CONTAINERS and len(value) <= _WIDTH]
-        pairs = ((path, value.items() if type(value) is dict else enumerate(value)) for path, value in containers)
-        level = [((*path, key), item) for path, items in pairs for key, item in items if type(key) in (int, str)]
+        inner = (((*path, key), item) for path, value in level for key, item in _parts(value))
+        level = list(itertools.islice(inner, _MOST))
     return found
+
+
+def _parts(value: Any) -> list[tuple[Any, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = list(dict.items(value)) if dict.__len__(value) <= _WIDTH else []
+        return [(key, item) for key, item in items if type(key) in (int, str)]
+    if kind is list or issubclass(kind, tuple):
+        return list(enumerate(value if kind is list else tuple.__iter__(value))) if len(value) <= _WIDTH else []
+    is_data = kind.__dictoffset__ and not issubclass(kind, _NOT_DATA)
+    return [(_ATTRIBUTES, object.__getattribute__(value, "__dict__"))] if is_data else []
 
 
 def _at(call: Call, path: tuple[Any, ...]) -> Any:
     """It runs none of the user's code."""
     value = call.args[path[0]] if type(path[0]) is int else call.kwargs[path[0]]
-    for key in path[1:]:
-        if type(value) not in _CONTAINERS or (type(key) is str and type(value) is not dict):
-            raise LookupError(key)
-        value = value[key]
+    try:
+        for key in path[1:]:
+            if key is _ATTRIBUTES:
+                value = object.__getattribute__(value, "__dict__")
+            elif issubclass(kind := type(value), dict):
+                value = dict.get(value, key)
+            else:
+                value = (list if kind is list else tuple).__getitem__(value, key)  # type: ignore[arg-type]
+    except (AttributeError, TypeError):
+        raise LookupError(path) from None
     return value
 
 

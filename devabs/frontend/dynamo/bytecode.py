@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import config, variables
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.parallel import DistributedDataParallel
@@ -25,7 +26,7 @@ from devabs.frontend.dynamo import (
 )
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant, function_of
 from devabs.frontend.fx import facts, positions
-from devabs.frontend.guards import hooks, reads, state_guards
+from devabs.frontend.guards import hooks, name_guards, reads, state_guards
 from devabs.frontend.guards.conditions import guard
 from devabs.frontend.guards.hooks import is_ours
 from devabs.overrides import registry
@@ -45,6 +46,8 @@ def _wrap(original: Any, builder: Any, value: Any) -> Any:
         if (found := module.variable_for(builder, value)) is not None:
             return found
     kind = type(value)
+    if kind is object and is_ours(builder.tx.output):  # A sentinel has nothing but its identity.
+        builder.install_guards(GuardBuilder.ID_MATCH)
     is_context = issubclass(kind, streams.stream | device.device_guard)
     is_native_context = kind.__name__ == "StreamContext" and traced_api.handler_for(kind) is not None
     if not ((is_context or is_native_context or _is_traced(value)) and is_ours(builder.tx.output)):
@@ -182,6 +185,7 @@ def _is_tensor(variable: Any) -> bool:
 def _run_node(original: Any, tracer: Any, node: Any, args: Any, *rest: Any) -> Any:
     if not is_ours(tracer):
         return original(tracer, node, args, *rest)
+    name_guards.guard_call(tracer, node)
     if positions.keep_symbolic(node):
         args = torch.fx.map_arg(node.args, facts.value_of)
     result = facts.watching(node, lambda: original(tracer, node, args, *rest))

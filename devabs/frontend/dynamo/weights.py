@@ -45,15 +45,16 @@ class Paths:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         library = native() if self.roots else None
-        self._follow, parents = library and library.devabs_follow, array.array("i", [at for at, _ in self._steps])
+        parents = array.array("i", [at for at, _ in self._steps])
         keys = tuple(sys.intern(key) for _, key in self._steps)
         route = keys, parents.tobytes(), array.array("i", self.picks).tobytes()
-        self._plan = *route, (torch.nn.Parameter, torch.Tensor), self.roots, library and library.devabs_new_memory()
+        plan = *route, (torch.nn.Parameter, torch.Tensor), self.roots
+        self._follow = library and library.devabs_following((*plan, library.devabs_new_memory()))
 
     def arguments(self, given: tuple[Any, ...]) -> list[Any]:
         if not self.roots:
             return list(given)
-        if self._follow and len(given) == self._first and (found := self._follow(given, self._plan)) is not None:
+        if self._follow and len(given) == self._first and (found := self._follow(given)) is not None:
             return found
         values = list(given)
         for parent, key in self._steps:

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.variables.builder import VariableBuilder
 
 from devabs.compat import patches
-from devabs.frontend.guards import float_guards, module_guards, order_guards, reads, state_guards
+from devabs.frontend.guards import float_guards, name_guards, order_guards, reads, remembered, state_guards
 
 
 def backend_of(output: Any) -> Any:
@@ -26,6 +26,12 @@ def _call_module(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) 
     if is_ours(tx.output):
         state_guards.guard_global_hooks(tx)
     return original(variable, tx, args, kwargs)
+
+
+def _load_builtin(original: Any, tx: Any, instruction: Any) -> Any:
+    if is_ours(tx.output):
+        name_guards.guard_builtin(tx, instruction.argval)
+    return original(tx, instruction)
 
 
 def _wrap_sequence(original: Any, builder: Any, value: Any) -> Any:
@@ -82,7 +88,7 @@ def _is_not_nested(value: Any) -> bool:
 
 
 def _make_guards(original: Any, manager: Any, f_code: Any, output_graph: Any, *args: Any, **kwargs: Any) -> None:
-    with module_guards.exact() if is_ours(output_graph) else contextlib.nullcontext():
+    with remembered.exact() if is_ours(output_graph) else contextlib.nullcontext():
         original(manager, f_code, output_graph, *args, **kwargs)
     reads.note_guards(output_graph)
 
@@ -91,20 +97,20 @@ def _build_guards(original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any
     if not is_ours(manager.output_graph):
         return original(manager, *args, **kwargs)
     guards, known, code, output, to_be_saved = args
-    guards = [*guards, *state_guards.members_stay_visible(guards, output)]
+    orders = [source.make_guard(order_guards.install_order) for source in output.guard_on_key_order]
+    guards = [*guards, *state_guards.members_stay_visible(guards, output), *orders]
 
     def build(some: list[Any]) -> Any:
         return original(manager, some, known, code, output, to_be_saved, **kwargs)
 
-    builder, tree = build(guards) if to_be_saved else module_guards.build(guards, output, build)
-    order_guards.add(builder, output.guard_on_key_order)
-    return builder, tree
+    return build(guards) if to_be_saved else remembered.build(guards, output, build)
 
 
 def install() -> None:
     patches.install(
         wrap_sequence=_wrap_sequence,
         call_module=_call_module,
+        load_builtin=_load_builtin,
         has_attribute=_has_attribute,
         instance_has_attribute=_instance_has_attribute,
         class_attribute=_class_attribute,

@@ -4,18 +4,16 @@ Dynamo guards the order in which the keys were put in, which ``move_to_end`` lea
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
 from typing import Any
 
 from torch._dynamo.guards import _get_closure_vars
 
 
-def add(builder: Any, sources: Iterable[Any]) -> None:
-    scope = {**_get_closure_vars(), "___devabs_order": _order}
-    for source in sources:
-        if issubclass(type(table := builder.get(source)), OrderedDict) and len(table) > 1:
-            condition = f"___devabs_order({source.name}) == {_order(table)}"
-            builder.add_python_lambda_leaf_guard_to_root([condition], [condition], closure_vars=scope)
+def install_order(builder: Any, guard: Any) -> None:
+    if issubclass(type(table := builder.get(guard)), OrderedDict) and len(table) > 1:
+        scope = {**_get_closure_vars(), "___devabs_order": _order}
+        condition = f"___devabs_order({guard.name}) == {_order(table)}"
+        builder.add_python_lambda_leaf_guard_to_root([condition], [condition], closure_vars=scope)
 
 
 def _order(table: OrderedDict[Any, Any]) -> list[int]:

@@ -19,7 +19,7 @@ from devabs.compat import versions
 from devabs.compat.native import native
 from devabs.frontend.guards.conditions import guard
 
-_GLOBAL_HOOKS = [f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre")]
+GLOBAL_HOOKS = [f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre")]
 _C10D, _ABOUT_THE_GROUP = "torch.distributed.distributed_c10d", ("is_initialized", "get_rank", "get_world_size")
 _MEMBER = re.compile(r"(.*)\._(?:modules|parameters|buffers)\['([^\W\d]\w*)'\]")
 _METHODS = "_devabs_methods"  # This is kept on Dynamo's output.
@@ -27,7 +27,7 @@ _METHODS = "_devabs_methods"  # This is kept on Dynamo's output.
 
 def guard_global_hooks(tx: Any) -> None:
     """Where there are none, Dynamo goes straight to a module's ``forward``."""
-    for name in _GLOBAL_HOOKS:
+    for name in GLOBAL_HOOKS:
         install_guard(AttrSource(tx.nn_modules_globals_vt.source, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
