@@ -23,11 +23,15 @@ from devabs.kernels import (
 from devabs.kernels.rules import HALF, Launcher, Offer, Tensors
 from devabs.kernels.tiles import with_epilogue
 
+_Rule = Callable[[Offer], Launcher | None]
+_PRODUCTS: dict[str, list[_Rule]] = {
+    "": [vector.choose, matmul.choose],
+    " with heads": [vector.choose],
+    " with tail": [matmul.choose],
+}
 # By operator, the rules in the order in which they are asked.
-_RULES: dict[str, list[Callable[[Offer], Launcher | None]]] = {
-    "product": [vector.choose, matmul.choose],
-    "product with heads": [vector.choose],
-    "product with tail": [matmul.choose],
+_RULES: dict[str, list[_Rule]] = {
+    **{f"{weights}product{fused}": rules for weights in ("", "int8 ") for fused, rules in _PRODUCTS.items()},
     **{f"convolution{tail}": [convolution.choose] for tail in ("", " with tail")},
     **{f"depthwise convolution{tail}": [depthwise.choose] for tail in ("", " with tail")},
     **{f"grouped convolution{tail}": [grouped.choose] for tail in ("", " with tail")},

@@ -42,6 +42,11 @@ _SINGLE, _SQUARE_SINGLE = Tiling(16, 16, 64, 1, 4, 1), Tiling(64, 64, 16, 1, 4, 
 
 
 def choose(offer: Offer) -> Launcher | None:
+    found = _choose(offer)
+    return functools.partial(found, is_scaled=True) if found and offer.options.get("scaled") else found
+
+
+def _choose(offer: Offer) -> Launcher | None:
     calls = offer.calls
     if len(calls) > MOST or not are_alike(calls):
         return None
@@ -52,6 +57,8 @@ def choose(offer: Offer) -> Launcher | None:
         return None
     if batches * len(calls) <= 4096 and (found := _for_small_ones(offer, m, widths, k)):
         return found
+    if calls[0][-2].dtype == torch.int8 and left.dtype in HALF and m <= _DEEP.rows:  # A library needs it converted.
+        return functools.partial(launch, THIN if m <= THIN.rows else _DEEP)
     if not offer.is_needed or len(calls) > 1 or 2 * m * sum(widths) * k > LONG[left.itemsize]:
         return None
     larger = SQUARE if left.dtype in HALF else _SQUARE_SINGLE
@@ -91,19 +98,18 @@ def _for_unaligned_ones(offer: Offer, m: int, widths: list[int], k: int) -> Laun
 
 def are_alike(calls: Sequence[Tensors]) -> bool:
     """Say whether one launch can do them: each lies row by row, and they differ in width alone."""
-    dtypes = {tensor.dtype for call in calls for tensor in call}
-    return (
-        len(dtypes) == 1 and dtypes <= {*FLOATS} and len(set(map(_family, calls))) == 1 and all(map(_has_rows, calls))
-    )
+    *_, left, right, out = calls[0]
+    has_dtypes = left.dtype in FLOATS and out.dtype == left.dtype and right.dtype in (left.dtype, torch.int8)
+    return has_dtypes and len(set(map(_family, calls))) == 1 and all(map(_has_rows, calls))
 
 
 def _family(call: Tensors) -> object:
     left, right, out = call[-3:]
-    return len(call), left.shape, steps(left), right.stride(), out.stride()[:-2]
+    return tuple(tensor.dtype for tensor in call), left.shape, steps(left), right.stride(), out.stride()[:-2]
 
 
 def _has_rows(call: Tensors) -> bool:
-    """Say whether the left factor and the output lie row by row, and the bias is one row."""
+    """Say whether the left factor and the output lie row by row, and any scales and bias are one row each."""
     *bias, left, _, out = call
     for row in bias:
         if not row.dim() or row.shape[-1] != out.shape[-1] or (row.dim() > 1 and row.shape[0] != 1 and row.stride(0)):
@@ -121,18 +127,25 @@ def _runs(call: Tensors) -> list[int]:
     return [*strides, *(2 * tensor.storage_offset() for tensor in (left, right)), left.shape[-1], run]
 
 
+def operands(calls: Sequence[Tensors], count: int, is_scaled: bool) -> tuple[Any, ...]:
+    """Return so many scales, biases, left factors, right ones and outputs. The first two may be None."""
+    *rows, lefts, rights, outs = zip(*calls, *[calls[0]] * (count - len(calls)))
+    return rows.pop(0) if is_scaled else None, rows[0] if rows else None, lefts, rights, outs
+
+
 def launch(
     tiling: Tiling,
     *calls: Sequence[Tensor],
     epilogue: Sequence[Any] = NO_EPILOGUE,
     vector: int = 1,
+    is_scaled: bool = False,
 ) -> None:
-    """Each call is ``left, right, out`` or ``bias, left, right, out``. They differ in width alone.
+    """Each call is ``left, right, out``, after any scales of the columns and any bias. They differ in width alone.
 
     ``vector`` divides the factors' strides and the lengths of their runs. Triton itself sees only multiples of 16.
     """
     padded = next(size for size in (1, 4, MOST) if size >= len(calls))  # Each length is a build of its own.
-    *biases, lefts, rights, outs = zip(*calls, *[calls[0]] * (padded - len(calls)))
+    scales, biases, lefts, rights, outs = operands(calls, padded, is_scaled)
     left, right, out = (tensor if tensor.dim() == 3 else tensor[None] for tensor in calls[0][-3:])
     batches, m, k = left.shape
     widths = tuple(tensor.shape[-1] for tensor in outs)
@@ -141,7 +154,8 @@ def launch(
     matmuls[grid](
         lefts,
         rights,
-        biases[0] if biases else None,
+        scales,
+        biases,
         outs,
         widths,
         tuple(tensor.stride(-2) for tensor in outs),
@@ -159,6 +173,7 @@ def launch(
 def matmuls(
     lefts,
     rights,
+    scales,
     biases,
     outs,
     widths,
@@ -183,7 +198,7 @@ def matmuls(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """Compute ``out = left @ right + bias`` for each member of the tuples, and each batch of it."""
+    """Compute ``out = left @ right * scale + bias`` for each member of the tuples, and each batch of it."""
     member, batch = tl.program_id(2) // batches, tl.program_id(2) % batches
     n = pick(widths, member)
     if tl.program_id(0) * COLUMNS >= n:
@@ -214,9 +229,11 @@ def matmuls(
             a = tl.load(left + row * left_row + (start + across), (row < m) & (start + across < k), 0.0)
             inside = (start + down < k) & (column < n)
             b = tl.load(right + (start + down) * right_row + column * right_column, inside, 0.0)
-            total = tl.dot(a, b, total, input_precision="ieee")
+            total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
         if SPLIT > 1:
             total = tl.sum(total, 0)
+    if scales is not None:
+        total *= tl.load(pick(scales, member) + columns, columns < n).to(tl.float32)[None, :]
     if biases is not None:
         total += bias[None, :]
     if more is not None:

@@ -30,23 +30,26 @@ def choose(offer: Offer) -> Launcher | None:
     threads = 128 if depth <= 1024 else 256
     columns = min(_BYTES // left.itemsize * threads // depth, power_of_two(-(-width // offer.units), 1))
     tiling = Tiling(1, columns, depth, 1, threads // 32, 1)
-    return functools.partial(launch, tiling, _THREADS // threads * offer.units, is_constant, produce)
+    is_scaled = offer.options.get("scaled", False)
+    return functools.partial(launch, tiling, _THREADS // threads * offer.units, is_constant, is_scaled, produce)
 
 
-def launch(tiling: Tiling, blocks: int, is_constant: bool, produce: Any, *groups: Sequence[Tensor]) -> None:
-    """Each call is ``left, right, out`` or ``bias, left, right, out``. At most so many ``blocks`` share them.
+def launch(
+    tiling: Tiling, blocks: int, is_constant: bool, is_scaled: bool, produce: Any, *groups: Sequence[Tensor]
+) -> None:
+    """Each call is as a matmul's. At most so many ``blocks`` share them.
 
     With ``produce``, its ``more`` comes last. Weights that are constant are loaded while the kernel before still runs.
     """
     *calls, more = groups if produce else (*groups, None)
-    *biases, lefts, rights, outs = zip(*calls, *[calls[0]] * (len(calls) > 1) * (MOST - len(calls)))
+    scales, biases, lefts, rights, outs = matmul.operands(calls, MOST if calls[1:] else 1, is_scaled)
     tiles = [-(-call[-1].shape[-1] // tiling.columns) for call in calls]
     share = -(-sum(tiles) // blocks)
     while sum(-(-count // share) for count in tiles) > blocks:
         share += 1
     ends = [sum(-(-count // share) for count in tiles[: member + 1]) for member in range(len(outs))]
     vectors[(ends[-1],)](
-        *(lefts, rights, biases[0] if biases else None, outs, tuple(out.shape[-1] for out in outs)),
+        *(lefts, rights, scales, biases, outs, tuple(out.shape[-1] for out in outs)),
         tuple(16 * end for end in ends),  # Each pattern of such multiples would otherwise be a build of its own.
         *(rights[0].shape[-2], rights[0].stride(-1), share * tiling.columns, more),
         PRODUCE=produce,
@@ -62,8 +65,10 @@ def _weights(places, wanted, start, step, last, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _multiply(weights, vector, bias, out, columns, last):
+def _multiply(weights, vector, scale, bias, out, columns, last):
     total = tl.sum(weights.to(tl.float32) * vector, 1)
+    if scale is not None:
+        total *= tl.load(scale + columns, columns < last).to(tl.float32)
     if bias is not None:
         total += tl.load(bias + columns, columns < last).to(tl.float32)
     tl.store(out + columns, total, columns < last)
@@ -73,6 +78,7 @@ def _multiply(weights, vector, bias, out, columns, last):
 def vectors(
     lefts,
     rights,
+    scales,
     biases,
     outs,
     widths,
@@ -106,8 +112,9 @@ def vectors(
         wait_for_turn()
     vector = tl.load(pick(lefts, member) + inner, inner < k) if PRODUCE is None else PRODUCE(inner, block == 0, more)
     vector = tl.where(wanted, vector.to(tl.float32)[None, :], 0.0)
+    scale = None if scales is None else pick(scales, member)
     bias = None if biases is None else pick(biases, member)
     out = pick(outs, member)
-    _multiply(weights, vector, bias, out, first + tile, last)
+    _multiply(weights, vector, scale, bias, out, first + tile, last)
     for start in range(first + COLUMNS, last, COLUMNS):
-        _multiply(_weights(places, wanted, start, step, last, COLUMNS), vector, bias, out, start + tile, last)
+        _multiply(_weights(places, wanted, start, step, last, COLUMNS), vector, scale, bias, out, start + tile, last)

@@ -17,6 +17,7 @@ from devabs.runtime.binaries import Binary, LoadedKernel
 from devabs.selection import own_builds, own_kernels, varying
 from devabs.selection.epilogue import candidates
 from devabs.selection.forward_rows import forward_rows
+from devabs.selection.int8_weights import read_int8_weights
 from devabs.selection.own_kernels import Selection
 from devabs.selection.patterns import library_calls
 from devabs.selection.patterns.layouts import MATMUL, Call, Layouts
@@ -86,6 +87,7 @@ SELECT = [
     Pass("match_library_calls", lambda found, to: replace(found, calls=to.once(_calls, found))),
     Pass("forward_rows", lambda found, to: forward_rows(found, to.offer, to.programmatic), _freely),
     Pass("split_attention", lambda found, to: split_attention(found, to.offer, to.ops.info.torch_device), _freely),
+    Pass("read_int8_weights", lambda found, to: read_int8_weights(found, to.graph.namespace, to.offer), _freely),
     Pass("note_constant_weights", lambda found, _: own_kernels.note_constant_weights(found), _freely),
     Pass("fuse_horizontally", lambda found, to: own_kernels.fuse_horizontally(found, to.offer)),
     Pass(

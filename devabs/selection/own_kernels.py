@@ -13,7 +13,7 @@ from devabs.ir.region import Region
 from devabs.ir.statements import OwnCall, variables
 from devabs.passes import merge
 from devabs.selection.epilogue import candidates
-from devabs.selection.patterns.layouts import MATMUL, Call
+from devabs.selection.patterns.layouts import MATMUL, MATMULS, Call
 from devabs.selection.symbolic import formula_of
 
 Offer = Callable[[str, Sequence[Sequence[torch.Tensor]], Mapping[str, Any]], Callable[..., object] | None]
@@ -58,7 +58,7 @@ def note_constant_weights(selection: Selection) -> Selection:
     program, calls = selection.program, dict(selection.calls)
     constant = set(program.inputs) - {region.buffer for launch in program.launches for region in launch.writes}
     for index, call in selection.calls.items():
-        if call.operator == MATMUL and call.tensors[-1].shape[-2] == 1 and variables(call.operands[-2]) <= constant:
+        if call.operator in MATMULS and call.tensors[-1].shape[-2] == 1 and variables(call.operands[-2]) <= constant:
             calls[index] = replace(call, options={**call.options, "constant": True})
     return replace(selection, calls=calls)
 
@@ -102,7 +102,7 @@ def substitute(selection: Selection, device_type: str, programmatic: bool) -> Se
 
 
 def _word(operator: str) -> str:
-    return "matmul" if operator == MATMUL else operator.replace(" ", "_")
+    return operator.replace(MATMUL, "matmul").replace(" ", "_")
 
 
 def title(operator: str, count: int) -> str:

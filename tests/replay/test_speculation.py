@@ -238,6 +238,7 @@ def test_a_lookup_in_a_region_is_checked_before_what_follows_it(place):
     assert not seen
 
 
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="its kernel takes vector instructions")
 def test_a_lookup_in_flex_attention(place):
     def fn(q, bias):
         return flex_attention(q, q + 1, q * 2, lambda score, b, h, row, column: score + bias[row, column])

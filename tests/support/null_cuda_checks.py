@@ -8,6 +8,7 @@ import re
 import shutil
 import types
 
+import int8_cases
 import pytest
 import torch
 from epilogue_cases import CASES as EPILOGUES
@@ -140,6 +141,22 @@ def test_templates_that_share_an_input_run_side_by_side_and_ahead_of_the_guards(
 def test_epilogues_are_built_where_they_are_safe(case):
     fn, tails = EPILOGUES[case]
     assert epilogues_in(devabs.explain(fn, *operands(37, 80, 128))) == tails
+
+
+@pytest.mark.usefixtures("unpadded")
+@pytest.mark.parametrize("fn", int8_cases.CASES)
+def test_a_weight_is_read_as_int8_where_that_is_all_that_is_done_to_it(fn):
+    report = devabs.explain(fn, *int8_cases.operands(16, 256, 512, torch.bfloat16, "cuda"))
+    assert int8_cases.read_as_int8(report) == int8_cases.CASES[fn]
+
+
+def test_an_export_reads_int8_as_the_compiled_function_does(tmp_path):
+    given = int8_cases.operands(1, 576, 1003, torch.bfloat16, "cuda")
+    devabs.export(int8_cases.scaled_before, tuple(given), tmp_path / "int8")
+    for run in (devabs.compile(int8_cases.scaled_before), devabs.load(tmp_path / "int8")):
+        for _ in range(4):
+            launched = launches(lambda run=run: run(*given))
+        assert re.findall(r"(\w+)#", " ".join(launched)) == ["vectors"]
 
 
 def test_flex_attention_may_write_all_that_it_is_given():

@@ -29,6 +29,11 @@ def product(dtype, m, n, k, **options):
     return "product", (left, right.T, out), options
 
 
+def in_int8(operator, call, options):
+    left, right, out = call
+    return f"int8 {operator}", (out[0], left, right.to(torch.int8), out), options | {"scaled": True}
+
+
 def convolution(batch, channels, side, filters, operator="convolution", groups=1, **options):
     shapes = (batch, channels, side, side), (filters, channels // groups, 3, 3)
     call = tensors(HALF, *shapes, (batch, filters, side, side))
@@ -73,6 +78,7 @@ CALLS = [
     *(attention(dtype, 8, 1, 1024, 128, in_parts=True) for dtype in (HALF, SINGLE)),
     product(HALF, 1, 2048, 2048, constant=True),
     product(HALF, 1, 576, 8192, constant=True),
+    *(in_int8(*product(HALF, m, 14336, 4096, constant=True)) for m in (1, 16, 48)),
     convolution(1, 128, 14, 128, "grouped convolution", groups=32),
     ("row stores", (*tensors(torch.int64, (1,)), *tensors(HALF, (1, 8, 1, 64), (1, 8, 1024, 64))), {}),
     extended(*attention(HALF, 8, 1, 1024, 64, in_parts=True)),

@@ -27,6 +27,7 @@ _SMALL = 8  # A buffer that is so many times smaller than the largest gets its h
 _FEWEST_ROWS = 16
 # A bucket must save so many operations on padding: the first at a coarse level, and the second at a fine one.
 _NEGLIGIBLE, _WASTEFUL = 5e8, 2e10
+_WASTEFUL_IN_TRAINING = 2e11  # There, a bucket that saves less must halve the work.
 
 
 def key_of(value: Any) -> object:
@@ -201,18 +202,23 @@ class Buckets:
         wanted = max(_IN_TRAINING, 1 + _SPARE / needed) if self._trains else max(_HEADROOM, self._free_bytes() / needed)
         self._headroom = min(wanted, _MOST_HEADROOM)
         self._limits, top = {}, peak * self._headroom
-        # A step takes long to capture, and so gets no buckets far below the sizes that have come.
-        for level in reversed([each for each in _levels(top) if not self._trains or 2 * each >= self._fewest]):
-            worth = _NEGLIGIBLE if _is_coarse(level) else _WASTEFUL
+        # A step takes long to capture, and so gets few buckets, and none below the sizes that have come.
+        for level in reversed([each for each in _levels(top) if not self._trains or each >= self._fewest]):
             variant = plan.without_new_libraries(peak, min(level, top))
             bucket = Bucket(variant, tuple(min(level, most) for most in self._limits_of(variant)[1]))
             flops = functools.partial(plan.each[variant].flops, symbols)
             above = self._buckets[0][1] if self._buckets else None
-            if not (above and above.variant == variant and flops(above.rows) - flops(bucket.rows) < worth):
+            if not above or above.variant != variant or self._pays(level, flops(bucket.rows), flops(above.rows)):
                 self._buckets.insert(0, (level, bucket))
         variants = {bucket.variant for _, bucket in self._buckets if not plan.each[bucket.variant].is_fixed}
         self._arena_bytes = max((self._bytes_of(variant, args) for variant in variants), default=0)
         self._saved = block if (block := self._block_of(variant)).parts else None
+
+    def _pays(self, level: int, flops: int, above: int) -> bool:
+        """Say whether a bucket saves enough of the operations of the one above it."""
+        if self._trains:
+            return above - flops >= (_NEGLIGIBLE if 2 * flops <= above else _WASTEFUL_IN_TRAINING)
+        return above - flops >= (_NEGLIGIBLE if _is_coarse(level) else _WASTEFUL)
 
     def _start_over(self, peaks: list[tuple[Any, ...]]) -> None:
         self._peaks, self._limits, self._buckets, self._peak = peaks, {}, [], 0

@@ -44,6 +44,9 @@ class KernelHooks:
         gets the stand-ins too, and makes one Triton launch. ``options["pads"]`` says whether the library could do the
         call on padded rows. If not, None means a capture for each size.
 
+        An ``"int8 product"``, also with a tail or heads, is a product whose ``right`` is in int8. If
+        ``options["scaled"]``, its first tensor has a factor for each column, which applies before any bias.
+
         ``"depthwise convolution"`` and ``"grouped convolution"`` are like ``"convolution"``, with or without a tail.
 
         For a decoder, ``"row stores"`` is ``(index, row, cache)``: store the row at that position of the cache's third

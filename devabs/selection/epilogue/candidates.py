@@ -12,7 +12,7 @@ from devabs.ir.program import Launch, Program
 from devabs.passes import merge
 from devabs.selection import generated
 from devabs.selection.epilogue import functions
-from devabs.selection.patterns.layouts import MATMUL, Call
+from devabs.selection.patterns.layouts import MATMULS, Call
 from devabs.selection.symbolic import Sizing
 
 
@@ -55,7 +55,7 @@ def _as_matrix(call: Call) -> tuple[int, int] | None:
         and out.is_contiguous(memory_format=torch.channels_last)
     ):
         return out.numel() // max(out.shape[1], 1), out.shape[1]
-    return (out.shape[0], out.shape[1]) if call.operator == MATMUL and out.dim() == 2 and out.is_contiguous() else None
+    return (out.shape[0], out.shape[1]) if call.operator in MATMULS and out.dim() == 2 and out.is_contiguous() else None
 
 
 def _can_join(first: Launch, second: Launch) -> bool:

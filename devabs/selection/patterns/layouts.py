@@ -12,7 +12,7 @@ from devabs.ir.program import Program
 from devabs.ir.sizes import checked_shapes
 from devabs.selection.symbolic import SizedTensor, Sizing
 
-MATMUL = "product"
+MATMUL, INT8_MATMUL = MATMULS = "product", "int8 product"
 
 
 class Layout(NamedTuple):

@@ -11,12 +11,12 @@ from devabs.passes import merge
 from devabs.passes.dependences import dependences
 from devabs.selection import generated
 from devabs.selection.own_kernels import Choice, Offer, OwnKernel, Selection
-from devabs.selection.patterns.layouts import MATMUL, Call
+from devabs.selection.patterns.layouts import MATMULS, Call
 from devabs.selection.producers import functions
 
 # By operator, the operands that may be produced, by their names and their places from the end of a call.
 _OPERANDS = {
-    MATMUL: {"left": -3},
+    **{operator: {"left": -3} for operator in MATMULS},
     "attention parts": {"query": -4},
     "extended attention parts": {"query": -7, "key": -3, "value": -2},
 }
@@ -82,7 +82,7 @@ class _Finder:
                 continue
             tensor, buffers = calls[0].tensors[place], set(map(generated.start_of, operands))
             position = kernel.position_of(buffer) if (buffer := buffers.pop()) and not buffers else None
-            shapes = [(tensor.numel(),), (1, tensor.numel())][: 1 + (calls[0].operator == MATMUL)]
+            shapes = [(tensor.numel(),), (1, tensor.numel())][: 1 + (calls[0].operator in MATMULS)]
             if place not in names or position is None or kernel.counts not in shapes or not is_dense(tensor):
                 return None
             if kernel.layouts[position].dtype != tensor.dtype:
