@@ -208,6 +208,14 @@ PATCHES = {
         "self args aot_config fx_config",
         "So is one from AOTAutograd's cache.",
     ),
+    # jit/traces/triton_hash.py. This one acts for the whole process, and returns what Triton would.
+    "triton_key": Patch(
+        SPEED,
+        "{triton.runtime.cache,torch._inductor.runtime.triton_compat}:triton_key",
+        "",
+        "Triton's hash of its own files is kept on disk.",
+        needs_cuda=True,
+    ),
     # Guards: frontend/guards/hooks.py
     "wrap_sequence": Patch(RESULTS, f"{_BUILDER}.wrap_listlike", "self value", "A list inside a tuple is guarded."),
     "call_module": Patch(

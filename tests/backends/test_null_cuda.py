@@ -78,6 +78,8 @@ SECOND_PROCESS = """
             launched = null_cuda.launches(lambda: fast(x))
         print(fast.stats().replays, *(line.split()[:3] for line in launched))
         print(fast.stats().traces_loaded, file=sys.stderr)
+    remembered = sys.modules["triton.runtime.cache"].triton_key
+    assert remembered() == remembered.__wrapped__()
 """
 
 

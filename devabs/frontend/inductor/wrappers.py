@@ -1,16 +1,13 @@
 """Loads a wrapper and its kernels from Inductor's cache, without the second that importing the compiler takes."""
 
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from torch._inductor.async_compile import CompiledTritonKernels
-from torch._inductor.codecache import FxGraphCache, code_hash, torch_key
+from torch._inductor.codecache import FxGraphCache, code_hash
 from torch._inductor.output_code import CompiledFxGraph, CompiledFxGraphConstants
 from torch._inductor.triton_bundler import TritonBundler
-
-from devabs.building import in_background
 
 _IMPORT = "from torch._inductor.select_algorithm import extern_kernels"
 _TORCHS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}  # These extern kernels are torch's functions of the name.
@@ -21,15 +18,6 @@ class _Loaded(CompiledFxGraph):
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         return self.current_callable(inputs)
-
-
-def start_hashing() -> None:
-    """Triton's and Inductor's caches go by hashes of their own files, most of which is work without the GIL."""
-    if "triton" in sys.modules:
-        from triton.runtime.cache import triton_key
-
-        in_background(triton_key)
-        in_background(torch_key)
 
 
 def load(part: Any, example_inputs: Sequence[Any]) -> CompiledFxGraph:

@@ -20,7 +20,6 @@ from devabs.frontend.descriptions import Uncheckable
 from devabs.frontend.dynamo import training
 from devabs.frontend.guards.conditions import install_condition
 from devabs.frontend.guards.reads import Guarded, Reads
-from devabs.frontend.inductor import wrappers
 from devabs.frontend.inductor.adoption import Kept
 from devabs.jit.traces import sizes
 from devabs.jit.traces.dependences import Dependences
@@ -97,8 +96,6 @@ def unpack(header: Header, data: bytes, graphs: list[bytes], reader: Reader) -> 
     def add(values: dict[str, Any]) -> None:
         cleanups.extend(utils.CleanupHook.create(frame.globals, name, value) for name, value in values.items())
 
-    if any(place.type != "cpu" for place in reader.devices):
-        wrappers.start_hashing()
     try:
         guards: Guarded = unpickler.load()
         renamed = {name + header.suffix: value for name, value in reader.bound.items() if name in header.added}

@@ -26,7 +26,7 @@ from devabs.frontend.descriptions import Uncheckable
 from devabs.frontend.guards import reads
 from devabs.frontend.guards.hooks import backend_of
 from devabs.frontend.inductor import adoption
-from devabs.jit.traces import entry, folder, sizes
+from devabs.jit.traces import entry, folder, sizes, triton_hash
 from devabs.jit.traces.frame import Frame
 from devabs.jit.traces.steps import Reader, first_change, subject_of
 from devabs.report import progress
@@ -72,6 +72,8 @@ def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
     given.setdefault("cache_entries", given["cache_entry"])  # It is a list from torch 2.13.
     frame, state = Frame(*(given[field.name] for field in dataclasses.fields(Frame))), current_call.get().state
     place = _folder(frame, state.status) if state and _is_usual(frame, given) else None
+    if place:
+        triton_hash.install()
     if state and place and (found := _loaded(frame, place, state.status)):
         warn_of_trial()
         if is_recompilation(frame.cache_size):
