@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list as entries_of
-from torch._dynamo import eval_frame
+from torch._dynamo import distributed, eval_frame
 from torch.nn import Module
 
 from devabs.compat import snapshots
@@ -64,6 +64,9 @@ class Route:
             lookups.alive(eval_frame)
             stance = lookups.attribute(eval_frame, "_stance")
             if (lookups.attribute(stance, "stance"), lookups.attribute(stance, "backend")) != ("default", None):
+                return None
+            lookups.alive(distributed)
+            if lookups.attribute(distributed, "_GUARD_PG") is not None:  # Ranks then agree on their guards' results.
                 return None
         except Uncovered:
             return None

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import sys
+import types
 import uuid
 import weakref
 from collections import OrderedDict
@@ -150,6 +151,44 @@ def test_a_global_that_comes_to_hide_a_builtin_outside_any_module(is_inlined, pl
     fast = warm(devabs.compile(fn := (lambda x: inner(x)) if is_inlined else inner), x := ints(4, device=place))
     scope["max"] = min
     same(fast(x), fn(x))
+
+
+class Slotted:
+    __slots__ = ("empty", "factor")
+
+
+ODD_STATE = {
+    "x * len(state.nothing.__class__.__name__)": "state.nothing = 1",
+    "x * state.slotted.factor": "state.slotted.factor = 3",
+    "x + hasattr(state.slotted, 'empty')": "state.slotted.empty = 1",
+    "x * state.closed()": "state.closed.__closure__[0].cell_contents = 5",
+    "x * state.bound()": "state.bound = types.MethodType(state.bound.__func__, [1, 2, 3])",
+    "x * state.nested[0][1]": "state.nested[0][1] = 7",
+    "x * next(iter(state.ordered.values()))": "state.ordered.move_to_end('a')",
+    "x * state.factor": "type(state).factor = property(lambda self: 9)",
+    "x * state.shared": "type(state).__bases__ = (type('Other', (Base,), {'shared': 4}),)",
+    "x * state.factor * 2": "state.__dict__ = vars(state) | {'factor': 6}",
+}
+
+
+class Base:
+    shared = 2
+
+
+@pytest.mark.parametrize("formula", ODD_STATE)
+@pytest.mark.long("cpu")
+def test_a_change_to_any_object_is_seen(formula, place, inference):
+    state, amount = type("State", (Base,), {})(), 2
+    state.factor, state.nothing, state.slotted, state.nested = 2, None, Slotted(), ([1, 2],)
+    state.slotted.factor, state.ordered, state.layer = 2, OrderedDict(a=2, b=3), nn.Linear(4, 4).to(place)
+    state.closed, state.bound = lambda: amount, types.MethodType(lambda items: len(items), [1, 2])
+    fn, x = eval(f"lambda state, x: (state.layer(x).shape, {formula})[1]"), seeded(4, 4).to(place)
+    fast = warm(devabs.compile(fn, fullgraph=True), state, x, calls=5)
+    with skipping_guards():
+        same(before := fast(state, x), fn(state, x))
+    exec(ODD_STATE[formula], globals(), {"state": state})
+    assert not torch.equal(fn(state, x), before)
+    same(fast(state, x), fn(state, x))
 
 
 def test_a_class_that_has_changed_very_often(place, inference):

@@ -1,7 +1,5 @@
 """A product reads a weight in int8 itself."""
 
-import importlib.util
-
 import pytest
 import torch
 from helpers import run_python
@@ -35,8 +33,8 @@ def test_so_does_an_export(through_a_file, ampere_or_later):
         errs_no_more_than_twice_eager(loaded, scaled_before, operands(1, 576, 1003, torch.bfloat16, "cuda"))
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="it needs Triton")
 def test_the_kernels_in_tritons_interpreter(monkeypatch):
+    pytest.importorskip("triton", minversion="3.9")  # That of 3.6 fails beside the newest NumPy.
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     run_python("""
         import itertools, torch

@@ -24,6 +24,7 @@ from devabs.runtime.device import chosen_backend
 
 _DEPTH, _WIDTH, _MOST = 5, 256, 4096  # These bound the containers that are searched for a graph's inputs.
 _NOT_DATA = torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType
+_NATIVE_GETTERS = types.GetSetDescriptorType, types.MemberDescriptorType
 _ATTRIBUTES = None  # This step of a path goes from an object to its ``__dict__``.
 
 
@@ -225,7 +226,8 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
         return [(key, item) for key, item in items if type(key) in (int, str)]
     if kind is list or issubclass(kind, tuple):
         return list(enumerate(value if kind is list else tuple.__iter__(value))) if len(value) <= _WIDTH else []
-    is_data = kind.__dictoffset__ and not issubclass(kind, _NOT_DATA)
+    getter = next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
+    is_data = isinstance(getter, _NATIVE_GETTERS) and not issubclass(kind, _NOT_DATA)
     return [(_ATTRIBUTES, object.__getattribute__(value, "__dict__"))] if is_data else []
 
 

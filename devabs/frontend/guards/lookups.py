@@ -116,7 +116,7 @@ class Lookups(Claims):
     def _field(self, descriptor: Any, owner: Any) -> Any:
         try:
             found = descriptor.__get__(owner)
-        except (AttributeError, ValueError):  # It is empty.
+        except (AttributeError, ValueError, TypeError):  # It is empty, or its owner is None.
             raise Uncovered from None
         if found is descriptor.__get__(owner):
             return self.answer(descriptor, owner)
