@@ -11,8 +11,8 @@ from contextvars import ContextVar
 # By name, what is slower without each.
 PROBES = {
     "native helper": "each call loads its weights and checks their guards in Python",
-    "dict versions": "the guards of an unchanged module run on each call",
-    "tensor layouts": "the guards of an unchanged module run on each call",
+    "dict versions": "all guards run on each call",
+    "tensor layouts": "all guards run on each call",
     "tensor addresses": "each call asks torch for the address of each weight",
     "reference counts": "each forward asks torch whether its saved tensors are still in use",
     "settings helper": "each call asks torch for its settings from Python",

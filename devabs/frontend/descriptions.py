@@ -41,7 +41,7 @@ _BUILTINS = sorted(
     name for name, each in vars(builtins).items() if callable(each) and name.islower() and name.isalpha()
 )
 _MANY = 64  # A container with more items is described only where it is known to have been read.
-_IMMUTABLE = 1 << 8  # This is a flag of a type.
+IMMUTABLE = 1 << 8  # This is a flag of a type.
 
 
 class Uncheckable(Exception):
@@ -137,7 +137,7 @@ class Describer:
         return self._describe(kind, opens), self._instance(value, kind, opens)
 
     def _class(self, kind: type) -> object:
-        if kind.__flags__ & _IMMUTABLE:
+        if kind.__flags__ & IMMUTABLE:
             return name_of(kind)
         members = [(name, self.outline(vars(kind)[name])) for name in sorted(vars(kind).keys() - _INCIDENTAL, key=str)]
         return name_of(kind), list(map(self.whole, (type(kind), *kind.__bases__))), members
@@ -167,7 +167,7 @@ class Describer:
 
 def _is_python(kind: type) -> bool:
     """Say whether an instance has nothing but its ``__dict__`` and its slots."""
-    native = next(base for base in kind.__mro__ if base.__flags__ & _IMMUTABLE or "__module__" not in vars(base))
+    native = next(base for base in kind.__mro__ if base.__flags__ & IMMUTABLE or "__module__" not in vars(base))
     return native.__basicsize__ == object.__basicsize__ or native is types.SimpleNamespace
 
 

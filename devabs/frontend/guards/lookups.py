@@ -10,8 +10,8 @@ from torch.nn import Module
 
 from devabs.compat.snapshots import ABSENT, Claims, is_constant
 from devabs.compat.tensors import is_plain
+from devabs.frontend.descriptions import IMMUTABLE
 
-_IMMUTABLE = 1 << 8  # This is a flag of a type.
 _HOLDERS = "_parameters", "_buffers", "_modules"
 _ASKS_THE_HOLDERS, _MRO = Module.__getattr__, vars(type)["__mro__"]
 # The getters of these classes return what a field holds.
@@ -120,7 +120,7 @@ class Lookups(Claims):
             raise Uncovered from None
         if found is descriptor.__get__(owner):
             return self.answer(descriptor, owner)
-        if issubclass(type(owner), type) and owner.__flags__ & _IMMUTABLE and is_constant(found):
+        if issubclass(type(owner), type) and owner.__flags__ & IMMUTABLE and is_constant(found):
             return self.meet(found)
         raise Uncovered
 
@@ -134,14 +134,14 @@ class Lookups(Claims):
         return self._members[key]
 
     def bases(self, cls: Any) -> list[type]:
-        if cls.__flags__ & _IMMUTABLE:
+        if cls.__flags__ & IMMUTABLE:
             return list(_MRO.__get__(cls))
         self.alive(cls)
         return self.elements(self.answer(_MRO, cls))
 
     def member_of(self, cls: Any, name: str) -> Any:
         members = self.members(cls)
-        return self.meet(members.get(name, ABSENT)) if cls.__flags__ & _IMMUTABLE else self.item(members, name)
+        return self.meet(members.get(name, ABSENT)) if cls.__flags__ & IMMUTABLE else self.item(members, name)
 
     def members(self, cls: Any) -> dict[str, Any]:
         """Return the dict behind a class's ``__dict__``."""
