@@ -158,7 +158,7 @@ class Slotted:
 
 
 ODD_STATE = {
-    "x * len(state.nothing.__class__.__name__)": "state.nothing = 1",
+    "x * (3 if state.nothing.__class__ is int else 2)": "state.nothing = 1",
     "x * state.slotted.factor": "state.slotted.factor = 3",
     "x + hasattr(state.slotted, 'empty')": "state.slotted.empty = 1",
     "x * state.closed()": "state.closed.__closure__[0].cell_contents = 5",

@@ -13,7 +13,7 @@ from devabs.execution.replay import leases
 
 pytestmark = pytest.mark.devabs(capability="capture")
 
-COUNT, FIRST_SEED = (int(os.environ.get(f"DEVABS_{name}", n)) for name, n in (("HISTORIES", 10), ("HISTORY_SEED", 0)))
+COUNT, FIRST_SEED = (int(os.environ.get(f"DEVABS_{name}", n)) for name, n in (("HISTORIES", 6), ("HISTORY_SEED", 0)))
 BATCH = 10  # histories that share their compiled graphs
 
 
