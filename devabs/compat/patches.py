@@ -106,6 +106,13 @@ PATCHES = {
     "tensor_getattro": Patch(
         RESULTS, f"{_VARIABLES}TensorVariable.tp_getattro_impl", "self tx name", _GRAD_HAS_NO_SOURCE, "torch>=2.14"
     ),
+    "constant_attribute": Patch(
+        RESULTS,
+        f"{_VARIABLES}ConstantVariable.var_getattr",
+        "self tx name",
+        "`(1).__class__ is int` holds.",
+        "torch<2.13",
+    ),
     "enter_with": Patch(
         RESULTS,
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase.setup_or_before_with",

@@ -28,7 +28,8 @@ def test_a_seam_that_has_moved_is_named_and_nothing_is_patched(change, monkeypat
     assert torch.fx.Node.update_arg is before
 
 
-def test_compiling_makes_the_tables_patches_and_no_others():
+def test_compiling_makes_the_tables_patches_and_no_others(monkeypatch):
+    monkeypatch.setattr("devabs.jit.traces.folder.entries", lambda folder: [])  # A stored trace needs fewer of them.
     devabs.compile(Branches(), device="cpu")(ints(4, 16)).sum().backward()
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("torch.") and module]
     classes = [value for module in modules for value in vars(module).values() if issubclass(type(value), type)]

@@ -133,6 +133,12 @@ def _tensor_attribute(original: Any, tensor: Any, tx: Any, name: str) -> Any:
     return original(tensor, tx, name)
 
 
+def _constant_attribute(original: Any, variable: Any, tx: Any, name: str) -> Any:
+    if name == "__class__" and is_ours(tx.output):
+        return variables.VariableTracker.build(tx, type(variable.value))
+    return original(variable, tx, name)
+
+
 def _entered(tx: Any) -> Any:
     """Return the context for a ``with`` on what is at the top of the stack. Each has one of its own."""
     subject = tx.stack[-1].realize()
@@ -227,6 +233,7 @@ def install(entry: Callable[..., Any]) -> None:
         call_tensor_method=_call_tensor_method,
         tensor_attribute=_tensor_attribute,
         tensor_getattro=_tensor_attribute,
+        constant_attribute=_constant_attribute,
         enter_with=_enter_with,
         load_special=_load_special,
         jump_on_data=_jump_on_data,
