@@ -173,7 +173,7 @@ void destroy(PyObject* capsule) {
   delete static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
 }
 
-// Returns a builtin that calls a function with `first` and its own argument, at a tenth of the cost of ctypes.
+// Returns a builtin that calls a function with `first` and its own argument, which spares a trip through ctypes.
 template <PyCFunction function, int flags = METH_O>
 PyObject* bound(PyObject* first) {
   static PyMethodDef method = {"devabs", function, flags};

@@ -5,16 +5,15 @@ nothing, its frame runs again in eager, which does all that comes before the err
 """
 
 import ctypes
-import inspect
 import types
 
 import torch
 from torch._dynamo.utils import orig_code_map
 
 from devabs.compat import versions
+from devabs.jit.signatures import STARRED, argument_names
 
 _MARK = "_devabs_changed_nothing"
-_STARRED = inspect.CO_VARARGS, inspect.CO_VARKEYWORDS
 
 
 def mark_as_harmless(error: BaseException) -> None:
@@ -27,15 +26,15 @@ def raise_as_in_eager(error: BaseException, frame: types.FrameType) -> None:
     if not vars(error).pop(_MARK, False) or frame.f_code not in orig_code_map:
         return
     code, values = orig_code_map[frame.f_code], dict(frame.f_locals)
-    count = code.co_argcount + code.co_kwonlyargcount + sum(bool(code.co_flags & flag) for flag in _STARRED)
-    if not all(name in values for name in code.co_varnames[:count]):
+    names = argument_names(code)
+    if not all(name in values for name in names):
         return
-    flags = code.co_flags & ~sum(_STARRED)
-    positional = code.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0, co_flags=flags)
+    flags = code.co_flags & ~STARRED
+    positional = code.replace(co_argcount=len(names), co_posonlyargcount=0, co_kwonlyargcount=0, co_flags=flags)
     cells = tuple(types.CellType(*([values[name]] if name in values else [])) for name in code.co_freevars)
     function = types.FunctionType(positional, frame.f_globals, closure=cells)
     try:
-        torch.compiler.disable(function)(*(values[name] for name in code.co_varnames[:count]))
+        torch.compiler.disable(function)(*(values[name] for name in names))
     except Exception as eagers:
         raise eagers from None
     finally:

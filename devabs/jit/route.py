@@ -4,7 +4,6 @@ That is for a call whose graph has been launched ahead, so its inputs are plain 
 """
 
 import functools
-import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from torch.nn import Module
 from devabs.compat import snapshots
 from devabs.frontend.guards.lookups import Bound, Lookups, Uncovered
 from devabs.frontend.guards.state_guards import GLOBAL_HOOKS
+from devabs.jit.signatures import STARRED, argument_names
 
 _PATIENCE = 64  # After a change, the way is looked for again once in so many calls.
 _WRAPPED_CALL, _CALL = Module._wrapped_call_impl, Module._call_impl
@@ -108,12 +108,11 @@ def _with_code(function: types.FunctionType, code: types.CodeType) -> types.Func
 
 def _returning_locals(code: types.CodeType) -> types.CodeType:
     """Return code that takes the same arguments and closure, and returns them by name."""
-    starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-    count = code.co_argcount + code.co_kwonlyargcount + starred.bit_count()
-    names, template = code.co_varnames[:count], _template(count, len(code.co_freevars))
+    names = argument_names(code)
+    template = _template(len(names), len(code.co_freevars))
     return template.replace(
         **{part: getattr(code, part) for part in _SIGNATURE},
-        co_flags=template.co_flags | starred,
+        co_flags=template.co_flags | (code.co_flags & STARRED),
         co_varnames=names,
         co_consts=tuple(locals if each == "locals" else each for each in template.co_consts),
     )

@@ -15,6 +15,7 @@ from torch._dynamo import source as sources
 from devabs.compat.snapshots import ABSENT, MAX_RANK, is_constant
 from devabs.compat.tensors import is_plain, layout_check
 from devabs.frontend.guards.lookups import Bound, Lookups, Uncovered
+from devabs.frontend.guards.state_guards import asked_by
 
 Step = tuple[Callable[..., Any], tuple[Any, ...]]  # This is a method of ``Reader``, and its further arguments.
 _REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"]
@@ -182,8 +183,9 @@ def reads_of(guard: Any) -> tuple[list[Any], Step]:
     if kind not in _READS:
         raise Uncovered
     arguments = tuple(given[name] for name in ("attr", "key") if name in given)
-    if kind == "HASATTR" and not arguments:  # Older versions put it so.
-        if not isinstance(source, sources.AttrSource):
+    if kind == "HASATTR":
+        source, name = asked_by(guard)
+        if name is None:
             raise Uncovered
-        source, arguments = source.base, (source.member,)
+        arguments = (name,)
     return [source, given["source_b"]] if kind == "DUPLICATE_INPUT" else [source], (_READS[kind], arguments)

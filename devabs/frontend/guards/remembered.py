@@ -89,13 +89,9 @@ class _Root(NamedTuple):
     global_name: str | None = None
 
     def value_in(self, frame: dict[str, Any], scope: dict[str, Any]) -> Any:
-        return (
-            frame.get(self.local_name)
-            if self.local_name
-            else scope.get(self.global_name)
-            if self.global_name
-            else scope
-        )
+        if self.local_name:
+            return frame.get(self.local_name)
+        return scope.get(self.global_name) if self.global_name else scope
 
 
 _Steps = list[tuple[int, int, Step]]  # Each has its own place among the values, and that of the one which it takes.
@@ -145,9 +141,8 @@ class _Finder:
             varies = step[0] is Reader.kind and type(group.values[first]) in (int, float)
             if varies or (step[0] is Reader.tensor and first not in group.in_modules):
                 return
-            if step[0] in (Reader.kind, Reader.identity) and first < len(
-                group.roots
-            ):  # Dynamo notes these of its tree.
+            # Dynamo notes the type and the identity of a root only from its own tree.
+            if step[0] in (Reader.kind, Reader.identity) and first < len(group.roots):
                 return
             group.ends.update([group.step(place, step) for place in places])
         except Uncovered:

@@ -75,6 +75,12 @@ def _hasattr_guard(source: Any, name: str) -> Any:
     return AttrSource(source, name).make_guard(GuardBuilder.HASATTR)
 
 
+def asked_by(guard: Any) -> tuple[Any, str | None]:
+    """Return the source that a ``HASATTR`` guard asks, and the name. Older versions put both in one source."""
+    source, name = guard.originating_source, getattr(guard.create_fn, "keywords", {}).get("attr")
+    return (source.base, source.member) if name is None and isinstance(source, AttrSource) else (source, name)
+
+
 def guard_environment(fn: Any, args: list[Any]) -> None:
     """If a function that is about to be inlined reads an environment variable, guard its value."""
     if fn is type(os.environ).__getitem__ and args[-1].is_python_constant():

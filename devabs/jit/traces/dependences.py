@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.source import (
-    AttrSource,
     ChainedSource,
     ConstantSource,
     EphemeralSource,
@@ -21,6 +20,7 @@ from torch._dynamo.source import (
 from devabs.building import PACKAGE
 from devabs.frontend.descriptions import Uncheckable, is_literal, name_of
 from devabs.frontend.guards.reads import Attempt, Guarded, Reads
+from devabs.frontend.guards.state_guards import asked_by
 from devabs.jit.traces import sets
 from devabs.jit.traces.frame import Frame
 from devabs.jit.traces.steps import Aspect, Reader, Step
@@ -99,9 +99,7 @@ class Dependences:
             if kind in _OF_THE_PROCESS:
                 continue
             if kind == "HASATTR":
-                name = getattr(guard.create_fn, "keywords", {}).get("attr")
-                if name is None and isinstance(source, AttrSource):  # Older versions put it so.
-                    source, name = source.base, source.member
+                source, name = asked_by(guard)
                 found: Sequence[Aspect] = [("has", name)]
             elif kind == "TENSOR_MATCH":
                 found = [("tensor", guarded.layouts[source]["size"], guarded.layouts[source]["stride"])]
