@@ -23,13 +23,32 @@ UNSEEN = {
     "gpt2": ("gpt2", {}),
     "gemma3": ("gemma3_text", _sizes(640, 2048, 18, 4, 1, 262144) | {"head_dim": 256, "sliding_window": 512}),
 }
+LARGE = {"llama_8b": ("llama", _sizes(4096, 14336, 32, 32, 8, 128256) | {"tie_word_embeddings": False})}
+
+
+class Int8Linear(nn.Module):
+    """A layer's weight in int8, with a scale for each output. It has no bias, as in Llama."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        weight = layer.weight.detach()
+        self.scales = nn.Buffer(weight.abs().amax(1) / 127)
+        self.weight = nn.Buffer((weight / self.scales[:, None]).round().clamp(-127, 127).to(torch.int8))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(x, self.weight.to(x.dtype)) * self.scales
 
 
 def build(name: str, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """A name may end in ``_int8``."""
     import transformers
 
     torch.manual_seed(0)
-    kind, sizes = (DECODERS | UNSEEN)[name]
+    kind, sizes = (DECODERS | UNSEEN | LARGE)[name.removesuffix("_int8")]
     with device:
         config = transformers.AutoConfig.for_model(kind, **sizes)
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for path, layer in list(model.named_modules()) if name.endswith("_int8") else ():
+        if isinstance(layer, nn.Linear) and layer.bias is None:
+            model.set_submodule(path, Int8Linear(layer))
+    return model

@@ -17,10 +17,17 @@ def stored_by_rows(x, weight, scale, bias):
 
 
 def packed(x, weight, scale, bias):
-    """Inductor makes this call of torchao's weights. It has no kernel for the reference's float64."""
+    """It has no kernel for the reference's float64."""
     return (
         torch._weight_int8pack_mm(x, weight, scale) + bias if x.itemsize < 8 else scaled_after(x, weight, scale, bias)
     )
+
+
+def after_attention(x, weight, scale, bias):
+    """Inductor would make torch's slow kernel of this, which is how torchao writes it."""
+    heads = x.view(1, len(x), -1, 64).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+    return F.linear(mixed, weight.to(x.dtype)) * scale
 
 
 def scaled_along_its_depth(x, weight, scale, bias):
@@ -41,7 +48,7 @@ def written_first(x, weight, scale, bias):
     return F.linear(x, floats)
 
 
-CASES = {scaled_after: 1, scaled_before: 1, stored_by_rows: 1, packed: 1}
+CASES = {scaled_after: 1, scaled_before: 1, stored_by_rows: 1, packed: 1, after_attention: 1}
 CASES |= dict.fromkeys([scaled_along_its_depth, shifted, returned_too, written_first], 0)
 
 

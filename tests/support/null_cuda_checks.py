@@ -147,7 +147,7 @@ def test_epilogues_are_built_where_they_are_safe(case):
 @pytest.mark.parametrize("fn", int8_cases.CASES)
 def test_a_weight_is_read_as_int8_where_that_is_all_that_is_done_to_it(fn):
     report = devabs.explain(fn, *int8_cases.operands(16, 256, 512, torch.bfloat16, "cuda"))
-    assert int8_cases.read_as_int8(report) == int8_cases.CASES[fn]
+    assert int8_cases.read_as_int8(report) == int8_cases.CASES[fn] and "_weight_int8pack_mm(" not in report.source
 
 
 def test_an_export_reads_int8_as_the_compiled_function_does(tmp_path):

@@ -31,7 +31,13 @@ def table() -> dict[Any, Decomposition]:
         found[op] = functools.partial(_in_new_memory, op, found[op])
     for op in found.keys() & {aten.max_unpool2d.default, aten.max_unpool3d.default}:
         found[op] = functools.partial(_unpooling_in_range, found[op])
+    found[aten._weight_int8pack_mm.default] = _as_a_matmul
     return found
+
+
+def _as_a_matmul(x: Any, weight: Any, scales: Any) -> Any:
+    """torch's CUDA kernel takes a thread for each result. The scales come first, or float16 would overflow."""
+    return x @ (weight.to(x.dtype) * scales[:, None]).to(x.dtype).T if x.is_cuda else NotImplemented
 
 
 def _refusing_negatives(

@@ -11,6 +11,7 @@ from torch._inductor.pattern_matcher import FailedMatch
 from torch._inductor.scheduler import SchedulerNode
 
 from devabs.compat import patches
+from devabs.frontend.fx.facts import tensors_of
 
 aten = torch.ops.aten
 _is_on = ContextVar("devabs_faults", default=False)
@@ -84,6 +85,8 @@ def _match_call(original: Any, pattern: Any, node: Any, context: Any) -> Any:
     """A pattern would match a call whatever further keywords it has, such as ``dtype`` or ``alpha``, and drop them."""
     if _is_on.get() and _adds_a_host_number_to_a_matmul(node):
         return FailedMatch("addmm takes no bias from the host, as in {}", node)
+    if _is_on.get() and _is_for_int8_weights(pattern) and any(each.is_cuda for each in tensors_of(node)):
+        return FailedMatch("on CUDA, _weight_int8pack_mm would take a thread for each result of {}", node)
     unnamed = _is_on.get() and getattr(node, "kwargs", {}).keys() - pattern.kwargs.keys() - _PLACEMENT
     if (
         unnamed
@@ -102,6 +105,10 @@ def _adds_a_host_number_to_a_matmul(node: Any) -> bool:
         return False
     devices = {getattr(each.meta.get("val"), "device", None) for each in node.all_input_nodes} - {None}
     return len(devices) > 1 and any(each.target is aten.mm.default for each in node.all_input_nodes)
+
+
+def _is_for_int8_weights(pattern: Any) -> bool:
+    return aten.mul.Tensor in pattern.fns and any(getattr(each, "name", None) == "scales" for each in pattern.args)
 
 
 def _apply_patterns(original: Any, patterns: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from devabs.ir.sizes import checked_shapes
 from devabs.selection.patterns import attention, linear, rows, square_sums
 from devabs.selection.patterns.layouts import Call, Layout, Layouts
 
-_PATTERNS = linear.match, linear.match_int8, attention.match, attention.match_ours, square_sums.match, rows.match
+_PATTERNS = linear.match, attention.match, attention.match_ours, square_sums.match, rows.match
 
 
 def find(program: Program, inputs: Layouts) -> dict[int, Call]:

@@ -1,11 +1,9 @@
 """Matmuls and convolutions."""
 
-import torch
-
-from devabs.ir.operands import Buffer, LibraryCall, View, literal
+from devabs.ir.operands import Buffer, LibraryCall, literal
 from devabs.ir.program import Launch
 from devabs.ir.statements import Assign
-from devabs.selection.patterns.layouts import INT8_MATMUL, MATMUL, Call, Layouts, dtype_among, meta_tensor
+from devabs.selection.patterns.layouts import MATMUL, Call, Layouts, dtype_among, meta_tensor
 
 _MATMULS = {"mm": 2, "bmm": 2, "addmm": 3, "bias_addmm": 3}
 _PLAIN = {"alpha": 1, "beta": 1, "dilation": (1, 1), "transposed": False, "output_padding": (0, 0)}
@@ -37,18 +35,3 @@ def match(launch: Launch, layouts: Layouts) -> Call | None:
         is_depthwise = all(tensors[n].shape[1] == size for n, size in enumerate((groups, 1, groups)))
         operator = "depthwise convolution" if is_depthwise else "grouped convolution"
     return Call(operator, tuple(operands), tensors, options)
-
-
-def match_int8(launch: Launch, layouts: Layouts) -> Call | None:
-    """Inductor makes this call of torchao's weights. It takes the input, the weight by columns, and their scales."""
-    match launch.code[0], launch.defines:
-        case Assign(_, LibraryCall("extern_kernels._weight_int8pack_mm", [left, weight, scales], [])), [name]:
-            dtype, of_scales = dtype_among([left], layouts), dtype_among([scales], layouts)
-        case _:
-            return None
-    operands, dtypes = (scales, left, weight, Buffer(name)), (of_scales, dtype, torch.int8, dtype)
-    *front, rows, out = tensors = [meta_tensor(each, layouts, kind) for each, kind in zip(operands, dtypes)]
-    if layouts.sizing or any(each is None for each in tensors) or not isinstance(weight, Buffer) or out.dim() != 2:
-        return None
-    right = View(weight, tuple(rows.T.shape), rows.T.stride(), 0)
-    return Call(INT8_MATMUL, (scales, left, right, Buffer(name)), (*front, rows.T, out), {"scaled": True})
