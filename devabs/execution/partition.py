@@ -16,13 +16,14 @@ from devabs.execution.side_streams import side_streams
 from devabs.execution.status import Status
 from devabs.execution.work import Signature
 from devabs.passes import arena
-from devabs.passes.dependences import has_branches
+from devabs.passes.dependences import dependences, has_branches
 from devabs.pipeline.plan import Planner, Wrapper
 from devabs.report.report import Shown
 
 _FOR_STREAMS = 192 << 20  # More streams may add so many bytes to a graph's memory, or a third of it if that is more.
 # In training it is these or a tenth, since the gradients and the optimizer's state need room too.
 _IN_TRAINING = 48 << 20
+_FEW_ROOTS, _LAG_OF_ROOTS, _LAG_IN_TRAINING = 32, 2, 6  # A lag counts launches for each stream.
 
 # Given a Python wrapper whose kernels have run, one call's numbers and a device's index: its twin in C++, or why not.
 ToCpp = Callable[[Planner, Wrapper, list[Any], int], Wrapper | str]
@@ -75,8 +76,15 @@ class BoundPartition:
         return self._planner.wrapper(self._direct_limit, False)
 
     def _captured(self, limit: int) -> Wrapper:
-        in_step = self.signature.is_backward or (self.signature.trains and self.signature.symbolic)
-        return self._planner.wrapper(limit, True, self._sparing, in_step and limit > 1)
+        return self._planner.wrapper(limit, True, self._sparing, self._lag * limit * (limit > 1))
+
+    @functools.cached_property
+    def _lag(self) -> int:
+        """Launches that wait for nothing, such as the casts of weights, would all run first and hold their results."""
+        if self.signature.is_backward or (self.signature.trains and self.signature.symbolic):
+            return _LAG_IN_TRAINING
+        roots = sum(not needs for needs in dependences(self._planner.program))
+        return _LAG_OF_ROOTS if roots > _FEW_ROOTS and not self.signature.trains else 0
 
     @property
     def streams(self) -> int:

@@ -24,7 +24,6 @@ from devabs.pipeline.loader import load
 
 _BLAS = re.compile(r"(?!triton_|cpp_)(aten::)?_?(\w+_)?((add|b|badd|addb)?mm|(add)?mv|v?dot)(_\w+)?")
 _REUSE_WINDOW = 8  # To hold a dead buffer for more launches than these would raise the peak.
-_LAG = 6  # This counts launches for each stream.
 _STEPS = {kind.__name__: kind for kind in (Run, Record, Wait, Allocate, Free, Keep)}
 
 
@@ -34,7 +33,7 @@ class _Request(NamedTuple):
     captured: bool
     # If this is not 0, only so many streams may multiply, since a BLAS library takes a workspace for each.
     sparing: int
-    in_step: bool  # Its streams stay near each other, to hold less memory.
+    lag: int  # If this is not 0, its streams stay within so many launches of each other, to hold less memory.
     is_new: bool  # If not, the first value is a stored plan.
 
 
@@ -49,7 +48,7 @@ class _Emitted(NamedTuple):
 def _schedule(program: Program, request: _Request) -> Plan:
     launches = enumerate(program.launches if request.sparing else ())
     confined = {n: request.sparing for n, each in launches if _BLAS.fullmatch(each.name)}
-    return schedule(program, request.limit, confined, _LAG * request.limit * request.in_step)
+    return schedule(program, request.limit, confined, request.lag)
 
 
 def _plan_memory(plan: Plan, request: _Request) -> Plan:
@@ -100,17 +99,17 @@ class Planner:
         # For each Python source and device, this has its twin, or why there is none.
         self.in_cpp: dict[tuple[str, int], Wrapper | str] = {}
 
-    def wrapper(self, limit: int, captured: bool, sparing: int = 0, in_step: bool = False) -> Wrapper:
+    def wrapper(self, limit: int, captured: bool, sparing: int = 0, lag: int = 0) -> Wrapper:
         sparing = sparing if limit > sparing else 0
-        if (key := (self.ops.generation, limit, captured, sparing, in_step)) not in self._wrappers:
-            path = self._path(limit, captured, sparing, in_step, self.ops.queues_on_host)
+        if (key := (self.ops.generation, limit, captured, sparing, lag)) not in self._wrappers:
+            path = self._path(limit, captured, sparing, lag, self.ops.queues_on_host)
             steps = cache.load(path)
             given = (
                 self.program
                 if steps is None
                 else Plan(self.program, tuple(_STEPS[kind](*rest) for kind, *rest in steps))
             )
-            plan, source = run_passes(PLAN, given, _Request(self.ops, limit, captured, sparing, in_step, steps is None))
+            plan, source = run_passes(PLAN, given, _Request(self.ops, limit, captured, sparing, lag, steps is None))
             if steps is None:
                 cache.store(path, [(type(step).__name__, *dataclasses.astuple(step)) for step in plan.steps])
             self._wrappers[key] = Wrapper(plan, source, self._load(source), plan.streams - 1)

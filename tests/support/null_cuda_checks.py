@@ -159,6 +159,17 @@ def test_an_export_reads_int8_as_the_compiled_function_does(tmp_path):
         assert re.findall(r"(\w+)#", " ".join(launched)) == ["vectors"]
 
 
+def test_a_replay_does_not_convert_all_weights_first():
+    weights = nn.ParameterList(zeros(2048, 2048) for _ in range(80))
+
+    def layers(x):
+        return functools.reduce(lambda h, weight: h @ weight.to(h.dtype), weights, x)
+
+    fast = devabs.compile(layers, dynamic=True, replay="require", own_kernels=False)
+    warm(fast, zeros(24, 2048, dtype=torch.bfloat16))
+    assert 0 < devabs.stats(fast).bytes_held < sum(weight.nbytes // 2 for weight in weights) * 3 / 4
+
+
 def test_flex_attention_may_write_all_that_it_is_given():
     def fn(q, bias, skip=False):
         def attend(k):
