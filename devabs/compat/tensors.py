@@ -264,8 +264,18 @@ def leaving_transforms(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def device_tensors(value: object, device_type: str | None = None) -> list[torch.Tensor]:
-    """Return the strided tensors in nested lists and tuples, of one device type if it is given."""
-    return [t for t in _leaves(value) if t.layout == torch.strided and device_type in (None, t.device.type)]
+    """Return the strided tensors in nested lists and tuples as stored, of one device type if it is given."""
+    strided = (t for t in _leaves(value) if t.layout == torch.strided and device_type in (None, t.device.type))
+    return list(map(as_stored, strided))
+
+
+def as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view without any lazy conjugation or negation.
+
+    On a lazy view, torch's ``record_stream`` records a copy, writes that back and corrupts the host's heap.
+    """
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return torch._neg_view(tensor) if tensor.is_neg() else tensor
 
 
 def _leaves(value: object) -> Iterator[torch.Tensor]:

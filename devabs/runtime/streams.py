@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import torch
 
+from devabs.compat.tensors import as_stored
 from devabs.errors import DeviceError, UsageError
 from devabs.overrides import DeviceOpOverrides, registry
 from devabs.runtime.device import (
@@ -454,4 +455,4 @@ def record_stream(tensor: torch.Tensor, stream: Stream | torch.Stream) -> None:
     """Keep a tensor's memory from reuse, once it is freed, until the stream has done what it holds by then."""
     target = as_stream(stream)
     check_on_device(tensor, target)
-    target._ops.record_stream(tensor, target._handle)
+    target._ops.record_stream(as_stored(tensor), target._handle)

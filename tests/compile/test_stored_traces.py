@@ -73,7 +73,7 @@ def test_each_change_between_two_processes_is_seen(start, tmp_path):
     drawn = [tuple(generator.sample(changes.CHANGES, 3) for _ in range(2)) for _ in range(count)]
     undone = [([name], []) for name in ("what one calls", "a tensor's method", "a hook", "a method")]
     kept = [([], []), *((both := generator.sample(changes.CHANGES, 2), both) for _ in range(count))]
-    pairs = [*kept, *alone, *drawn, *undone]  # Hooks are numbered as they come, so the equal cases go first.
+    pairs = [*kept, *alone, *drawn, *undone]
     first, second = (
         start(changes.__file__, tmp_path, given=json.dumps([(pair[side], []) for pair in pairs])) for side in (0, 1)
     )

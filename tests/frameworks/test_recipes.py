@@ -1,6 +1,9 @@
 """Each recipe of the manual gives eager's result, and replays."""
 
 import re
+import sys
+import types
+import uuid
 from pathlib import Path
 
 import pytest
@@ -17,7 +20,9 @@ CAPTURES |= {"sentence-transformers": 1, "Reinforcement learning": 1}
 
 def run(code, folder):
     torch.manual_seed(0)
-    exec(MODELS.replace("tempfile.mkdtemp()", repr(str(folder))) + code, scope := {"__name__": "recipe"})
+    module = types.ModuleType(f"recipe_{uuid.uuid4().hex}")
+    sys.modules[module.__name__] = module  # torch 2.11 imports a function's globals by their name.
+    exec(MODELS.replace("tempfile.mkdtemp()", repr(str(folder))) + code, scope := vars(module))
     AcceleratorState._reset_state(reset_partial_state=True)
     return scope
 

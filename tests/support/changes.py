@@ -162,6 +162,7 @@ def run(path, before, after, place, calls=1):
     library = importlib.import_module(path.stem)
     torch.compiler.reset()  # Dynamo takes equal files for one, when it notes which numbers vary.
     torch.manual_seed(0)
+    torch.utils.hooks.RemovableHandle.next_id = 1000  # A hook's key is guarded, and compiling uses up some keys.
     model, x = library.Model().to(place).eval(), torch.randn(3, 4, device=place)
     with torch.no_grad(), contextlib.ExitStack() as stack:
         tools = {"enter": stack.enter_context, "undo": stack.callback, "patch": lambda *args: _patch(stack, *args)}

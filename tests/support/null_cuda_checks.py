@@ -159,6 +159,24 @@ def test_an_export_reads_int8_as_the_compiled_function_does(tmp_path):
         assert re.findall(r"(\w+)#", " ".join(launched)) == ["vectors"]
 
 
+@pytest.mark.parametrize("view", [torch.conj, lambda z: z.conj().imag], ids=["conjugated", "negated"])
+def test_a_lazy_view_is_recorded_on_a_stream_with_no_copy(view):
+    x, side = view(zeros(4, dtype=torch.complex64)), devabs.Stream()
+
+    def aside(x):
+        side.wait_stream(devabs.current_stream())
+        with side:
+            return x + 1
+
+    fast = devabs.compile(aside, replay=False)
+    warm(fast, x)
+    assert not launches(lambda: devabs.record_stream(x, side))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fast(x)
+    recorded = [event for event in profile.events() if event.name == "aten::record_stream"]
+    assert recorded and not any(event.cpu_children for event in recorded)
+
+
 def test_a_replay_does_not_convert_all_weights_first():
     weights = nn.ParameterList(zeros(2048, 2048) for _ in range(80))
 
