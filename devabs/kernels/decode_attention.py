@@ -14,6 +14,8 @@ from devabs.kernels.row_stores import position
 from devabs.kernels.rules import Launcher, Offer, fits_a_grid, power_of_two
 from devabs.kernels.tiles import FP_FUSION, Tiling, prefetch, steps, wait_for_turn
 
+_SCANNED = tl.constexpr(1024)  # So many elements of a bias are looked at together.
+
 
 def choose_parts(offer: Offer) -> Launcher | None:
     call = offer.calls[0]
@@ -75,6 +77,22 @@ def _operand(tensor, places, wanted, more, PRODUCE: tl.constexpr):
     return found
 
 
+@triton.jit
+def _share_of_the_seen(bias, step, n, FLOOR: tl.constexpr, COLUMNS: tl.constexpr):
+    """Return this part's keys, from among those between the first and the last that a bias does not hide."""
+    low, high = tl.full((_SCANNED,), 1 << 30, tl.int32), tl.zeros((_SCANNED,), tl.int32)
+    for start in range(0, n, _SCANNED):
+        columns = start + tl.arange(0, _SCANNED)
+        given = tl.load(bias + columns * step, columns < n, -float("inf")).to(tl.float32)
+        is_hidden = given == -float("inf") if FLOOR is None else given < FLOOR
+        low, high = tl.where(is_hidden, low, tl.minimum(low, columns)), tl.where(is_hidden, high, columns + 1)
+    last = tl.max(high)
+    first = tl.minimum(tl.min(low), last) // COLUMNS
+    tiles = tl.cdiv(tl.cdiv(last, COLUMNS) - first, tl.num_programs(0))
+    first += tl.program_id(0) * tiles
+    return first, tl.minimum((first + tiles) * COLUMNS, last)
+
+
 @triton.jit(do_not_specialize=["n", "group"])
 def attention_parts(
     bias,
@@ -108,7 +126,10 @@ def attention_parts(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """Attend to ``length`` keys, for the ``group`` heads that share them. The first part also takes the new key."""
+    """Attend to ``length`` keys, for the ``group`` heads that share them. The first part also takes the new key.
+
+    Parts of several tiles leave out the cache's hidden ends, such as its unfilled room and a batch's padding.
+    """
     first, shared, batch = tl.program_id(0) * length, tl.program_id(1), tl.program_id(2)
     members, inner = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     heads, asked = shared * group + members, (members < group) & (inner < width)
@@ -121,6 +142,10 @@ def attention_parts(
         prefetch(index)
     wait_for_turn()
     place = -1 if index is None else position(index, n)
+    first_tile, last = first // COLUMNS, tl.minimum(first + length, n)
+    if bias is not None:
+        if (length > 2 * COLUMNS) & (bias_steps[1] == 0):
+            first_tile, last = _share_of_the_seen(bias + batch * bias_steps[0], bias_steps[3], n, FLOOR, COLUMNS)
     few = tl.arange(0, GROUP)[:, None]
     places = batch * query_steps[0] + (shared * group + few) * query_steps[1] + inner
     q = _operand(query, places, (few < group) & (inner < width), more, QUERY)
@@ -134,10 +159,10 @@ def attention_parts(
     total = tl.zeros((ROWS, DEPTH), tl.float32)
     if bias is not None:
         bias += batch * bias_steps[0] + heads * bias_steps[1]
-    is_mine = (members < group) & (place >= 0) & (first == 0)
+    is_mine = (members < group) & (place >= 0) & (tl.program_id(0) == 0)
     if bias is not None and index is not None:
         new_bias = tl.load(bias + place * bias_steps[3], is_mine, 0.0)
-    for start in range(first, tl.minimum(first + length, n), COLUMNS):
+    for start in range(first_tile * COLUMNS, last, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         is_old = (columns < n) & (columns != place)
         inside, seen = is_old[:, None] & (inner < width), (members < group) & is_old[None, :]

@@ -31,11 +31,11 @@ from devabs.kernels.rules import (
 from devabs.kernels.tiles import NO_EPILOGUE, Tiling, pick, row_times, steps, take_turn, tile
 
 MOST = 32  # One launch takes at most so many.
-# Up to so many bytes of weights are prefetched. More are bound by bandwidth, and asking twice slows them.
-_PREFETCHED = 8 << 20
-_DEEP, _FEW_ROWS, _ONE_SHORT_ROW = (
+# Weights of up to so many bytes are prefetched whole. Of larger ones it is a part, since asking twice slows the rest.
+_PREFETCHED, _PART = 8 << 20, 6 << 20
+_DEEP, _IN_INT8, _ONE_SHORT_ROW = (
     Tiling(64, 32, 128, 1, 4, 4),
-    Tiling(16, 16, 256, 1, 2, 5),
+    Tiling(16, 16, 256, 2, 4, 4),
     Tiling(1, 16, 256, 1, 4, 1),
 )
 _SINGLE, _SQUARE_SINGLE = Tiling(16, 16, 64, 1, 4, 1), Tiling(64, 64, 16, 1, 4, 3)
@@ -55,14 +55,26 @@ def _choose(offer: Offer) -> Launcher | None:
     widths = [int(call[-1].shape[-1]) for call in calls] * batches
     if not fits_a_grid(batches * len(calls), -(-m // _SINGLE.rows)):
         return None
+    right = calls[0][-2]
+    if left.dtype in HALF and 1 < m <= SPLIT.rows and k >= 1024 and right.stride(-2) == 1:
+        if not any(count % 16 for call in calls for count in _runs(call)):
+            return _bound_by_weights(offer, _IN_INT8 if right.dtype == torch.int8 else SPLIT, widths)
     if batches * len(calls) <= 4096 and (found := _for_small_ones(offer, m, widths, k)):
         return found
-    if calls[0][-2].dtype == torch.int8 and left.dtype in HALF and m <= _DEEP.rows:  # A library needs it converted.
+    if right.dtype == torch.int8 and left.dtype in HALF and m <= _DEEP.rows:  # A library needs it converted.
         return functools.partial(launch, THIN if m <= THIN.rows else _DEEP)
     if not offer.is_needed or len(calls) > 1 or 2 * m * sum(widths) * k > LONG[left.itemsize]:
         return None
     larger = SQUARE if left.dtype in HALF else _SQUARE_SINGLE
     return functools.partial(launch, _SINGLE if tiles(_SINGLE, m, widths) <= 4 * offer.units else larger)
+
+
+def _bound_by_weights(offer: Offer, tiling: Tiling, widths: list[int]) -> Launcher:
+    """The blocks that start while the kernel before still runs each prefetch a share."""
+    count, itemsize = tiles(tiling, 1, widths), offer.calls[0][-2].itemsize
+    early = count if count <= 3 * offer.units else 2 * offer.units
+    blocks = len(widths) * -(-max(widths) // tiling.columns) if early == count else early
+    return functools.partial(launch, tiling, part=(_PART // (early * tiling.columns * itemsize), blocks))
 
 
 def _for_small_ones(offer: Offer, m: int, widths: list[int], k: int) -> Launcher | None:
@@ -81,8 +93,8 @@ def _for_small_ones(offer: Offer, m: int, widths: list[int], k: int) -> Launcher
     else:
         tiling = _DEEP
     if traffic(tiling, m, widths, k) > (20 * MB + offer.saved if len(offer.calls) == 1 else 36 * MB):
-        tiling = _FEW_ROWS if m <= _FEW_ROWS.rows and right.stride(-2) == 1 and k >= 4 * _FEW_ROWS.depth else None
-    return tiling and functools.partial(launch, tiling)
+        return None
+    return functools.partial(launch, tiling)
 
 
 def _for_unaligned_ones(offer: Offer, m: int, widths: list[int], k: int) -> Launcher | None:
@@ -139,10 +151,12 @@ def launch(
     epilogue: Sequence[Any] = NO_EPILOGUE,
     vector: int = 1,
     is_scaled: bool = False,
+    part: tuple[int, int] = (0, 0),
 ) -> None:
     """Each call is ``left, right, out``, after any scales of the columns and any bias. They differ in width alone.
 
     ``vector`` divides the factors' strides and the lengths of their runs. Triton itself sees only multiples of 16.
+    ``part`` says how many elements of each column of a large weight are prefetched, and by how many blocks.
     """
     padded = next(size for size in (1, 4, MOST) if size >= len(calls))  # Each length is a build of its own.
     scales, biases, lefts, rights, outs = operands(calls, padded, is_scaled)
@@ -151,6 +165,7 @@ def launch(
     widths = tuple(tensor.shape[-1] for tensor in outs)
     grid = (-(-max(widths) // tiling.columns), -(-m // tiling.rows), batches * len(calls))
     strides = [t.stride(0) if batches > 1 else 0 for t in (left, right, out)]
+    is_small = right.stride(1) == 1 and sum(call[-2].nbytes for call in calls) <= _PREFETCHED
     matmuls[grid](
         lefts,
         rights,
@@ -161,7 +176,7 @@ def launch(
         tuple(tensor.stride(-2) for tensor in outs),
         *(m, k, batches),
         *(strides[0], left.stride(1), strides[1], right.stride(1), right.stride(2), strides[2]),
-        k if right.stride(1) == 1 and sum(call[-2].nbytes for call in calls) <= _PREFETCHED else 0,
+        *((k, 1 << 30) if is_small else part),
         *epilogue,
         VECTOR=vector,
         ALONG=vector > 1 and right.stride(1) == 1,
@@ -169,7 +184,7 @@ def launch(
     )
 
 
-@triton.jit(do_not_specialize=["m", "batches", "ahead"])
+@triton.jit(do_not_specialize=["m", "batches", "ahead", "early"])
 def matmuls(
     lefts,
     rights,
@@ -188,6 +203,7 @@ def matmuls(
     right_column,
     out_batch,
     ahead,
+    early,
     more,
     FETCH: tl.constexpr,
     FINISH: tl.constexpr,
@@ -214,7 +230,8 @@ def matmuls(
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     line: tl.constexpr = 1024 // right.dtype.element_ty.primitive_bitwidth
-    take_turn(right + tl.minimum(columns, n - 1) * right_column, tl.where(tl.program_id(1) == 0, ahead, 0), line)
+    is_early = (tl.program_id(1) == 0) & (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0) < early)
+    take_turn(right + tl.minimum(columns, n - 1) * right_column, tl.where(is_early, tl.minimum(ahead, k), 0), line)
     if biases is not None:
         bias = tl.load(pick(biases, member) + columns, columns < n).to(tl.float32)
     if more is not None:

@@ -83,6 +83,17 @@ def take_turn(weights, count, LINE: tl.constexpr):
 
 
 @triton.jit
+def as_float(weights):
+    """A byte is set into the mantissa of 2**23, since the instruction that converts it is slower than memory."""
+    if weights.dtype == tl.int8:
+        biased = weights.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B000080
+        result = biased.to(tl.float32, bitcast=True) - (2.0**23 + 128)
+    else:
+        result = weights.to(tl.float32)
+    return result
+
+
+@triton.jit
 def row_times(row, columns, wanted, k, down, DEPTH: tl.constexpr):
     """Compute one row's products with some columns, where each of these is a pointer to its first element."""
     total = tl.zeros((columns.shape[0], DEPTH), tl.float32)
@@ -90,7 +101,7 @@ def row_times(row, columns, wanted, k, down, DEPTH: tl.constexpr):
         inner = start + tl.arange(0, DEPTH)[None, :]
         a = tl.load(row + inner, inner < k, 0.0)
         b = tl.load(columns[:, None] + inner * down, (inner < k) & wanted[:, None], 0.0, eviction_policy="evict_first")
-        total += a.to(tl.float32) * b.to(tl.float32)
+        total += a.to(tl.float32) * as_float(b)
     return tl.sum(total, 1)[None, :]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import late, registered, same, sparse
+from helpers import late, registered, run_python, same, sparse
 from torch.nn import functional as F
 
 import devabs
@@ -95,6 +95,44 @@ def test_attention_in_parts_errs_no_more_than_twice_eager(sizes, dtype, ampere_o
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("fill", [None, -torch.inf, torch.finfo(torch.bfloat16).min], ids=str)
+@pytest.mark.parametrize("sizes", [(16, 32, 8, 1000, 64), (8, 4, 2, 4104, 128)], ids=str)
+def test_each_row_of_a_batch_has_its_own_stretch_of_the_cache(sizes, fill, ampere_or_later):
+    fast = devabs.compile(attend, replay="require")
+    for _ in range(4):
+        *tensors, mask = inputs(*sizes, device="cuda", dtype=torch.bfloat16)
+        for row, (first, last) in zip(mask, torch.randint(sizes[3], (sizes[0], 2)).sort().values.tolist()):
+            row[..., :first], row[..., last:], row[..., last] = False, False, True
+        want = attend(*(tensor.double() for tensor in tensors), mask)
+        given = mask if fill is None else torch.where(mask, torch.randn_like(want[:, :1, :, :1]), fill).bfloat16()
+        ours, eagers = ((run(*tensors, given) - want).norm() for run in (fast, attend))
+        assert ours <= 2 * eagers
+    assert "own_attention_parts" in devabs.explain(attend, *tensors, given).source
+
+
+def test_the_parts_in_tritons_interpreter(monkeypatch):
+    pytest.importorskip("triton", minversion="3.9")  # That of 3.6 fails beside the newest NumPy.
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    run_python("""
+        import itertools, torch
+        from devabs.kernels import choice, tiles
+
+        tiles._capability = lambda: 0
+        stretches = [(0, 1100), (0, 1), (1099, 1100), (63, 65), (130, 700), (1000, 1030), (0, 0)]
+        query, key, value = (torch.randn(len(stretches), *sizes, 16) for sizes in ((2, 1), (1, 1100), (1, 1100)))
+        for count, (fill, floor) in itertools.product((1, 3), [(-torch.inf, None), (-3e38, -2e38)]):
+            bias = torch.full((len(stretches), 1, 1, 1100), fill)
+            for row, (first, last) in zip(bias, stretches):
+                row[..., first:last].normal_()
+            parts, out = torch.empty(len(stretches), 2, count, 32), torch.empty_like(query)
+            for operator, call in {"parts": (bias, query, key, value, parts), "sum": (parts, out)}.items():
+                choice.choose(f"attention {operator}", [call], {"scale": 0.25, "floor": floor}, 132)(call)
+            bias[bias == fill] = -torch.inf
+            torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(query, key, value, bias))
+    """)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("width", [192, 256])
 def test_a_prefill_with_wide_heads_replays_at_any_length(width, ampere_or_later):
     def prefill(heads):
@@ -125,7 +163,7 @@ def test_products_with_many_weights(rows, ampere_or_later):
     def fn(*pairs):
         return [F.linear(x, weight) for x, weight in zip(pairs[::2], pairs[1::2])]
 
-    shapes = [(20_001, 2064), (30_000, 576)][: 3 - min(rows, 2)]
+    shapes = [(20_001, 2064), (1003, 14336), (30_000, 576)][: 4 - min(rows, 2)]
     given = [sparse(*size, device="cuda", dtype=torch.float16) for n, k in shapes for size in ((rows, k), (n, k))]
     same([each.float() for each in devabs.compile(fn)(*given)], fn(*(each.float() for each in given)))
     assert devabs.explain(fn, *given).source.count(" own_matmul") == len(shapes)

@@ -42,13 +42,14 @@ def test_the_kernels_in_tritons_interpreter(monkeypatch):
         from int8_cases import operands
 
         tiles._capability = lambda: 0
-        shapes = [(1, 200, 37), (1, 8320, 9), (5, 256, 48), (16, 1040, 48), (40, 96, 80)]
+        shapes = [(1, 200, 37), (1, 8320, 9), (1, 4000, 25), (1, 16400, 9)]
+        shapes += [(5, 256, 48), (16, 1040, 48), (40, 96, 80)]
         for (m, k, n), scaled, biased, count in itertools.product(shapes, (False, True), (False, True), (1, 2)):
             calls, wanted = [], []
             for _ in range(count):
                 x, weight, scale, bias = operands(m, k, n, torch.float16, "cpu")
                 calls.append((*[scale] * scaled, *[bias] * biased, x / 8, weight.T, torch.empty(m, n, dtype=x.dtype)))
                 wanted.append((x / 8).double() @ weight.T.double() * (scale if scaled else 1) + bias * biased)
-            choice.choose("int8 product", calls, {"constant": True, "scaled": scaled}, 132)(*calls)
+            choice.choose("int8 product", calls, {"constant": True, "scaled": scaled}, 1)(*calls)
             torch.testing.assert_close([call[-1].double() for call in calls], wanted, rtol=2e-3, atol=1e-2)
     """)

@@ -184,6 +184,22 @@ def test_a_mask_that_is_broadcast_along_the_keys_does_not_force_the_math_path(am
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_nor_does_it_in_training(dynamic, ampere_or_later):
+    def fn(x, rows):
+        return functional.scaled_dot_product_attention(x, x, x, rows[:, None, :, None].expand(-1, 1, -1, x.shape[2]))
+
+    fast = devabs.compile(fn, dynamic=dynamic)
+    with torch.enable_grad():
+        for _ in range(3):
+            x, gradient = torch.randn(2, 2, 3, 200, 32, device="cuda", dtype=torch.float16)
+            x, rows = x.clone().requires_grad_(), torch.rand(2, 200, device="cuda") < 0.7
+            got, want = ((out, *torch.autograd.grad(out, x, gradient)) for out in (fast(x, rows), fn(x, rows)))
+            torch.testing.assert_close(got, want, atol=2e-2, rtol=2e-2)
+        assert "bmm" not in devabs.explain(fn, x, rows, dynamic=dynamic).source
+
+
+@pytest.mark.cuda
 def test_convolutions_on_the_gpu(ampere_or_later):
     """Each tiling and each width of vector, with uneven filters, strides and paddings."""
     cases = [

@@ -59,7 +59,8 @@ class Replay:
         self.pool, self.static, self.copied, self.saved, self.status = pool, static, copied, saved, status
         self.signature = signature = work.signature
         self.serial, self.replays, self.stage_count = next(_serials), 0, len(work.stages)
-        self.guard = StorageGuard(args[position] for position in static)
+        self._guarded = [position for position in static if position not in signature.fresh]  # A call holds those.
+        self.guard = StorageGuard(map(args.__getitem__, self._guarded))
         self._work = work  # Its kernels and constants must outlive the graphs, which are also launched unasked.
         self._ops = ops = pool.device[0]
         self._observed = "observe" in ops.capabilities
@@ -134,7 +135,9 @@ class Replay:
         """Have it use its state where this call's is. A new cache may also have taken the last one's addresses."""
         if self.relocation is None or ((fits := self.fits(args)) and self.guard.is_whole):
             return
-        guard = StorageGuard(args[position] for position in self.static)  # First, so that it covers the next check.
+        # This comes first, so that it covers the next check. Only fresh memory moves in a backward.
+        is_kept = self.signature.is_backward and self.guard.is_whole
+        guard = self.guard if is_kept else StorageGuard(map(args.__getitem__, self._guarded))
         if not fits and self.can_follow(args):
             self._captured_at = b""  # A move may fail midway.
             for stage in self._stages:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Interpreter, Node
 from torch.nn.functional import scaled_dot_product_attention as attention
@@ -16,7 +17,7 @@ def simplify(module: GraphModule) -> None:
     graph, hides_nothing = module.graph, dict[Node, bool]()
     for node in graph.find_nodes(op="call_function", target=attention):
         mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-        if not isinstance(mask, Node) or not _is_by_rows(facts.value_of(mask)) or not _is_plain_inference(node):
+        if not isinstance(mask, Node) or not _is_by_rows(facts.value_of(mask)) or not _is_plain(node):
             continue
         if mask not in hides_nothing:
             hides_nothing[mask] = _is_all_true(module, mask)
@@ -31,9 +32,11 @@ def _is_by_rows(mask: torch.Tensor) -> bool:
     return is_broadcast and mask.dtype == torch.bool and not mask.is_cpu
 
 
-def _is_plain_inference(node: Node) -> bool:
-    is_causal = node.args[5] if len(node.args) > 5 else node.kwargs.get("is_causal")
-    return not (is_causal or facts.value_of(node).requires_grad or facts.is_inside_transform(node))
+def _is_plain(node: Node) -> bool:
+    """Another kernel would drop other scores, which matters where the user has asked for eager's random numbers."""
+    given = dict(zip(("dropout_p", "is_causal"), node.args[4:])) | dict(node.kwargs)
+    is_seeded_as_eager = given.get("dropout_p") and config.fallback_random
+    return not (given.get("is_causal") or is_seeded_as_eager or facts.is_inside_transform(node))
 
 
 def _is_all_true(module: GraphModule, mask: Node) -> bool:
