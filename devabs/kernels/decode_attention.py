@@ -15,6 +15,7 @@ from devabs.kernels.rules import Launcher, Offer, fits_a_grid, power_of_two
 from devabs.kernels.tiles import FP_FUSION, Tiling, prefetch, steps, wait_for_turn
 
 _SCANNED = tl.constexpr(1024)  # So many elements of a bias are looked at together.
+_HIDDEN = tl.constexpr(-6e4)  # For cuDNN, torch turns a false mask into the least float16 and not into minus infinity.
 
 
 def choose_parts(offer: Offer) -> Launcher | None:
@@ -78,16 +79,19 @@ def _operand(tensor, places, wanted, more, PRODUCE: tl.constexpr):
 
 
 @triton.jit
-def _share_of_the_seen(bias, step, n, FLOOR: tl.constexpr, COLUMNS: tl.constexpr):
-    """Return this part's keys, from among those between the first and the last that a bias does not hide."""
+def _share_of_the_seen(bias, step, n, COLUMNS: tl.constexpr):
+    """Return this part's first tile and the end of its keys, from among those that a bias does not hide."""
     low, high = tl.full((_SCANNED,), 1 << 30, tl.int32), tl.zeros((_SCANNED,), tl.int32)
     for start in range(0, n, _SCANNED):
         columns = start + tl.arange(0, _SCANNED)
         given = tl.load(bias + columns * step, columns < n, -float("inf")).to(tl.float32)
-        is_hidden = given == -float("inf") if FLOOR is None else given < FLOOR
-        low, high = tl.where(is_hidden, low, tl.minimum(low, columns)), tl.where(is_hidden, high, columns + 1)
+        is_hidden = given < _HIDDEN
+        # A key in between is no proof that the hidden ones weigh nothing, so then none is left out.
+        is_plain = given > _HIDDEN / 4
+        low = tl.where(is_hidden, low, tl.minimum(low, tl.where(is_plain, columns, 0)))
+        high = tl.where(is_hidden, high, tl.maximum(high, tl.where(is_plain, columns + 1, n)))
     last = tl.max(high)
-    first = tl.minimum(tl.min(low), last) // COLUMNS
+    first, last = tl.where(last > 0, tl.min(low), 0) // COLUMNS, tl.where(last > 0, last, n)
     tiles = tl.cdiv(tl.cdiv(last, COLUMNS) - first, tl.num_programs(0))
     first += tl.program_id(0) * tiles
     return first, tl.minimum((first + tiles) * COLUMNS, last)
@@ -145,7 +149,7 @@ def attention_parts(
     first_tile, last = first // COLUMNS, tl.minimum(first + length, n)
     if bias is not None:
         if (length > 2 * COLUMNS) & (bias_steps[1] == 0):
-            first_tile, last = _share_of_the_seen(bias + batch * bias_steps[0], bias_steps[3], n, FLOOR, COLUMNS)
+            first_tile, last = _share_of_the_seen(bias + batch * bias_steps[0], bias_steps[3], n, COLUMNS)
     few = tl.arange(0, GROUP)[:, None]
     places = batch * query_steps[0] + (shared * group + few) * query_steps[1] + inner
     q = _operand(query, places, (few < group) & (inner < width), more, QUERY)

@@ -62,11 +62,19 @@ def _choose(offer: Offer) -> Launcher | None:
     if batches * len(calls) <= 4096 and (found := _for_small_ones(offer, m, widths, k)):
         return found
     if right.dtype == torch.int8 and left.dtype in HALF and m <= _DEEP.rows:  # A library needs it converted.
-        return functools.partial(launch, THIN if m <= THIN.rows else _DEEP)
+        return functools.partial(launch, _for_int8(offer, m, widths))
     if not offer.is_needed or len(calls) > 1 or 2 * m * sum(widths) * k > LONG[left.itemsize]:
         return None
     larger = SQUARE if left.dtype in HALF else _SQUARE_SINGLE
     return functools.partial(launch, _SINGLE if tiles(_SINGLE, m, widths) <= 4 * offer.units else larger)
+
+
+def _for_int8(offer: Offer, m: int, widths: list[int]) -> Tiling:
+    if m <= THIN.rows:
+        return THIN
+    if tiles(SQUARE, m, widths) >= offer.units:
+        return Tiling(64, 64, 128, 1, 4, 4)
+    return SPLIT._replace(rows=32) if m <= 32 else Tiling(64, 32, 256, 1, 4, 3)
 
 
 def _bound_by_weights(offer: Offer, tiling: Tiling, widths: list[int]) -> Launcher:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,9 +15,8 @@ from devabs.kernels.rules import Launcher, Offer, power_of_two
 from devabs.kernels.tiles import Tiling, as_float, pick, wait_for_turn
 
 MOST = 4  # One launch takes at most so many.
-# Past the second length, a launch of its own makes the vector sooner than each block does.
-_LONGEST, _LONGEST_PRODUCED = 16384, 4096
-_THREADS = 512  # A multiprocessor holds so many.
+_LONGEST, _LONGEST_PRODUCED = 8192, 4096  # Past that, a launch of its own makes the vector sooner than each block does.
+_THREADS, _BYTES = 512, 128  # A multiprocessor holds so many threads, and each has so many bytes of weights in flight.
 
 
 def choose(offer: Offer) -> Launcher | None:
@@ -24,15 +24,13 @@ def choose(offer: Offer) -> Launcher | None:
     left, right, _ = calls[0][-3:]
     if offer.is_sized or len(calls) > MOST or not matmul.are_alike(calls) or left.numel() != (k := left.shape[-1]):
         return None
-    is_constant, longest = offer.options.get("constant", False), _LONGEST_PRODUCED if produce else _LONGEST
+    is_constant = offer.options.get("constant", False)
+    longest = _LONGEST_PRODUCED if produce else _LONGEST * (1 + (right.dtype == torch.int8))
     if right.stride(-2) != 1 or not 128 <= k <= longest or not (produce or is_constant):
         return None
     depth, width = power_of_two(k), sum(call[-1].shape[-1] for call in calls)
-    threads, size = (128, 128) if depth <= 1024 else (256, 64)  # Each thread has so many bytes of a tile.
-    if depth * right.itemsize > 128 * threads:
-        return None
-    most = max(min(size // right.itemsize, 64) * threads // depth, 1)
-    columns = min(most, power_of_two(-(-width // offer.units), 1))
+    threads = 128 if depth <= 1024 else 256
+    columns = min(_BYTES // left.itemsize * threads // depth, power_of_two(-(-width // offer.units), 1))
     tiling = Tiling(1, columns, depth, 1, threads // 32, 1)
     is_scaled = offer.options.get("scaled", False)
     return functools.partial(launch, tiling, _THREADS // threads * offer.units, is_constant, is_scaled, produce)
@@ -100,7 +98,7 @@ def vectors(
 ):
     """Compute a block's ``share`` of one member's columns, whose weights lie ``step`` apart.
 
-    ``DEPTH`` covers all of ``k``. One tile is on its way while the one before it is multiplied.
+    ``DEPTH`` covers all of ``k``.
     """
     block, member, before = tl.program_id(0), 0, 0
     for other in tl.static_range(len(ends) - 1):
@@ -112,7 +110,6 @@ def vectors(
     if not EARLY:
         wait_for_turn()
     weights = _weights(places, wanted, first, step, last, COLUMNS)
-    following = _weights(places, wanted, first + COLUMNS, step, last, COLUMNS)
     if EARLY:
         wait_for_turn()
     vector = tl.load(pick(lefts, member) + inner, inner < k) if PRODUCE is None else PRODUCE(inner, block == 0, more)
@@ -120,6 +117,13 @@ def vectors(
     scale = None if scales is None else pick(scales, member)
     bias = None if biases is None else pick(biases, member)
     out = pick(outs, member)
-    for start in range(first, last, COLUMNS):
-        _multiply(weights, vector, scale, bias, out, start + tile, last)
-        weights, following = following, _weights(places, wanted, start + 2 * COLUMNS, step, last, COLUMNS)
+    if weights.dtype == tl.int8:  # A tile has half the bytes and takes longer, so the next one is on its way meanwhile.
+        for start in range(first, last, COLUMNS):
+            following = _weights(places, wanted, start + COLUMNS, step, last, COLUMNS)
+            _multiply(weights, vector, scale, bias, out, start + tile, last)
+            weights = following
+    else:
+        _multiply(weights, vector, scale, bias, out, first + tile, last)
+        for start in range(first + COLUMNS, last, COLUMNS):
+            later = _weights(places, wanted, start, step, last, COLUMNS)
+            _multiply(later, vector, scale, bias, out, start + tile, last)

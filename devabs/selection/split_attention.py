@@ -13,6 +13,7 @@ from devabs.selection.patterns.layouts import Call
 EXTENDED = "extended attention"  # It also takes a position, and the key and the value that belong there.
 # A part has at least so many keys, and a head and a call have at most so many parts.
 _KEYS, _MOST_PARTS, _BLOCKS = 64, 64, 256
+_NARROW = 64  # With heads of at most this width, a call has twice the parts.
 
 
 def split_attention(selection: Selection, offer: Offer, device_type: str) -> Selection:
@@ -44,7 +45,7 @@ def halves_of(call: Call, offer: Offer, buffer: str = "") -> tuple[Call, Call] |
         return None
     *given, out = call.tensors
     (batch, heads, _, width), (_, shared, keys, _) = out.shape, given[-4 if call.operator == EXTENDED else -1].shape
-    count = max(min(-(-keys // _KEYS), _MOST_PARTS, _BLOCKS // (batch * shared)), 1)
+    count = max(min(-(-keys // _KEYS), _MOST_PARTS, _BLOCKS * (1 + (width <= _NARROW)) // (batch * shared)), 1)
     if call.operator != EXTENDED and (count < 2 or offer("attention", [call.tensors], call.options)):
         return None
     parts = torch.empty(batch, heads, count, width + 16, dtype=torch.float32, device="meta")

@@ -120,15 +120,17 @@ def test_the_parts_in_tritons_interpreter(monkeypatch):
         tiles._capability = lambda: 0
         stretches = [(0, 1100), (0, 1), (1099, 1100), (63, 65), (130, 700), (1000, 1030), (0, 0)]
         query, key, value = (torch.randn(len(stretches), *sizes, 16) for sizes in ((2, 1), (1, 1100), (1, 1100)))
-        for count, (fill, floor) in itertools.product((1, 3), [(-torch.inf, None), (-3e38, -2e38)]):
+        for count, (fill, floor) in itertools.product((1, 3), [(-torch.inf, None), (-3e38, -2e38), (-65504.0, None)]):
             bias = torch.full((len(stretches), 1, 1, 1100), fill)
             for row, (first, last) in zip(bias, stretches):
                 row[..., first:last].normal_()
             parts, out = torch.empty(len(stretches), 2, count, 32), torch.empty_like(query)
             for operator, call in {"parts": (bias, query, key, value, parts), "sum": (parts, out)}.items():
                 choice.choose(f"attention {operator}", [call], {"scale": 0.25, "floor": floor}, 132)(call)
-            bias[bias == fill] = -torch.inf
-            torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(query, key, value, bias))
+            bias[bias < -1e38] = -torch.inf
+            want = torch.nn.functional.scaled_dot_product_attention(query, key, value, bias)
+            torch.testing.assert_close(out[:-1], want[:-1])
+            torch.testing.assert_close(out[-1], want[-1], rtol=0, atol=1e-3)  # The scores drown in a finite fill.
     """)
 
 

@@ -79,6 +79,7 @@ CALLS = [
     product(HALF, 1, 2048, 2048, constant=True),
     product(HALF, 1, 576, 8192, constant=True),
     *(in_int8(*product(HALF, m, 14336, 4096, constant=True)) for m in (1, 16, 48)),
+    *(in_int8(*product(HALF, m, 4096, 14336, constant=True)) for m in (1, 32, 48)),
     convolution(1, 128, 14, 128, "grouped convolution", groups=32),
     ("row stores", (*tensors(torch.int64, (1,)), *tensors(HALF, (1, 8, 1, 64), (1, 8, 1024, 64))), {}),
     extended(*attention(HALF, 8, 1, 1024, 64, in_parts=True)),
