@@ -48,7 +48,7 @@ def build(name: str, device: torch.device, dtype: torch.dtype) -> nn.Module:
     with device:
         config = transformers.AutoConfig.for_model(kind, **sizes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    for path, layer in list(model.named_modules()) if name.endswith("_int8") else ():
-        if isinstance(layer, nn.Linear) and layer.bias is None:
+    for path in list(dict(model.named_modules())) if name.endswith("_int8") else ():
+        if isinstance(layer := model.get_submodule(path), nn.Linear) and layer.bias is None:
             model.set_submodule(path, Int8Linear(layer))
     return model

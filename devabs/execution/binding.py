@@ -121,6 +121,7 @@ def _resizable(
     is_whole = part.program is graph.program
     with progress.stage("planning for sizes that vary", status.clock):
         formulas, variants = graph.resizable(part, base, status.options.own_kernels, index, speculates, args)
+        progress.collect_garbage()  # Each new size makes a few objects that last.
     _report_unparsed(graph, status)
     works = []
     for (variant, planners, fresh), each in zip(variants, formulas.each):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from devabs.errors import UsageError
 from devabs.execution.finding import freeze, stats, thaw
+from devabs.report import progress
 
 _MOST_CALLS, _MOST_ROUNDS = 4096, 6
 
@@ -35,6 +36,7 @@ def warm_up(compiled: object, request: Callable[..., object], /, **ranges: tuple
             if round_ and _work_of(compiled) == before:
                 break
     freeze(compiled)
+    progress.collect_garbage()
 
 
 def _ladder(least: int, greatest: int) -> list[int]:

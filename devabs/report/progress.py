@@ -1,6 +1,7 @@
 """Counts the time that compiling takes, and shows a long compile's stage: on one line of a terminal, or in the log."""
 
 import contextlib
+import gc
 import logging
 import os
 import shutil
@@ -11,6 +12,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 _QUIET, _TICK, _PAUSE = 2.0, 0.25, 1.0  # These are seconds. Stages that follow within a pause are one compile.
+_WORTH_COLLECTING = 5.0  # So many seconds of compiling leave enough objects to bring a full collection near.
+_uncollected = 0.0
 
 log = logging.getLogger("devabs")
 
@@ -52,9 +55,18 @@ def current_clock() -> Clock | None:
     return display.clock if (display := _display.get()) else None
 
 
+def collect_garbage() -> None:
+    """Python would otherwise do that in some later call, which would stall for up to a second."""
+    global _uncollected
+    if _uncollected > _WORTH_COLLECTING and gc.isenabled():
+        _uncollected = 0.0
+        gc.collect()
+
+
 @contextlib.contextmanager
 def stage(name: str, clock: Clock | None = None) -> Iterator[None]:
     """A stage inside another is on that one's clock."""
+    global _uncollected
     if (display := _display.get()) and not display.is_over.is_set():
         display.stages.append(name)
         try:
@@ -77,5 +89,6 @@ def stage(name: str, clock: Clock | None = None) -> Iterator[None]:
         display.is_over.set()
         clock.ended = time.monotonic()
         clock.seconds += clock.ended - start
+        _uncollected += clock.ended - start
         if is_shown:
             display.join()

@@ -1,6 +1,7 @@
 """A compiled module as an object: what libraries look for in it, and do to it."""
 
 import copy
+import gc
 import inspect
 import pickle
 from collections.abc import Iterable, Sized
@@ -180,6 +181,16 @@ def test_a_service_that_has_warmed_up_never_compiles(dynamic, place, inference):
     assert (stats.compile_seconds, stats.replayed_calls) == (before.compile_seconds, before.replayed_calls + 20), stats
     serve(2, 1)
     assert fast.stats().compile_seconds == before.compile_seconds and "frozen" in str(fast.stats())
+
+
+@pytest.mark.devabs(capability="resizing")
+def test_a_long_compile_for_sizes_that_vary_ends_with_a_full_collection(place, inference, monkeypatch):
+    monkeypatch.setattr("devabs.report.progress._WORTH_COLLECTING", 0.0)
+    monkeypatch.setattr(gc, "collect", lambda generation=2: collected.append(generation))
+    fast, collected = devabs.compile(lambda x: x.sin() + 1, dynamic=True), []
+    for rows in (5, 6, 7):
+        fast(torch.ones(rows, 3, device=place))
+    assert collected.count(2) == 1
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ IS_SUBGRAPH = "devabs_is_subgraph"  # A node with this key in its meta calls wha
 IS_IN_RANGE = "devabs_is_in_range"  # A lookup with this key cannot fault.
 
 
-def is_view(node: Node) -> bool:
+def _is_aten_view(node: Node) -> bool:
     op = node.target
     return isinstance(op, OpOverload) and op.namespace == "aten" and (op.is_view or op is aten._unsafe_view.default)
 
@@ -78,10 +78,10 @@ class _Writer:
         keeps_lists = not isinstance(op, OpOverload)
         arguments = [self._text(each, keeps_lists) for each in node.args]
         arguments += [f"{key}={self._text(each, keeps_lists)}" for key, each in node.kwargs.items()]
-        if is_view(node):
+        if _is_aten_view(node):
             return f"{VIEW}.{op.__name__}({', '.join(arguments)})"  # type: ignore[union-attr]
         if op is operator.getitem:
-            if is_view(node.all_input_nodes[0]):
+            if _is_aten_view(node.all_input_nodes[0]):
                 return f"{VIEW_ITEM}({', '.join(arguments)})"
             call = "{}[{}]".format(*arguments)
         else:
