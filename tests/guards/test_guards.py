@@ -145,9 +145,10 @@ def test_weights_that_stop_being_one(place, inference):
         same(fast(x), fn(x))
 
 
-@pytest.mark.parametrize("is_inlined", [False, True])
+@pytest.mark.parametrize("is_inlined", [False, True, "and nested"])
 def test_a_global_that_comes_to_hide_a_builtin_outside_any_module(is_inlined, place):
-    inner = eval("lambda x: x * max(2, 3)", scope := {"__name__": "nowhere"} if not is_inlined else {})
+    body = "(lambda: max(2, 3))()" if is_inlined == "and nested" else "max(2, 3)"
+    inner = eval(f"lambda x: x * {body}", scope := {"__name__": "nowhere"} if not is_inlined else {})
     fast = warm(devabs.compile(fn := (lambda x: inner(x)) if is_inlined else inner), x := ints(4, device=place))
     scope["max"] = min
     same(fast(x), fn(x))

@@ -23,6 +23,8 @@ def guard_builtin(tx: Any, name: str) -> None:
         guard(f"{name!r} not in G")
     elif function := tx.funcvar.source:
         guard(f"{name!r} not in {function.name}.__globals__")
+    else:  # The trace has made this function, and Dynamo names its globals so when it reads one.
+        guard(f"{name!r} not in G[{tx.output.install_global_by_id('___unnamed_scope', tx.f_globals)!r}]")
 
 
 def guard_call(output: Any, node: torch.fx.Node) -> None:
