@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,8 +58,12 @@ class Nvidia(TorchCuda):
     def own_kernel(self, operator: str, calls: Any, options: Any, index: int) -> Callable[..., None] | None:
         if (device := torch.cuda.get_device_properties(index)).major < 8:  # Before Ampere, Triton has no bfloat16.
             return None
+        from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
         from devabs.kernels.choice import choose  # It imports Triton.
 
+        # Inductor sets this only where it builds a kernel, so a process that loads its traces would build ours again.
+        os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(index))
         ptxas.install()
         return choose(operator, calls, options, device.multi_processor_count)
 
