@@ -380,6 +380,13 @@ PATCHES = {
         "self",
         "Kernels wait by themselves, for programmatic dependent launch.",
     ),
+    # frontend/inductor/cache_keys.py
+    "tuning_key": Patch(
+        SPEED,
+        "torch._inductor.runtime.autotune_cache:AutotuneCache._prepare_key",
+        "filename",
+        "A kernel's tuning is stored without our tag, so that workers and loaded traces find it.",
+    ),
     # Triton: selection/own_builds.py
     "watch_launches": Patch(
         SPEED,

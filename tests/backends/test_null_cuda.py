@@ -6,6 +6,7 @@ import textwrap
 
 import null_cuda
 import pytest
+import torch
 
 pytestmark = pytest.mark.skipif(bool(null_cuda.why_not()), reason=str(null_cuda.why_not()))
 
@@ -78,6 +79,8 @@ SECOND_PROCESS = """
             launched = null_cuda.launches(lambda: fast(x))
         print(fast.stats().replays, *(line.split()[:3] for line in launched))
         print(fast.stats().traces_loaded, file=sys.stderr)
+    devabs.compile(lambda x: x.sin() + 1, check=False)(torch.empty(1 << 19, device="cuda"))
+    print(any("benchmarking" in name for name in torch._dynamo.utils.counters["inductor"]), file=sys.stderr)
     remembered = sys.modules["triton.runtime.cache"].triton_key
     assert remembered() == remembered.__wrapped__()
 """
@@ -85,7 +88,10 @@ SECOND_PROCESS = """
 
 def test_a_second_process_loads_its_traces_and_launches_as_the_first(tmp_path):
     line, environment = [sys.executable, "-c", textwrap.dedent(SECOND_PROCESS)], null_cuda.environment(tmp_path)
+    if torch.__version__ >= "2.16":  # The pool of torch 2.11 now and then stalls for five minutes at exit.
+        environment["TORCHINDUCTOR_COMPILE_THREADS"] = "2"  # A worker has other settings than the process that asks it.
     first, second = (subprocess.run(line, env=environment, capture_output=True, text=True) for _ in range(2))
     assert first.returncode == second.returncode == 0, first.stderr + second.stderr
     assert first.stdout == second.stdout and "triton_" in first.stdout and "\n0 " not in f"\n{first.stdout}"
-    assert second.stderr.split()[-2:] == ["2", "1"], second.stderr
+    assert second.stderr.split()[-3:] == ["2", "1", "False"], second.stderr
+    assert first.stderr.split()[-1] == "True"  # Only the first has timed kernels, to tune them.

@@ -32,7 +32,6 @@ adopting: ContextVar[Callable[[CompiledFxGraph], None] | None] = ContextVar("dev
 is_wanted: ContextVar[bool] = ContextVar("devabs_keeping_graphs", default=False)
 _compiling: ContextVar["Kept | None"] = ContextVar("devabs_kept_graph", default=None)
 _latest = threading.local()  # AOTAutograd saves its entry right after the compile of a graph's last part.
-_CONFIG: Any = torch.compiler.config
 _UNLISTED = "devabs"  # This starts a key that AOTAutograd's cache never holds.
 
 
@@ -41,7 +40,6 @@ class Kept:
     """AOTAutograd's entry for one graph, which names Inductor's. With a backward, it comes once that is compiled."""
 
     entry: bytes | None = None
-    tag: str = ""  # Inductor looks up its tuning of each kernel under this.
     key: str | None = None
     has_backward: bool = False
     on_entry: Callable[[], None] = lambda: None
@@ -91,11 +89,7 @@ class Adoption:
         for part in filter(None, (entry.compiled_fw, entry.compiled_bw)):
             part.load = functools.partial(wrappers.load, part)
         keywords = {"cudagraphs": BoxedBool(False), "boxed_forward_device_index": None}
-        with (
-            self.of_each(lambda graph: self.adopt(graph, runner)),
-            _CONFIG.patch(cache_key_tag=self.kept.tag),
-            config.patch(self.settings),
-        ):
+        with self.of_each(lambda graph: self.adopt(graph, runner)), config.patch(self.settings):
             boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, keywords)
         return torch.compiler.disable(lambda *args: boxed(list(args)))
 
@@ -122,7 +116,7 @@ def _key(original: Any, *args: Any, **kwargs: Any) -> Any:
         found = original(*args, **kwargs)
     except BypassAOTAutogradCache:
         found = _UNLISTED + uuid.uuid4().hex, []
-    kept.key, kept.tag = found[0], torch.compiler.config.cache_key_tag
+    kept.key = found[0]
     return found
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,31 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from devabs.compat import settings
+from devabs.compat import patches, settings
 from devabs.frontend import aten
 from devabs.frontend.descriptions import Describer, digest, reached_from
 from devabs.frontend.fx import facts
 
 _traced_under = settings.current()
+_users_tag: ContextVar[str] = ContextVar("devabs_users_tag")
 
 
 @contextlib.contextmanager
 def tagged(text: str) -> Iterator[None]:
     config: Any = torch.compiler.config
-    with config.patch(cache_key_tag=config.cache_key_tag + text * (text not in config.cache_key_tag)):
+    patches.install(tuning_key=_tuning_key)
+    with (
+        patches.holding(_users_tag, _users_tag.get(config.cache_key_tag)),
+        config.patch(cache_key_tag=config.cache_key_tag + text * (text not in config.cache_key_tag)),
+    ):
         yield
+
+
+def _tuning_key(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The key has a hash of the kernel's source, which shows all that our tag stands for."""
+    config: Any = torch.compiler.config
+    with config.patch(cache_key_tag=_users_tag.get(config.cache_key_tag)):
+        return original(*args, **kwargs)
 
 
 def float_conditions() -> list[str]:

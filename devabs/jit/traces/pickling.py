@@ -61,7 +61,7 @@ class Pickler(pickle.Pickler):
             return "globals", None
         if kind is Kept:
             self.kept.append(value)
-            return "kept", (len(self.kept) - 1, value.tag)
+            return "kept", len(self.kept) - 1
         if issubclass(kind, types.ModuleType) or (issubclass(kind, type) and not _is_by_name(value)):
             return self._dependences.number_of(value)
         if kind is types.FunctionType and not (_is_by_name(value) or self._of_function(value)):
@@ -124,8 +124,8 @@ class Unpickler(pickle.Unpickler):
                 return text.decode()
             case "globals", _:
                 return self._reader.frame.globals
-            case "kept", (number, tag):
-                return Kept(self._entries[number], tag)
+            case "kept", number:
+                return Kept(self._entries[number])
         return self._reader.objects[name]
 
 
