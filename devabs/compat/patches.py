@@ -413,6 +413,10 @@ PATCHES = {
     "run_backward": Patch(
         RESULTS, "torch.autograd:_engine_run_backward", "t_outputs", "A gradient that would be incomplete is refused."
     ),
+    # frontend/inductor/double_backward.py. This one acts for the whole process, on gradients of ours alone.
+    "refuse_double_backward": Patch(
+        RESULTS, "torch.autograd:_engine_run_backward", "t_outputs", "A second derivative is never silently zero."
+    ),
     # jit/ranks.py. This one acts for the whole process, from the first use of capture_collectives=True.
     "shutdown": Patch(
         RESULTS, "torch.distributed:ProcessGroup.shutdown", "", "Graphs with collectives end before their group."

@@ -3,11 +3,12 @@
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._C import _functorch
+from torch.autograd.graph import GradientEdge
 from torch.multiprocessing.reductions import StorageWeakRef
 
 ALIGNMENT = 16  # Triton kernels are specialised on a multiple of so many bytes.
@@ -215,6 +216,29 @@ def compiled_nodes(results: Sequence[Any]) -> Iterator[tuple[Any, str]]:
             node = (result if result._base is None else result._base).grad_fn
             if type(node).__name__ == "CompiledFunctionBackward":
                 yield node, result.device.type
+
+
+Edge = tuple[Any, int]  # This is a node of autograd's graph, and the number of one of its outputs.
+
+
+def edge_of(tensor: torch.Tensor | GradientEdge) -> Edge:
+    return tensor.node if isinstance(tensor, GradientEdge) else tensor.grad_fn, tensor.output_nr
+
+
+def edges_behind(roots: Iterable[Edge]) -> set[Edge]:
+    found, pending = set[Edge](), list(roots)
+    while pending:
+        if (edge := pending.pop())[0] is not None and edge not in found:
+            found.add(edge)
+            pending += edge[0].next_functions
+    return found
+
+
+def what_is(value: Any) -> str:
+    """Name something that is no plain tensor, for a message."""
+    if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is not torch.strided:
+        return f"a tensor whose layout is {value.layout}"
+    return f"a {type(value).__name__}, which is no plain tensor"
 
 
 def saved_count(node: Any) -> int:

@@ -57,8 +57,6 @@ def warn_of_trial() -> None:
 
 # A traced ``embedding`` counts a negative index from the end, and ``one_hot`` gives zeros for a class out of range.
 LOOKUPS_MISS_BAD_INDICES = holds("torch<2.13")
-# A compiled backward refuses a second derivative only if one of its tensors requires grad. Otherwise that is zero.
-SECOND_DERIVATIVES_CAN_BE_ZERO = holds("torch<2.13")
 # Inductor makes a convolution channels-last, and not a ``convolution_backward`` in the same graph.
 CONVOLUTION_BACKWARD_KEEPS_TRACED_STRIDES = holds("torch<2.13")
 # A weak reference to one of torch's streams dangles once the stream has gone.

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import re
 import types
+import typing
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,6 +34,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     slice: ("start", "stop", "step"),
     re.Pattern: ("pattern", "flags"),
+    typing.TypeVar: ("__name__", "__bound__", "__constraints__"),
+    typing.ParamSpec: ("__name__",),
     numpy.ufunc: ("__name__",),
 }
 # Python, pickle and Dynamo add these to a class when they first need them.

@@ -12,7 +12,7 @@ from devabs.compat.settings import attention_order, settle_attention_order
 from devabs.compat.versions import warn_of_trial, why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
-from devabs.frontend.dynamo import bytecode, consumed_loss, data_parallel, scaler, training
+from devabs.frontend.dynamo import backward, bytecode, consumed_loss, data_parallel, scaler, training
 from devabs.frontend.fx import cutting, data_writes, facts, float_factors, host_results, own_attention
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing, reads
@@ -70,6 +70,7 @@ class Backend:
             cause = "a stream operation" if has_streams else "a write to part of a tensor, as_strided or another device"
             training.restart_without(f"its graph would be cut, at {cause}")
         scaler.check_updated()
+        backward.check_grads(module)
         if is_step:
             training.check_steps(module)
         if is_step or records_grad(inputs):

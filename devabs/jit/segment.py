@@ -24,6 +24,7 @@ from devabs.frontend.inductor.adoption import Adoption, Compiled
 from devabs.frontend.inductor.lowered import Lowered
 from devabs.frontend.inductor.options import Kind
 from devabs.frontend.inductor.prologue import Prologue
+from devabs.jit import second_order
 from devabs.jit.autograd import inner_results
 from devabs.jit.autograd.backward import note_origin, records_grad
 from devabs.jit.autograd.sharing import separated
@@ -32,6 +33,7 @@ from devabs.jit.entry import confirming
 from devabs.jit.graph import GraphRunner
 from devabs.jit.state_lookup import StateLookup
 from devabs.passes.checks import fails_cleanly
+from devabs.report.fallbacks import NO_ADVICE
 from devabs.runtime.device import backend_running, chosen_backend
 
 _MAX_VARIANTS = 8
@@ -65,7 +67,7 @@ class Segment:
         self._names = list(map(facts.variable_name, module.graph.find_nodes(op="placeholder")))
         self._symbolic = any(isinstance(value, torch.SymInt) for value in inputs)
         self._varying = _varying_among(module) if self._symbolic else frozenset()
-        self._inner = {} if self._is_step else inner_results.find(module)
+        self._inner = inner_results.find(module)
         self.runners: list[GraphRunner] = []
         self._module, self._returns_view = copied_bare(module), facts.returns_a_view(module)
         kinds = {value.device.type for value in inputs if isinstance(value, torch.Tensor)} - {"cpu"}
@@ -100,12 +102,13 @@ class Segment:
         self._check: FirstCall | None = None
         if not self.why_eager and options is not None:
             self._check = self._check_of(self.compiled, _MOST_FORWARDS)
+        self._second_order = self._new_second_order()
 
     def __getstate__(self) -> dict[str, Any]:
         """It is stored with its frame, before its first call."""
         if not (self._adoption and self._check) or any(each.lowered.why_eager_kernels for each in self.runners):
             raise Uncheckable("Inductor does not compile its graph")
-        rebuilt = dict.fromkeys(("compiled", "_ops", "_overlap"))
+        rebuilt = dict.fromkeys(("compiled", "_ops", "_overlap", "_second_order"))
         return vars(self) | rebuilt | {"runners": [], "_check": self._check.key} | ({} if self.runners else _NO_KERNELS)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -115,8 +118,15 @@ class Segment:
         if self._adoption:
             self.compiled = self._adoption.load(self._runner)
             self._check = self._check_of(self.compiled, _MOST_FORWARDS, state["_check"])
+        self._second_order = self._new_second_order()
         if self._inner:
             inner_results.install()
+
+    def _new_second_order(self) -> second_order.SecondOrder:
+        return second_order.SecondOrder(self._module, self.written, _weakly(self._leave_to_eager))
+
+    def _leave_to_eager(self, reason: str) -> None:
+        self.why_eager, self._check = reason, None
 
     def _check_of(self, compiled: Callable[..., Any], forwards: int, key: str | None = None) -> FirstCall:
         key = key or key_for(self._module, [runner.lowered.source for runner in self.runners])
@@ -216,7 +226,10 @@ class Segment:
             # Each call must come to the graph through the same frames, since a prediction goes by them.
             return self._dispatch(args) if self.written or self.fault or self.why_eager else self.compiled(*args)
         earlier = None if self._has_run else [node for node, _ in compiled_nodes(args)]
+        watch = self._second_order.is_pending and not self.why_eager and self._second_order.before(args)
         results = self._run(args)
+        if watch:
+            watch(results)
         if earlier is not None:
             self._has_run = True
             own = [node for node, _ in compiled_nodes(results) if node not in earlier]
@@ -288,7 +301,7 @@ class Segment:
 
     def _in_eager(self, reason: str, args: Sequence[Any]) -> Any:
         status = self._states.for_forward()[0].status
-        status.fall_back("eager", reason)
+        status.fall_back("eager", reason, second_order.ADVICE if reason == second_order.IN_EAGER else NO_ADVICE)
         status.runs += 1
         self._ran_in_eager = True
         return self._module(*args)

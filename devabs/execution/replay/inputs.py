@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from devabs.compat import addresses
-from devabs.compat.tensors import is_persistent, is_plain, storage_of
+from devabs.compat.tensors import is_persistent, is_plain, storage_of, what_is
 from devabs.execution.replay.graph import Replay
 from devabs.execution.replay.leases import is_leased
 from devabs.execution.replay.outputs import NotReplayable, check_memory
@@ -131,7 +131,7 @@ def _views_a_weight(tensor: torch.Tensor) -> bool:
 
 def _check(value: Any, device_type: str) -> None:
     if not is_plain(value):
-        raise NotReplayable(f"it takes a {type(value).__name__}, which is no plain tensor")
+        raise NotReplayable(f"it takes {what_is(value)}")
     if value.is_conj() or value.is_neg():
         raise NotReplayable("it takes a lazily conjugated or negated view")
     if value.device.type != device_type:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devabs.compat.tensors import cloner, device_tensors, is_dense, is_plain, reinterpret, span
+from devabs.compat.tensors import cloner, device_tensors, is_dense, is_plain, reinterpret, span, what_is
 from devabs.errors import UsageError
 
 # For each storage among a graph's inputs, the arguments in it: first byte, position and layout.
@@ -25,7 +25,7 @@ def why_not_rebuilt(value: Any) -> str | None:
     if isinstance(value, _CONSTANT):
         return None
     if not is_plain(value):
-        return f"it returns a {type(value).__name__}, which is no plain tensor"
+        return f"it returns {what_is(value)}"
     is_lazy = value.numel() and (value.is_conj() or value.is_neg())
     return "it returns a lazily conjugated or negated view" if is_lazy else None
 

@@ -1,5 +1,8 @@
-"""Has Dynamo trace ``loss.backward()``, where that does all that autograd would."""
+"""Has Dynamo trace ``loss.backward()`` and ``torch.autograd.grad``, where that does all that autograd would."""
 
+import functools
+import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,16 +12,19 @@ from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import TensorVariable
+from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils.hooks import RemovableHandle
 
 from devabs.compat.tensors import saving_is_hooked
 from devabs.frontend.dynamo import data_parallel
-from devabs.frontend.dynamo.training import check_place, is_on, refuse
+from devabs.frontend.dynamo.consumed_loss import is_consumed
+from devabs.frontend.dynamo.training import check_place, is_on, refuse, restart_without, why_refused
 from devabs.frontend.fx import facts
 from devabs.frontend.guards.conditions import guard
 
 _CALL = "backward()"
+_OF_GRAD = list(inspect.signature(torch.autograd.grad).parameters)
 _UNSET = "_backward_hooks", "_post_accumulate_grad_hooks", "grad_fn"
 _SPARSE = {  # This says where the flag is among the arguments of each function that can give a sparse gradient.
     torch.nn.functional.embedding: 6,
@@ -31,40 +37,82 @@ _SPARSE = {  # This says where the flag is among the arguments of each function 
 def trace(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], as_torch_does: Callable[[], Any]) -> Any:
     """torch's own tracing would skip the leaves' hooks, and do nothing for a loss that is the graph's input."""
     check_place(tx, _CALL, "backward")
-    is_watched = _is_watched()
+    if reason := "it creates a graph" if _creates_graph(args[2:3], kwargs) else _why_apart(tx):
+        refuse(_CALL, reason)
+    result, added = _traced(tx, as_torch_does)
+    for node in added:
+        data_parallel.after_backward(tx, _reached(node, _leaves(tx).values()))
+    return result
+
+
+def trace_grad(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], original: Callable[..., Any]) -> Any:
+    """Trace ``torch.autograd.grad``. Where we cannot, torch decides how much of the frame must run in eager."""
+    LazyVariableTracker.realize_all((args, kwargs))
+    named = {**dict(zip(_OF_GRAD[2:], args[2:])), **kwargs}  # torch looks for its flags among the keywords alone.
+    as_torch_does, creates_graph = functools.partial(original, tx, args[:2], named), _creates_graph((), named)
+    is_opaque = creates_graph and facts.has_opaque_backward(tx.output.graph)
+    if is_opaque or why_refused(tx, "grad") or not tx.output.is_root_tracer() or _why_apart(tx):
+        return as_torch_does()
+    result, added = _traced(tx, as_torch_does)
+    for node in added:
+        node.meta[facts.CREATES_GRAPH] = creates_graph
+    return result
+
+
+def check_grads(module: torch.fx.GraphModule) -> None:
+    """After a graph break, another gradient could be asked for of what the graph has computed on its way."""
+    has_break = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+    if has_break and any(facts.CREATES_GRAPH in node.meta for node in module.graph.nodes):
+        results = itertools.filterfalse(is_consumed, module.graph.output_node().all_input_nodes)
+        if any(tensor.requires_grad for node in results for tensor in facts.tensors_of(node)):
+            restart_without("a graph break follows it", ["grad"])
+
+
+def _creates_graph(by_position: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    flag = by_position[0] if by_position else kwargs.get("create_graph")
+    return flag is not None and not (flag.is_python_constant() and not flag.as_python_constant())
+
+
+def _leaves(tx: Any) -> dict[Any, Any]:
+    given = tx.output.input_source_to_var.items()
+    return {source: each for source, each in given if isinstance(each, TensorVariable) and each.requires_grad}
+
+
+def _why_apart(tx: Any) -> str | None:
+    """Return why autograd would do more than a trace of it, or else guard that it does not."""
+    is_watched, leaves = _is_watched(), _leaves(tx)
     guard(f"___devabs_watched() == {is_watched}", ___devabs_watched=_is_watched)
     if is_watched:
-        refuse(_CALL, "anomaly detection or saved-tensor hooks are on")
-    create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph")
-    if create_graph is not None and not (create_graph.is_python_constant() and not create_graph.as_python_constant()):
-        refuse(_CALL, "it creates a graph")
+        return "anomaly detection or saved-tensor hooks are on"
     if tx.output.side_effects.tensor_hooks:
-        refuse(_CALL, "the function has put a hook on a tensor")
+        return "the function has put a hook on a tensor"
     if any(map(_has_sparse_gradient, tx.output.graph.nodes)):
-        refuse(_CALL, "a gradient is sparse")
-    given = tx.output.input_source_to_var.items()
-    leaves = {source: each for source, each in given if isinstance(each, TensorVariable) and each.requires_grad}
+        return "a gradient is sparse"
     for source, leaf in leaves.items():
         if leaf.has_grad_fn:
-            refuse(_CALL, "its forward began before this graph")
+            return "its forward began before this graph"
         value = leaf.get_real_value()
         if _has_hooks(value, is_held=data_parallel.owns(tx, value)):
-            refuse(_CALL, f"{source.name} has hooks")
+            return f"{source.name} has hooks"
         install_guard(AttrSource(source, "grad_dtype").make_guard(GuardBuilder.CONSTANT_MATCH))
         if value.grad_dtype != value.dtype:
-            refuse(_CALL, f"{source.name} has a grad_dtype of its own")
+            return f"{source.name} has a grad_dtype of its own"
         install_guard(*(AttrSource(source, name).make_guard(GuardBuilder.NONE_MATCH) for name in _UNSET))
     if names := [source.name for source, leaf in leaves.items() if not data_parallel.owns(tx, leaf.get_real_value())]:
         condition = f"___devabs_unhooked.still({names[0]}) or ___devabs_unhooked.check({', '.join(names)})"
         guard(condition, ___devabs_unhooked=_Unhooked())
-    earlier = tx.output.graph.find_nodes(op="call_function", target=torch.autograd.grad)
+    return None
+
+
+def _traced(tx: Any, as_torch_does: Callable[[], Any]) -> tuple[Any, list[torch.fx.Node]]:
+    """Return the call's result, and the nodes of ``autograd.grad`` that it has added."""
+    find = functools.partial(tx.output.graph.find_nodes, op="call_function", target=torch.autograd.grad)
+    earlier = find()
     with config.patch(trace_autograd_ops=True):
         result = as_torch_does()
-    for node in tx.output.graph.find_nodes(op="call_function", target=torch.autograd.grad):
-        if node not in earlier:
-            data_parallel.after_backward(tx, _reached(node, leaves.values()))
+    for node in (added := [node for node in find() if node not in earlier]):
         facts.mark_backward(node)
-    return result
+    return result, added
 
 
 def _is_watched() -> bool:

@@ -81,6 +81,8 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
         return data_parallel.forward(tx, given[0].realize(), given[1:], kwargs)
     if is_python and (scaled := scaler.trace(tx, called, given, kwargs)) is not None:
         return scaled
+    if called is torch.autograd.grad and training.is_on(tx) and not config.trace_autograd_ops:
+        return backward.trace_grad(tx, args, kwargs, functools.partial(original, variable))
     if called is training.take_step:
         return given[0].realize().call_method(tx, "step", given[1:], {})
     state_guards.guard_process_group(called, given)

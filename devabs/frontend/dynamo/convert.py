@@ -32,10 +32,12 @@ from devabs.report.fallbacks import EXPECTED, Advice
 _UNTRACED = (
     "torch.optim.",
     "torch.amp.grad_scaler",
+    "devabs.compat.patches",
     "devabs.frontend.dynamo.",
     "devabs.frontend.inductor.",
     "devabs.jit.autograd.",
     "devabs.jit.check.",
+    "devabs.jit.second_order",
 )
 _IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 _ALONE_IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))

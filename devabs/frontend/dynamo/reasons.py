@@ -32,6 +32,10 @@ _BREAKS = {
     r"`print`|logging\.Logger|time function|`time\.": Advice(
         "Return the values, and do that after the call.", what="it prints, logs or reads the clock"
     ),
+    r"autograd\.grad": Advice(
+        "Keep the forward and that call in one graph, with no hook or custom backward before it and no break after it.",
+        what="it calls torch.autograd.grad where that cannot join the graph",
+    ),
     r"compiler\.disable": Advice(
         "Call that function outside the compiled one.", what="it calls a function under torch.compiler.disable"
     ),
@@ -58,8 +62,9 @@ def advice_on(reason: str, stack: Sequence[FrameSummary]) -> Advice:
     advice = next((advice for pattern, advice in _BREAKS.items() if re.search(pattern, reason)), None)
     if not advice:
         skipped = re.search(r"marked as skipped.*?(`.*?`)", reason)
+        called = skipped and re.sub(r"pybind11_\w+\.|\.(?=`)", "", skipped[1])
         advice = Advice(
-            what=f"it calls {skipped[1]}, which Dynamo does not trace" if skipped else reason.removeprefix("devabs: ")
+            what=f"it calls {called}, which Dynamo does not trace" if called else reason.removeprefix("devabs: ")
         )
     if stack[-1].filename.startswith(_LIBRARIES):
         advice = advice._replace(what=f"{advice.what}, inside {_named(stack[-1])}", remedy=_IN_A_LIBRARY)

@@ -42,7 +42,7 @@ def is_on(tx: Any) -> bool:
     return getattr(backend_of(tx.output), "traces_training", False) is True and not is_torchs_frame
 
 
-def restart_without(reason: str, calls: Sequence[str] = ("backward", "optimizer", "scheduler")) -> NoReturn:
+def restart_without(reason: str, calls: Sequence[str] = ("backward", "grad", "optimizer", "scheduler")) -> NoReturn:
     """Have Dynamo trace the frame again, with a graph break at each call of these kinds."""
     refused = vars(InstructionTranslator.current_tx().speculation_log).setdefault(_REFUSED, {})
     refused.update(dict.fromkeys(calls, reason))

@@ -47,12 +47,13 @@ class EagerKernels:
             if kind == "pure" and not saves and self.ops and "capture" in self.ops.capabilities:
                 with _faking(graph):
                     lookups.defer_checks(graph.graph)
-            static = getattr(getattr(TracingContext.try_get(), "fw_metadata", None), "static_input_indices", ())
+            if metadata := getattr(TracingContext.try_get(), "fw_metadata", None):
+                metadata.bw_donated_idxs = []  # With anything else, also None, a later backward refuses retain_graph.
             return self.run(
                 graph,
                 saves=saves,
                 is_step=kind == "step" and not saves,
-                static=frozenset(static),
+                static=frozenset(metadata.static_input_indices if metadata else ()),
                 partly_written=writes.partly if is_same else frozenset(),
                 origins=origins,
             )

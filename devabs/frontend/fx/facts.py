@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch._C import _functorch
-from torch.fx import GraphModule, Node
+from torch._ops import HigherOrderOperator
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from devabs.compat.tensors import span, unwrapped
@@ -20,6 +21,7 @@ from devabs.runtime.declarations import declaration_of, why_not_captured
 
 _BACKWARD = "devabs_backward"
 WRITTEN, RESHAPED = "devabs_written", "devabs_reshaped"
+CREATES_GRAPH = "devabs_creates_graph"  # The user's own call of autograd.grad has this, as true or false.
 WRITTEN_LATER = "devabs_written_later"  # A segment's input has this if the graph around the segment writes it.
 
 # These touch elements that their data chooses, so nothing is provable about where.
@@ -114,6 +116,12 @@ def mark_backward(node: Node) -> None:
 
 def is_backward(node: Node) -> bool:
     return _BACKWARD in node.meta.get("custom", ()) or bool(node.meta.get("autograd_backward"))
+
+
+def has_opaque_backward(graph: Graph) -> bool:
+    """Say whether an operator's backward was traced apart or is ours, so that its own derivative could be lost."""
+    targets = (node.target for node in graph.nodes)
+    return any(isinstance(each, HigherOrderOperator) or str(each).startswith("devabs.") for each in targets)
 
 
 def is_inside_transform(node: Node) -> bool:

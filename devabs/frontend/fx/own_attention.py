@@ -21,7 +21,9 @@ _MOST_ELEMENTS, _MOST_BATCH = 2**30, 2**16  # A kernel may count on 32-bit indic
 
 
 def has_candidates(module: GraphModule) -> bool:
-    """Look inside checkpoints too. Where the user picks a kernel, none is replaced."""
+    """Look inside checkpoints too. Where the user picks a kernel, or takes a second derivative, none is replaced."""
+    if any(node.meta.get(facts.CREATES_GRAPH) for node in module.graph.nodes):
+        return False
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
     names = (facts.name_of(node) for graph in graphs for node in graph.nodes)
     return any(any(_candidates(graph)) for graph in graphs) and not any("sdpa_kernel" in name for name in names)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 
-from devabs.compat import patches, versions
+from devabs.compat import patches
 from devabs.compat.tensors import plain_modes, sharing_versions, unwrapped
-from devabs.frontend.inductor import unused_outputs
+from devabs.frontend.inductor import double_backward, unused_outputs
 
 _RARE = (
     "num_mutated_inp_runtime_indices",
@@ -38,8 +38,7 @@ def lean_functions() -> contextlib.AbstractContextManager[None]:
 
 def _post_compile(original: Any, wrapper: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
     if _compiling.get() and wrapper.trace_joint:
-        if versions.SECOND_DERIVATIVES_CAN_BE_ZERO:
-            _refuse_second_derivatives(compiled.__self__)
+        double_backward.refuse_in(compiled.__self__)
         if compiled.__self__.metadata.unsafe_view_out_indices:
             _keep_versions(compiled.__self__)
         if _is_usual(compiled.__self__):
@@ -47,19 +46,6 @@ def _post_compile(original: Any, wrapper: Any, compiled: Any, *args: Any, **kwar
         else:
             unused_outputs.watch(compiled.__self__)
     return original(wrapper, compiled, *args, **kwargs)
-
-
-def _refuse_second_derivatives(stock: Any) -> None:
-    original = stock.backward
-
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        results = original(ctx, *gradients)
-        if not torch.is_grad_enabled() or any(each is not None and each.requires_grad for each in results):
-            return results
-        refuse: Any = torch._C._functions.DelayedError(b"A compiled graph has no double backward", len(results))  # type: ignore[attr-defined]
-        return refuse(*(None if each is None else each.detach().requires_grad_() for each in results))
-
-    stock.backward = staticmethod(backward)
 
 
 def _keep_versions(stock: Any) -> None:

@@ -1,8 +1,9 @@
 """Ties each backward to the call that made it: its function, and its stream where autograd knows of none."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,23 @@ def as_forward(
             yield found
     finally:
         callers.wait_stream(origin.stream)
+
+
+class Ends:
+    """Matches a forward's arguments and results with the edges of its autograd node. It is made before the call."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        tensors = {p: x for p, x in enumerate(args) if records_grad([x])}
+        self.edges = {torch.autograd.graph.get_gradient_edge(x)[:2]: p for p, x in tensors.items()}
+        self._earlier = [node for node, _ in compiled_nodes(args)]
+
+    def hook(self, after_backward: Callable[..., Any], results: Sequence[Any]) -> bool:
+        """Register a hook, if there is a node. It is first given the positions of the node's outputs and inputs."""
+        if node := next((node for node, _ in compiled_nodes(results) if node not in self._earlier), None):
+            outputs = {x.output_nr: p for p, x in enumerate(results) if getattr(x, "grad_fn", None) is node}
+            inputs = list(map(self.edges.get, node.next_functions))
+            node.register_hook(functools.partial(after_backward, outputs, inputs))
+        return node is not None
 
 
 def records_grad(inputs: Sequence[Any]) -> bool:

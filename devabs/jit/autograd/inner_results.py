@@ -6,26 +6,24 @@ inside the compiled backward, so a hook, ``retain_grad`` or ``autograd.grad`` on
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge
 from torch.fx import GraphModule, Node
 
 from devabs.compat import patches
+from devabs.compat.tensors import Edge, edge_of, edges_behind
 from devabs.errors import CompileError
 from devabs.frontend.fx import facts
-
-Edge = tuple[Any, int]  # A node of autograd's graph, and the number of one of its outputs.
 
 
 def find(module: GraphModule) -> dict[int, tuple[str, list[int]]]:
     """By their positions, return the results that others are computed from, each with its source line and those."""
     results: Any = module.graph.output_node().args[0]
     values: list[Any] = [facts.value_of(each) if isinstance(each, Node) else None for each in results]
-    edges = {n: _edge(value) for n, value in enumerate(values) if getattr(value, "grad_fn", None) is not None}
-    behind = {n: _reached([edge]) - {edge} for n, edge in edges.items() if len(edges) > 1}
+    edges = {n: edge_of(value) for n, value in enumerate(values) if getattr(value, "grad_fn", None) is not None}
+    behind = {n: edges_behind([edge]) - {edge} for n, edge in edges.items() if len(edges) > 1}
     later = {n: [other for other in behind if edge in behind[other]] for n, edge in edges.items()}
     if found := {n: (facts.source_line(results[n]), others) for n, others in later.items() if others}:
         install()
@@ -41,7 +39,7 @@ def watch(results: Sequence[Any], inner: Mapping[int, tuple[str, list[int]]]) ->
     for position, (where, later) in inner.items():
         tensor = results[position]
         others = (results[n] for n in later if results[n]._base is not tensor and results[n] is not tensor)
-        edges = {_edge(each if each._base is None else each._base) for each in others if each.grad_fn}
+        edges = {edge_of(each if each._base is None else each._base) for each in others if each.grad_fn}
         if edges and tensor.grad_fn and tensor._backward_hooks is None:
             tensor._backward_hooks = hooks = _Hooks(tensor, where, edges)
             for node in {node for node, _ in edges}:
@@ -81,20 +79,7 @@ def _run_backward(original: Any, outputs: Sequence[Any], *args: Any, **kwargs: A
     wanted = args[3] if len(args) > 3 else kwargs.get("inputs") or ()
     for hooks in (each._backward_hooks for each in wanted if isinstance(each, torch.Tensor)):
         if isinstance(hooks, _Hooks):
-            reached = {(node._sequence_nr(), number) for node, number in _reached(map(_edge, outputs))}
+            reached = {(node._sequence_nr(), number) for node, number in edges_behind(map(edge_of, outputs))}
             if reached & hooks.edges:
                 raise hooks.refusal()
     return original(outputs, *args, **kwargs)
-
-
-def _edge(tensor: torch.Tensor | GradientEdge) -> Edge:
-    return tensor.node if isinstance(tensor, GradientEdge) else tensor.grad_fn, tensor.output_nr
-
-
-def _reached(roots: Iterable[Edge]) -> set[Edge]:
-    found, pending = set[Edge](), list(roots)
-    while pending:
-        if (edge := pending.pop())[0] is not None and edge not in found:
-            found.add(edge)
-            pending += edge[0].next_functions
-    return found

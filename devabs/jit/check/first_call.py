@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from devabs.compat.tensors import compiled_nodes, is_plain, span, versions_of
+from devabs.compat.tensors import is_plain, span, versions_of
 from devabs.execution.call import current_call
 from devabs.execution.status import Status
 from devabs.frontend.fx import facts
 from devabs.frontend.inductor.options import cache_folder
+from devabs.jit.autograd.backward import Ends
 from devabs.jit.check.reference import HasEffects, copies_of, is_copied
-from devabs.jit.check.trial import Trial
+from devabs.jit.check.trial import Trial, autocast_on
 from devabs.pipeline import cache
 from devabs.report import progress
 from devabs.runtime.device import backend_running, chosen_backend
@@ -28,7 +29,7 @@ _COPIES = 4  # So many sets of them can be alive together.
 _TRUSTED = "torch", "operator", "_operator", "math", "builtins", "devabs", "einops"  # Their functions have no effects.
 _COMMENT = re.compile(r"(?m)^# .*")  # A wrapper's first line numbers it among the process's compiles.
 
-Watch = Callable[[Sequence[Any]], None]
+Watch = Callable[[Sequence[Any]], object]
 
 
 def key_for(module: GraphModule, sources: Sequence[str]) -> str:
@@ -71,23 +72,14 @@ class FirstCall:
             self._has_tried = True
             if not self._judge("results", trial.forward, status):
                 return None
-        edges = {
-            _edge(x): p
-            for p, x in enumerate(args)
-            if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
-        }
-        if not (differentiates and edges) or self._recall("gradients") is not None:
+        ends = Ends(args)
+        if not (differentiates and ends.edges) or self._recall("gradients") is not None:
             return None
         trial = dataclasses.replace(trial, args=copies_of(args, self._written))
-        earlier, versions = [node for node, _ in compiled_nodes(args)], versions_of(trial.args)
+        hook = functools.partial(self._after_backward, [trial], versions_of(trial.args), status)
 
         def watch(results: Sequence[Any]) -> None:
-            if node := next((node for node, _ in compiled_nodes(results) if node not in earlier), None):
-                outputs = {
-                    x.output_nr: p for p, x in enumerate(results) if isinstance(x, torch.Tensor) and x.grad_fn is node
-                }
-                inputs = list(map(edges.get, node.next_functions))
-                node.register_hook(functools.partial(self._after_backward, [trial], versions, outputs, inputs, status))
+            if ends.hook(hook, results):
                 self._forwards_left = forwards - 1
 
         return watch
@@ -100,9 +92,9 @@ class FirstCall:
         self,
         held: list[Trial],
         versions: list[int],
+        status: Status,
         outputs: dict[int, int],
         inputs: list[int | None],
-        status: Status,
         outgoing: Sequence[Any],
         incoming: Sequence[Any],
     ) -> tuple[Any, ...] | None:
@@ -174,9 +166,7 @@ class FirstCall:
             free, _ = ops.memory_info(index) or (free, None)
         if _COPIES * sum(span(x) * x.itemsize for p, x in tensors.items() if is_copied(x, p in self._written)) > free:
             return "the device has no room for copies of its inputs"
-        kinds = filter(torch.amp.is_autocast_available, {"cpu", place.type})
-        autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
-        return Trial(self._module, self._compiled, self._names, args, self._written, place, autocast)
+        return Trial(self._module, self._compiled, self._names, args, self._written, place, autocast_on([place.type]))
 
 
 def _why_not_repeated(module: GraphModule) -> str | None:
@@ -190,11 +180,6 @@ def _why_not_repeated(module: GraphModule) -> str | None:
             if node.op == "call_function" and home.partition(".")[0] not in _TRUSTED:
                 return f"{facts.name_of(node)} may have effects"
     return None
-
-
-def _edge(tensor: torch.Tensor) -> tuple[Any, int]:
-    edge = torch.autograd.graph.get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
 
 
 @functools.cache

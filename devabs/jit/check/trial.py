@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from devabs.jit.check.comparison import aliasing, find_difference
 from devabs.jit.check.reference import Rounding, copies_of, run_in_eager
 
 Gradients = Mapping[int, torch.Tensor]  # These go by the positions of their results, or of their inputs.
+Autocast = Mapping[str, tuple[bool, torch.dtype]]  # For each type of device, this says whether it is on, and for what.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Trial:
     args: Sequence[Any]
     written: frozenset[int]
     place: torch.device
-    autocast: Mapping[str, tuple[bool, torch.dtype]]
+    autocast: Autocast
 
     def forward(self) -> str | None:
         """Return how the results, the writes or the aliasing differ from eager's, or None."""
@@ -39,7 +40,7 @@ class Trial:
 
         def values(run: Callable[..., Any]) -> list[Any]:
             args = copies_of(self.args, self.written)
-            with self._modes():
+            with in_modes(self.autocast):
                 results = run(*args)
             return [each.detach() if isinstance(each, torch.Tensor) else each for each in (*args, *results)]
 
@@ -60,7 +61,7 @@ class Trial:
         wanted = [p for p, value in enumerate(self.args) if isinstance(value, torch.Tensor) and value.requires_grad]
 
         def gradients(run: Callable[..., Any]) -> list[Any]:
-            with torch.enable_grad(), self._modes():
+            with torch.enable_grad(), in_modes(self.autocast):
                 args = copies_of(self.args, self.written)
                 edges = [torch.autograd.graph.get_gradient_edge(args[position]) for position in wanted]
                 results = run(*args)
@@ -92,17 +93,23 @@ class Trial:
             want, got = in_eager(0), values(self.compiled)
             yield got, want, functools.partial(find_difference, got, want, in_eager, rounding.is_random)
 
-    @contextlib.contextmanager
-    def _modes(self) -> Iterator[None]:
-        """A graph may leave another grad mode behind. Hooks on saved tensors are the user's, and must not see this."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-            if saving_is_hooked():
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each))
-            for kind, (is_on, dtype) in self.autocast.items():
-                if is_on or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, is_on, cache_enabled=False))
-            yield
+
+def autocast_on(device_types: Iterable[str]) -> Autocast:
+    kinds = filter(torch.amp.is_autocast_available, {"cpu", *device_types})
+    return {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
+
+
+@contextlib.contextmanager
+def in_modes(autocast: Autocast) -> Iterator[None]:
+    """A graph may leave another grad mode behind. Hooks on saved tensors are the user's, and must not see this."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        if saving_is_hooked():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each))
+        for kind, (is_on, dtype) in autocast.items():
+            if is_on or torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, dtype, is_on, cache_enabled=False))
+        yield
 
 
 def _source_of(node: object) -> str:
