@@ -1,7 +1,8 @@
 """Lets a method of a compiled module, such as ``generate`` or ``predict``, reach compiled code when it calls the model.
 
 The method is bound to a *stand-in*: an instance of a subclass that shares the model's ``__dict__``, and whose calls are
-compiled. So the model itself is never changed, and other threads may go on using it in eager.
+compiled. So the model itself is never changed, and other threads may go on using it in eager. A method that turns out
+to compute without calling the model, as a ``decode`` does, is from then on given stand-ins of the children too.
 """
 
 from __future__ import annotations
@@ -11,18 +12,23 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.utils._pytree import tree_leaves
 
+from devabs.compat.patches import holding
 from devabs.execution.call import current_call
 from devabs.jit.function import CompiledFunction
 from devabs.jit.repeat import repeating
+from devabs.runtime.opaque import never_a_frame
 
 _serials = itertools.count()
+_compiled_children: ContextVar[Container[Module]] = ContextVar("devabs_compiled_children", default=())
 
 
 class Routes:
@@ -31,6 +37,7 @@ class Routes:
     def __init__(self, context: Any, whole: CompiledFunction) -> None:
         self._context, self._whole = context, whole
         self._functions: dict[Hashable, CompiledFunction] = {id(whole._fn): whole}
+        self._children_for: dict[str, weakref.WeakSet[Module]] = {}  # These go by the names of methods.
 
     def method(self, model: Module, name: str) -> Any:
         """Return the model's method, bound to a stand-in. One that returns ``self`` still gives the model."""
@@ -40,9 +47,32 @@ class Routes:
 
         @functools.wraps(method.__func__)
         def unwrapping(*args: Any, **kwargs: Any) -> Any:
-            return _real(method.__func__(*args, **kwargs))
+            return _real(self.run(model, name, method.__func__, args, kwargs))
 
         return types.MethodType(unwrapping, method.__self__)
+
+    @never_a_frame
+    def run(self, model: Module, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a method, and note whether it has taken or given tensors with no compiled call."""
+        if torch.compiler.is_dynamo_compiling():
+            return method(*args, **kwargs)
+        if children := self._children_for.get(name):
+            with holding(_compiled_children, children):
+                return method(*args, **kwargs)
+        before, result = self._calls(), method(*args, **kwargs)
+        if self._calls() == before and torch.Tensor in map(type, tree_leaves((args, kwargs, result))):
+            # A layer with no children is a kernel or two, which a replay would not launch any sooner.
+            self._children_for[name] = weakref.WeakSet(each for each in model.modules() if each._modules)
+        return result
+
+    def _calls(self) -> int:
+        return sum(function._state.status.calls for function in list(self._functions.values()))
+
+    def child(self, value: Any) -> Any:
+        """Return a model's attribute, or a stand-in for it if the method that is running is given those."""
+        if torch.compiler.is_dynamo_compiling() or not isinstance(value, Module) or isinstance(value, _StandIn):
+            return value
+        return self.stand_in(value) if value in _compiled_children.get() and not current_call.get().state else value
 
     def stand_in(self, module: Module, overrides: type | None = None) -> Any:
         if overrides is None and _generates(module):
@@ -136,8 +166,9 @@ class _StandIn:
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)  # type: ignore[misc]
         if isinstance(value, Module) and not isinstance(value, _StandIn) and "transformers" in sys.modules:
-            return self._devabs_routes.stand_in(value) if any(map(_generates, value.modules())) else value
-        return value
+            if any(map(_generates, value.modules())):
+                return self._devabs_routes.stand_in(value)
+        return self._devabs_routes.child(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._devabs_real, name, _real(value))

@@ -51,8 +51,10 @@ class CompiledModule(OptimizedModule):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks:
             return self._call_impl(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or "forward" in self.__dict__:
+        if torch.compiler.is_dynamo_compiling():
             return self.forward(*args, **kwargs)
+        if "forward" in self.__dict__:  # A library has put its own there, which may go round ours.
+            return self._devabs_routes.run(self._devabs_model, "forward", self.forward, args, kwargs)
         return self._devabs_function._call(args, kwargs)
 
     # torch.compile and torch.compiler.disable replace a wrapper whose id this is by the callable inside.
@@ -72,16 +74,17 @@ class CompiledModule(OptimizedModule):
             return functools.partial(_OURS[name], self)
         elif name != "_devabs_model":
             found = getattr(self._devabs_model, name)
-            if torch.compiler.is_dynamo_compiling() or not _is_a_models_own(found):
+            if torch.compiler.is_dynamo_compiling():
                 return found
-            return self._devabs_routes.method(self._devabs_model, name)
+            routes = self._devabs_routes
+            return routes.method(self._devabs_model, name) if _is_a_models_own(found) else routes.child(found)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_orig_mod":
             # Accelerate assigns what it finds inside DDP, and goes on training through this. Calls must reach DDP.
             if not _holds(self._devabs_function._fn, value):
-                self.__dict__["_devabs_function"] = self.dynamo_ctx.function(value)
+                self.__dict__["_devabs_function"] = self._devabs_routes.of(value, skips_hooks=False)
             self.__dict__["_devabs_model"] = value
         elif name != "training" and (name in vars(self) or name in _KEPT or hasattr(type(self), name)):
             object.__setattr__(self, name, value)

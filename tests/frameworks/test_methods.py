@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import pickle
+import types
 from typing import ClassVar
 
 import pytest
@@ -94,3 +95,39 @@ def test_a_method_is_traced_inside_another_function(model, place, inference):
     inner, x = devabs.compile(model), torch.randn(3, 4, device=place)
     outer = devabs.compile(lambda x: inner.do(lambda self: self(x)) * 2, fullgraph=True)
     torch.testing.assert_close(outer(x), model(x) * 2)
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = (nn.Sequential(nn.Linear(4, 4), kind()) for kind in (nn.ReLU, nn.Tanh))
+        self.head = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.decode(self.encoder(x))
+
+    def decode(self, x):
+        return self.head(self.decoder(x))
+
+    def others(self):
+        return [name for name, each in self.named_children() if each is not self.decoder]
+
+
+def test_a_method_that_calls_only_children_replays_from_its_third_call(place):
+    model, batches = Autoencoder().to(place), torch.randn(5, 3, 4, device=place)
+    fast, found = devabs.compile(copy.deepcopy(model)), []
+    for each in (fast, model):
+        results = [each.decode(x) for x in batches]
+        sum(results).sum().backward()
+        found.append((results, [weight.grad for weight in each.parameters()]))
+        assert each.others() == each.others() == ["encoder", "head"] and type(each.decoder) is nn.Sequential
+    torch.testing.assert_close(*found)
+    assert (fast.stats().calls, fast.stats().replayed_calls) == (4, 3)
+
+
+def test_a_forward_that_a_library_puts_in_place_of_ours_replays(place, inference):
+    model, batches = Autoencoder().to(place), torch.randn(5, 3, 4, device=place)
+    fast = devabs.compile(model)
+    fast.forward = types.MethodType(lambda self, x: self.encoder(x) + 1, fast)
+    torch.testing.assert_close([fast(x) for x in batches], [model.encoder(x) + 1 for x in batches])
+    assert (fast.stats().calls, fast.stats().replays) == (4, 3) and fast.encoder is model.encoder
