@@ -89,3 +89,4 @@ def test_lightning_logs_and_replays(place):
         found.append((trainer.callback_metrics, task.state_dict(), task.seen))
     close(*found)
     assert devabs.stats(fast).replays >= 24 and not slow_paths(fast), devabs.stats(fast)
+    assert [each.advice.what for each in devabs.stats(fast).fallbacks if each.kind == "graph break"] == ["it logs"]

@@ -19,6 +19,7 @@ from devabs.frontend.dynamo import (
     bookkeeping,
     consumed_loss,
     data_parallel,
+    reporters,
     scaler,
     traced_api,
     training,
@@ -71,6 +72,7 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
     given = [*(variable.self_args() if is_python else ()), *args]
     called = function_of(variable) if is_python else variable.value
     reads.note_call(variable, called, args, kwargs)
+    reporters.break_at_logging(called)
     if handler := traced_api.handler_for(called):
         return handler(tx, *given, **kwargs)
     if (unchanged := as_eager.idle_dropout(called, given, kwargs)) is not None:

@@ -25,6 +25,7 @@ from devabs.compat import native, patches
 from devabs.errors import CompileError, DevabsError, ExportError
 from devabs.frontend.dynamo import bookkeeping
 from devabs.frontend.dynamo.reasons import Change, advice_on, advice_on_frame, change_in, headline, line_of
+from devabs.frontend.dynamo.reporters import is_a_reporter
 from devabs.report import progress
 from devabs.report.fallbacks import EXPECTED, Advice
 
@@ -147,7 +148,7 @@ class _Gate:
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         code = frame.f_code
-        if str(frame.f_globals.get("__name__")).startswith(self._untraced):
+        if str(frame.f_globals.get("__name__")).startswith(self._untraced) or is_a_reporter(frame.f_globals, code):
             return _IN_EAGER
         if trace_rules.check(code) or torch._dynamo.config.disable:
             return self._torchdynamo_orig_backend(frame, *args, **kwargs)

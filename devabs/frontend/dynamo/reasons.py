@@ -29,6 +29,7 @@ _BREAKS = {
         "Keep the size fixed, and mask with torch.where or a multiplication.",
         what="the size of a result depends on a tensor's values",
     ),
+    r"a logger's call": Advice("Put that call last, after any backward and step.", what="it logs"),
     r"`print`|logging\.Logger|time function|`time\.": Advice(
         "Return the values, and do that after the call.", what="it prints, logs or reads the clock"
     ),
