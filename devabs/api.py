@@ -175,7 +175,7 @@ def load(
 def set_replay_limit(size: int | None) -> int:
     """Bound the bytes that all captured graphs in this process hold, and return the previous bound.
 
-    None restores the default, which is an eighth of the memory of the devices that hold graphs.
+    None restores the default: an eighth of the memory of the devices that hold graphs, and half of it for training.
     """
     if size is not None and (type(size) is not int or size < 0):
         raise UsageError(f"The limit is a whole number of bytes, such as 2 << 30, not {size!r}.")

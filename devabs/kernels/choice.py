@@ -81,9 +81,8 @@ def _is_left_to_the_library(operator: str, dtype: torch.dtype) -> bool:
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     if "convolution" in operator:
         return not cudnn.enabled
-    if "attention" in operator:
-        kernels = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled, cuda.math_sdp_enabled
-        return not all(is_enabled() for is_enabled in kernels)
+    if "attention" in operator:  # To turn off cuDNN's alone picks no kernel. People do it where lengths vary.
+        return not (cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.math_sdp_enabled())
     if dtype not in HALF or "product" not in operator:
         return False
     name = "fp16" if dtype == torch.float16 else "bf16"

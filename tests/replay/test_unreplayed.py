@@ -91,6 +91,20 @@ def test_the_default_limit_follows_the_devices_memory(default_limit, devabs_devi
 
 
 @pytest.mark.sim
+def test_a_forward_that_fills_the_default_limit_does_not_keep_out_its_backward(
+    default_limit, devabs_device, monkeypatch
+):
+    monkeypatch.setattr("devabs_sim.backend.MEMORY", 2 << 20)  # One graph counts for an eighth of that.
+    monkeypatch.setattr("devabs.execution.replay.budget.budget._defaults", {})
+    fast, x = devabs.compile(lambda x: (x @ x).sum()), ints(8, 8).requires_grad_()
+    with torch.enable_grad():
+        for _ in range(4):
+            same(*(torch.autograd.grad(each, x) for each in (fast(x), (x @ x).sum())))
+    assert (fast.stats().captures, fast.stats().replays) == (2, 6)
+    assert reported(warm(devabs.compile(lambda x: x @ x), x), "set_replay_limit")
+
+
+@pytest.mark.sim
 def test_a_graph_that_leaves_too_little_free_waits_for_room(default_limit, devabs_device):
     fast, x = devabs.compile(lambda x: x @ x), ints(64, 64)
     with devabs_sim.free_memory(1000):

@@ -20,6 +20,7 @@ Device = tuple[DeviceOpOverrides, int]
 GRAPH_BYTES = 256 << 10  # Each graph counts for these, since it takes memory in the driver and on the host too.
 SHORT = "the device is short of memory"
 _SHARE = 8  # By default, graphs may hold one part in so many of a device's memory.
+_IN_TRAINING = 4  # Its graphs may take so many parts, since they hold the activations that it needs in any case.
 _UNKNOWN_SIZE = 64 << 30  # This stands for a device that does not say.
 _FIRST_REVIEW = 1024  # So many refusals bring a review. That doubles with each eviction, since refilling costs time.
 
@@ -57,19 +58,20 @@ class Budget:
     def _used(self) -> int:
         return sum(pool.size + GRAPH_BYTES * len(pool.graphs) for pool in self._in_use())
 
-    def _is_full(self) -> bool:
+    def _is_full(self, trains: bool) -> bool:
         if self._chosen is not None:
             return self._used() >= self._chosen
-        return self._used() >= (sum(self._defaults[d] for d in {pool.device for pool in self._in_use()}) or 1)
+        default = sum(self._defaults[device] for device in {pool.device for pool in self._in_use()})
+        return self._used() >= (default * (_IN_TRAINING if trains else 1) or 1)
 
     def _coldest_first(self) -> list[tuple[int, Pool]]:
         served = [(pool.replays() - before, pool) for pool, before in self._pools.items() if pool.graphs]
         return sorted(served, key=lambda pair: pair[0])
 
-    def admits(self) -> bool:
+    def admits(self, trains: bool) -> bool:
         """Say whether there is room for another graph. The last one admitted may pass the limit."""
         with self._lock:
-            if not self._is_full():
+            if not self._is_full(trains):
                 return True
             self._refusals += 1
             if self._refusals >= self._review_at:

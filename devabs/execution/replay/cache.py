@@ -267,7 +267,7 @@ class GraphCache:
             return SHORT_OF_MEMORY
         if (most := self._ops.info.max_graphs) is not None and budget.graphs_on(self._device) + len(work.stages) > most:
             return misses.TOO_MANY
-        return None if budget.admits() else misses.FULL
+        return None if budget.admits(work.signature.trains) else misses.FULL
 
     def _has_too_many_sizes(self) -> bool:
         """In training each size's graph holds its activations. Once they are many and large, they go for good."""
