@@ -89,7 +89,8 @@ class Adoption:
         for part in filter(None, (entry.compiled_fw, entry.compiled_bw)):
             part.load = functools.partial(wrappers.load, part)
         keywords = {"cudagraphs": BoxedBool(False), "boxed_forward_device_index": None}
-        with self.of_each(lambda graph: self.adopt(graph, runner)), config.patch(self.settings):
+        settings = self.settings | {"compile_threads": 1}  # Workers would be started, and have nothing to build.
+        with self.of_each(lambda graph: self.adopt(graph, runner)), config.patch(settings):
             boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, keywords)
         return torch.compiler.disable(lambda *args: boxed(list(args)))
 
