@@ -12,6 +12,7 @@ from torch.fx.traceback import get_current_meta
 from torch.nn import functional as F
 
 from devabs.compat import versions
+from devabs.frontend.aten import transformer
 from devabs.frontend.aten.editing import add_call
 from devabs.frontend.fx.facts import buffer_of, is_inside_transform, tensors_of
 
@@ -32,6 +33,8 @@ def table() -> dict[Any, Decomposition]:
     for op in found.keys() & {aten.max_unpool2d.default, aten.max_unpool3d.default}:
         found[op] = functools.partial(_unpooling_in_range, found[op])
     found[aten._weight_int8pack_mm.default] = _as_a_matmul
+    found[aten._transformer_encoder_layer_fwd.default] = transformer.encoder_layer
+    found[aten._native_multi_head_attention.default] = transformer.attention
     return found
 
 

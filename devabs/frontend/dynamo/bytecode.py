@@ -19,6 +19,7 @@ from devabs.frontend.dynamo import (
     bookkeeping,
     consumed_loss,
     data_parallel,
+    fast_paths,
     reporters,
     scaler,
     traced_api,
@@ -85,6 +86,8 @@ def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any
         return scaled
     if called is torch.autograd.grad and training.is_on(tx) and not config.trace_autograd_ops:
         return backward.trace_grad(tx, args, kwargs, functools.partial(original, variable))
+    if (found := fast_paths.trace(tx, called, given, kwargs, lambda: original(variable, tx, args, kwargs))) is not None:
+        return found
     if called is training.take_step:
         return given[0].realize().call_method(tx, "step", given[1:], {})
     state_guards.guard_process_group(called, given)

@@ -33,6 +33,7 @@ from devabs.report.fallbacks import EXPECTED, Advice
 _UNTRACED = (
     "torch.optim.",
     "torch.amp.grad_scaler",
+    "torch._native.",  # Its routers run inside eager's operators.
     "devabs.compat.patches",
     "devabs.frontend.dynamo.",
     "devabs.frontend.inductor.",
