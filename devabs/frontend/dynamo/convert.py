@@ -1,5 +1,6 @@
 """Starts Dynamo, and watches what it compiles and what it gives up on."""
 
+import atexit
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.external_utils import wrap_inline
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.utils import counters, graph_break_reasons, guard_failures
+from torch._dynamo.utils import CleanupManager, counters, graph_break_reasons, guard_failures
 from torch._inductor.exc import InvalidCxxCompiler
 
 from devabs.compat import native, patches
@@ -51,6 +52,9 @@ _BY_DYNAMIC: dict[bool | None, dict[str, bool]] = {
     True: {"assume_static_by_default": False},
     False: {"assume_static_by_default": True, "automatic_dynamic_shapes": False},
 }
+
+# Code that we hold can outlive Dynamo's globals, and its hooks would then print an error as Python exits.
+atexit.register(CleanupManager.instance.clear)
 
 
 class Watcher(Protocol):
