@@ -380,6 +380,11 @@ PATCHES = {
         "self",
         "Kernels wait by themselves, for programmatic dependent launch.",
     ),
+    # frontend/dynamo/lazy_layers.py
+    "initialize_lazy": Patch(
+        RESULTS, "torch._dynamo.variables.nn_module:initialize_lazy_module", "tx mod", "A lazy layer's draws are noted."
+    ),
+    "keep_draws": Patch(RESULTS, "torch._dynamo.convert_frame:_compile", "code", "They outlast the trace."),
     # frontend/inductor/cache_keys.py
     "tuning_key": Patch(
         SPEED,

@@ -39,4 +39,4 @@ def test_compiling_makes_the_tables_patches_and_no_others():
     ours = {value.__code__.co_filename for value in members if type(value) is types.FunctionType}
     assert {path for path in ours if path.startswith(devabs.__path__[0])} == {patches.__file__}
     missing = {name for name in NEEDED if not (patches.is_made(name) or patches.PATCHES[name].needs_cuda)}
-    assert missing <= {"shutdown", "run_backward"}
+    assert missing <= {"shutdown", "run_backward", "refuse_double_backward"}

@@ -20,6 +20,7 @@ from devabs.frontend.dynamo import (
     consumed_loss,
     data_parallel,
     fast_paths,
+    lazy_layers,
     reporters,
     scaler,
     traced_api,
@@ -232,6 +233,7 @@ def _graphargs(original: Any, output: Any) -> Any:
 def install(entry: Callable[..., Any]) -> None:
     """``entry`` wraps each compiled graph."""
     hooks.install()
+    lazy_layers.install()
     patches.install(
         wrap=_wrap,
         call_function=_call_function,

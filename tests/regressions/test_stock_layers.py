@@ -1,4 +1,6 @@
-"""torch's own attention layers take fast paths in inference, whose results are not those of the usual ones."""
+"""torch's own layers, where a trace would not do what eager does: fast paths in inference, and lazy weights."""
+
+import functools
 
 import pytest
 import torch
@@ -79,3 +81,13 @@ def test_a_transformer_with_a_causal_mask_is_one_graph(trains, place):
                 out = run(*given, tgt_mask=mask, src_key_padding_mask=padding(place, 5, 5, 3))
                 found.append((out, trains and torch.autograd.grad(out[..., 0].sum(), list(model.parameters()))))
         close(*found)
+
+
+@pytest.mark.parametrize("compile", [devabs.compile, functools.partial(torch.compile, backend="devabs")])
+def test_lazy_layers_draw_eagers_weights(compile, place):
+    def twins(compile):
+        torch.manual_seed(0)
+        models = [nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.LazyLinear(2)).to(place) for _ in range(2)]
+        return [compile(model)(torch.ones(3, 5, device=place)) for model in models], torch.rand(2, device=place)
+
+    close(twins(compile), twins(lambda model: model))

@@ -1,0 +1,47 @@
+"""Keeps the random numbers that a lazy layer draws for its weights while it is traced.
+
+Dynamo winds the generators back after a trace, so the next such model would get the very same weights.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from devabs.compat import patches
+from devabs.frontend.guards.hooks import is_ours
+
+_states: ContextVar[dict[torch.device, torch.Tensor]] = ContextVar("devabs_generator_states")
+
+
+def install() -> None:
+    patches.install(initialize_lazy=_initialize, keep_draws=_compile)
+
+
+def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with patches.holding(_states, {}):
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _restore()
+
+
+def _initialize(original: Callable[..., Any], tx: Any, module: torch.nn.Module, *args: Any) -> None:
+    if not (is_ours(tx.output) and "_initialize_hook" in vars(module)):
+        return original(tx, module, *args)
+    _restore()  # The trace may have started again since the last layer.
+    original(tx, module, *args)
+    for place in {torch.device("cpu"), *(each.device for each in module.parameters() if not each.is_meta)}:
+        is_host = place.type == "cpu"
+        _states.get({})[place] = (
+            torch.get_rng_state() if is_host else torch.get_device_module(place).get_rng_state(place)
+        )
+    return None
+
+
+def _restore() -> None:
+    for place, state in _states.get({}).items():
+        torch.set_rng_state(state) if place.type == "cpu" else torch.get_device_module(place).set_rng_state(
+            state, place
+        )
