@@ -148,6 +148,18 @@ PATCHES = {
         "requires_grad_() on a frozen model's embeddings does not break its graph.",
         "torch>=2.13",
     ),
+    "call_logger": Patch(
+        SPEED,
+        "torch._dynamo.variables.misc:LoggingLoggerVariable.call_method",
+        "self tx name args kwargs",
+        "A message is logged after the graph.",
+    ),
+    "format_string": Patch(
+        RESULTS,
+        "torch._dynamo.variables.misc:StringFormatVariable.__init__",
+        "self format_string sym_args sym_kwargs",
+        "Text shows a tensor as it was, and not as the graph leaves it.",
+    ),
     "load_attr": Patch(
         RESULTS,
         "torch._dynamo.symbolic_convert:InstructionTranslatorBase._load_attr",

@@ -10,7 +10,7 @@ from torch.nn import Module
 from devabs.errors import CompileError
 from devabs.execution.status import Status
 from devabs.frontend.dynamo.reasons import Change, line_of
-from devabs.report.fallbacks import Advice, Fallback
+from devabs.report.fallbacks import EXPECTED, Advice, Fallback
 
 _AGAIN_AND_AGAIN = 3  # A variable that changes less often may be a size or a number that Dynamo is learning to vary.
 
@@ -30,6 +30,7 @@ class Watcher:
     def __init__(self, status: Status, fullgraph: bool, notes: dict[Fallback, None]) -> None:
         self._status, self._fullgraph, self._notes = status, fullgraph, notes
         self.clock, self._changes, self._has_warned = status.clock, Counter[tuple[str, str]](), False
+        self._has_waited = False
 
     def may_compile(self, where: str) -> bool:
         if not self._status.frozen:
@@ -42,6 +43,14 @@ class Watcher:
 
     def may_give_up(self) -> bool:
         return not self._fullgraph
+
+    def may_wait(self) -> bool:
+        return not (self._fullgraph or self._has_waited)
+
+    def waited(self, where: str) -> None:
+        self._has_waited = True
+        self._status.runs += 1
+        self._status.note("eager", f"one call of {where} took a lock, as set-up does, and was not traced", EXPECTED)
 
     def gave_up(self, reason: str, advice: Advice) -> None:
         self._notes[Fallback("eager", reason, advice)] = None

@@ -200,3 +200,16 @@ def test_a_long_compile_for_sizes_that_vary_ends_with_a_full_collection(place, i
 def test_bad_ranges_are_refused_before_any_request(ranges, problem):
     with pytest.raises(devabs.UsageError, match=problem):
         devabs.warm_up(devabs.compile(torch.relu), pytest.fail, **ranges)
+
+
+@pytest.mark.devabs(capability="capture")
+@pytest.mark.parametrize("is_first", [True, False])
+def test_hidden_states_are_one_graph_once_their_hooks_are_set_up(is_first, place, inference):
+    t = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
+    model = t.BertModel(t.BertConfig(vocab_size=16, **sizes)).to(place).eval()
+    fast = devabs.compile(copy.deepcopy(model), backend="aot_eager")
+    for wants in [is_first, True, True, True, True]:
+        ids = torch.randint(16, (2, 4), device=place)
+        torch.testing.assert_close(*(dict(each(ids, output_hidden_states=wants)) for each in (fast, model)))
+    assert "graph break" not in [each.kind for each in fast.stats().fallbacks] and fast.stats().replays >= 2

@@ -2,8 +2,10 @@
 
 import copy
 import logging
+import threading
 import types
 
+import numpy
 import pytest
 import torch
 from helpers import can_replay, same
@@ -24,6 +26,7 @@ ONE_GRAPH = {
     "a copy through data": [BEGIN, END, f"{EACH_PAIR} other.data.copy_(weight.data / 4 + other.data * 0.75)"],
     "a chain through data": [BEGIN, END, f"{EACH_PAIR} other.data.mul_(0.5).add_(weight.data, alpha=0.5)"],
     "a clamp through data": [f"{EACH_PAIR} weight.data.clamp_(-0.2, 0.2)", BEGIN, END],
+    "a logger": [BEGIN, "log.info('the loss is %s', loss)", END],
     "a scaler": [BEGIN, SCALED, CLIPPED, STEPPED],
     "a scaler that is off": [line.replace("scaler", "off") for line in (BEGIN, SCALED, CLIPPED, STEPPED)],
     "micro-batches": [BEGIN, f"for part in x.chunk(2): loss = model(part).mean(); {SCALED}", STEPPED],
@@ -34,7 +37,6 @@ WITH_BREAKS = {
     "a running sum": [BEGIN, END, "notes.total += loss.item()"],
     "a counter that decides": [BEGIN, END, "model.steps += 1", "if model.steps % 3 == 0: target.bias.data += 1"],
     "a message": [BEGIN, END, "log.info(f'at {loss.item():.3f}')"],
-    "a logger": [BEGIN, "log.info('the loss is %s', loss)", END],
     "a scaler around a break": [BEGIN, SCALED, CLIPPED, "torch._dynamo.graph_break()", STEPPED],
 }
 
@@ -127,6 +129,36 @@ def test_a_float_that_varies_is_formatted(place):
     assert not {"recompile", "eager"}.intersection(note.kind for note in fast.stats().fallbacks)
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["log.warning('first')", BEGIN, "log.error('%s in %d', loss.detach() > 0, 3)", END],
+        ["y = x.sign()", "log.warning('%s', y[0])", "y.neg_()", BEGIN, END],
+        ["y = x.sign()", "history.append(f'{y[0]}')", "y.neg_()", BEGIN, END],
+        ["y = [x.sign()]", "text = '{}'.format(y)", "y.append(1)", "history.append(text)", BEGIN, END],
+        [BEGIN, "history.append(f'{model.bias[0]:.3f}')", END],
+    ],
+)
+def test_text_shows_things_as_they_were(lines, place, caplog):
+    found, batches = [], torch.randn(3, 2, 4, device=place)
+    for wrap in (devabs.compile, lambda step: step):
+        step = wrap((scope := program(lines, place))["step"])
+        caplog.clear()
+        for x in batches:
+            step(x)
+        found.append([*scope["history"], *(each.message for each in caplog.records if each.name == "test")])
+    assert found[0] == found[1] != []
+
+
+def test_a_message_that_keeps_changing_compiles_nothing(place, caplog):
+    log = logging.getLogger("test")
+    fast = devabs.compile(lambda x, name, number: (log.warning("%s %d", name, number), x + 1))
+    for number in range(10):
+        fast(torch.ones(2, device=place), "a" * number, number)
+    assert [each.message for each in caplog.records if each.name == "test"] == [f"{'a' * n} {n}" for n in range(10)]
+    assert fast.stats().graphs == 1
+
+
 def test_a_frame_on_which_dynamo_crashes_runs_in_eager(place, monkeypatch):
     monkeypatch.setattr(torch._dynamo.symbolic_convert.InstructionTranslator, "run", lambda self: 1 / 0)
     with pytest.warns(RuntimeWarning, match="Dynamo failed on .* ZeroDivisionError"):
@@ -144,3 +176,42 @@ def test_a_clipping_factor_reaches_a_gradient_of_one_element_and_all_others(plac
     for limit in range(5):
         given = torch.ones(4096, device=place), torch.ones((), device=place), torch.tensor(float(limit), device=place)
         same(fast(*given), clipped(*given))
+
+
+def test_a_list_may_decide_the_way_after_it_is_appended_to(place):
+    def fn(x, lists):
+        lists["a"].append(x + 1)
+        if lists["a"]:
+            x = x * len(lists["a"])
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    x = torch.randn(3, device=place)
+    same(devabs.compile(fn)(x, {"a": []}) > 0, fn(x, {"a": []}) > 0)
+
+
+def test_numpy_draws_from_its_own_generator(place):
+    def fn(x):
+        return x + torch.from_numpy(numpy.random.rand(3)).to(x)
+
+    found, x = [], torch.ones(3, device=place)
+    for run in (devabs.compile(fn), fn):
+        numpy.random.seed(0)
+        found.append([run(x) for _ in range(3)])
+    same(*found)
+
+
+def test_a_lock_that_each_call_takes_is_a_break_as_any_other(place):
+    lock = threading.Lock()
+
+    def is_held():
+        with lock:
+            return lock.locked()
+
+    def fn(x):
+        return x + 1, is_held()
+
+    fast = devabs.compile(fn)
+    for x in torch.randn(4, 3, device=place):
+        torch.testing.assert_close(fast(x), fn(x))
+    assert fast.stats().graphs and "graph break" in [each.kind for each in fast.stats().fallbacks]

@@ -1,4 +1,4 @@
-"""Keeps a function's counters, histories and messages from compiling it again on each call.
+"""Keeps a function's counters, histories and messages from ending its graph, or compiling it again on each call.
 
 Dynamo builds in the value of a counter, and the length of a list that is only appended to.
 """
@@ -23,16 +23,24 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
-from devabs.frontend.dynamo import training
+from devabs.frontend.dynamo import late_text, training
 from devabs.frontend.dynamo.variables import constant
 from devabs.frontend.guards.conditions import guard
 from devabs.frontend.guards.hooks import is_ours
 
 _APPENDED, _KIND = "_devabs_appended", "append"  # Dynamo's output has the lists under the first name.
+_MESSAGES = re.compile(r"(debug|info|warning|error|critical)(_once)?|log")  # Transformers adds those that end so.
 
 
-class _Append(VariableTracker):
-    """A list's ``append``, which is called after the graph, so that the trace never sees the list."""
+class _Later(VariableTracker):
+    """A method that is called after the graph."""
+
+    def reconstruct(self, codegen: Any) -> None:
+        codegen(self.source)
+
+
+class _Append(_Later):
+    """A list's ``append``. The trace never sees the list."""
 
     def __init__(self, value: list[Any], **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -40,9 +48,6 @@ class _Append(VariableTracker):
 
     def python_type(self) -> type:
         return types.BuiltinMethodType
-
-    def reconstruct(self, codegen: Any) -> None:
-        codegen(self.source)
 
     def call_function(self, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> VariableTracker:
         if kwargs or len(args) != 1 or not (_is_a_value(args[0]) and tx.output.is_root_tracer()):
@@ -80,6 +85,15 @@ def load_attr(original: Any, tx: Any, name: str) -> Any:
     return None
 
 
+def call_logger(original: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    is_plain = _MESSAGES.fullmatch(name) and logger.source and not kwargs and all(map(_is_a_value, args))
+    if not (is_plain and is_ours(tx.output) and tx.output.is_root_tracer()) or tx.one_graph or tx.output.export:
+        return original(logger, tx, name, args, kwargs)
+    late_text.note(tx, args)
+    tx.output.root_tx.debug_locals.append((_Later(source=AttrSource(logger.source, name)), list(args)))
+    return constant(None)
+
+
 def format_value(original: Any, tx: Any, specification: Any, flags: int) -> Any:
     top = tx.stack[-1]
     if not (is_ours(tx.output) and isinstance(top.realize(), SymNodeVariable) and top.python_type() is float):
@@ -113,6 +127,7 @@ def for_one_frame() -> Iterator[None]:
 
 def check(original: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
     """At the end of a trace, start it again if it has seen such a list after all, or has built a counter in."""
+    late_text.check(output)
     if is_ours(output) and not InstructionTranslator.current_tx().one_graph:
         if any(each in output.side_effects for each in vars(output).get(_APPENDED, ())):
             training.restart_without("the function reads a list that it appends to", [_KIND])

@@ -20,9 +20,11 @@ from devabs.frontend.dynamo import (
     consumed_loss,
     data_parallel,
     fast_paths,
+    late_text,
     lazy_layers,
     reporters,
     scaler,
+    set_up,
     traced_api,
     training,
     weights,
@@ -150,6 +152,7 @@ def _constant_attribute(original: Any, variable: Any, tx: Any, name: str) -> Any
 def _entered(tx: Any) -> Any:
     """Return the context for a ``with`` on what is at the top of the stack. Each has one of its own."""
     subject = tx.stack[-1].realize()
+    set_up.check_context(getattr(subject, "value", None))
     if isinstance(subject, ContextVariable):
         return subject.copy()
     if isinstance(subject, ObjectVariable) and subject.device:
@@ -255,6 +258,8 @@ def install(entry: Callable[..., Any]) -> None:
         format_value=bookkeeping.format_value,
         store_attr=as_eager.store_attr,
         check_new_leaves=backward.check_new_leaves,
+        call_logger=bookkeeping.call_logger,
+        format_string=late_text.format_string,
         load_attr=bookkeeping.load_attr,
         end_trace=bookkeeping.check,
     )

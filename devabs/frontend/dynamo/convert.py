@@ -18,13 +18,14 @@ from torch._dynamo.exc import (
     exceptions_allowed_to_be_fallback,
 )
 from torch._dynamo.external_utils import wrap_inline
+from torch._dynamo.symbolic_convert import SpeculationLogDivergence
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import CleanupManager, counters, graph_break_reasons, guard_failures
 from torch._inductor.exc import InvalidCxxCompiler
 
 from devabs.compat import native, patches
 from devabs.errors import CompileError, DevabsError, ExportError
-from devabs.frontend.dynamo import bookkeeping
+from devabs.frontend.dynamo import bookkeeping, set_up
 from devabs.frontend.dynamo.reasons import Change, advice_on, advice_on_frame, change_in, headline, line_of
 from devabs.frontend.dynamo.reporters import is_a_reporter
 from devabs.report import progress
@@ -42,11 +43,13 @@ _UNTRACED = (
     "devabs.jit.check.",
     "devabs.jit.second_order",
 )
+_CRASHES = InternalTorchDynamoError, SpeculationLogDivergence
 _IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 _ALONE_IN_EAGER = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
 # Dynamo's profiler marks cost every call, and its weak references make swap_tensors refuse the weights.
 _SETTINGS = {"record_runtime_overhead": False, "invalidate_compile_context_weakrefs": True}
 _SETTINGS |= {"allow_rnn": True, "skip_guards_on_constant_func_defaults": False}
+_SETTINGS |= {"use_numpy_random_stream": True}  # Otherwise torch's generator draws in the place of NumPy's.
 _BY_DYNAMIC: dict[bool | None, dict[str, bool]] = {
     None: {},
     True: {"assume_static_by_default": False},
@@ -65,6 +68,12 @@ class Watcher(Protocol):
 
     def may_give_up(self) -> bool:
         """Say whether a frame on which Dynamo has crashed may run in eager."""
+
+    def may_wait(self) -> bool:
+        """Say whether a call that takes a lock may run in eager, and leave the trace to the next."""
+
+    def waited(self, where: str) -> None:
+        """It is called when one does."""
 
     def gave_up(self, reason: str, advice: Advice) -> None:
         """It is called when a frame will run in eager."""
@@ -174,12 +183,16 @@ class _Gate:
                 progress.stage("tracing", self._watcher.clock),
                 torch._dynamo.config.patch(_SETTINGS | _BY_DYNAMIC[self._dynamic]),
                 bookkeeping.for_one_frame(),
+                patches.holding(set_up.may_wait, self._watcher.may_wait()),
             ):
                 result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         except Exception as error:
+            if isinstance(error.__context__, set_up.TakesLock):  # Dynamo has wrapped it.
+                self._watcher.waited(where)
+                return _IN_EAGER
             if (ours := _ours(error)) is not error:
                 raise ours from ours.__cause__
-            if type(error) is not InternalTorchDynamoError or not self._watcher.may_give_up():
+            if type(error) not in _CRASHES or not self._watcher.may_give_up():
                 raise
             reason = f"Dynamo failed on {where} with {headline(str(error))}"
             self._watcher.gave_up(reason, advice_on_frame(reason, *start))

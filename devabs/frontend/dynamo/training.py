@@ -44,8 +44,9 @@ def is_on(tx: Any) -> bool:
 
 def restart_without(reason: str, calls: Sequence[str] = ("backward", "grad", "optimizer", "scheduler")) -> NoReturn:
     """Have Dynamo trace the frame again, with a graph break at each call of these kinds."""
-    refused = vars(InstructionTranslator.current_tx().speculation_log).setdefault(_REFUSED, {})
-    refused.update(dict.fromkeys(calls, reason))
+    log = InstructionTranslator.current_tx().speculation_log
+    vars(log).setdefault(_REFUSED, {}).update(dict.fromkeys(calls, reason))
+    log.clear()  # The next trace may take another way. It finds its other breaks again.
     raise TensorifyScalarRestartAnalysis(restart_reason=reason)  # This is the one kind that a backend may raise.
 
 
