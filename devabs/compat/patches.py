@@ -148,6 +148,12 @@ PATCHES = {
         "requires_grad_() on a frozen model's embeddings does not break its graph.",
         "torch>=2.13",
     ),
+    "wrap_float": Patch(
+        SPEED,
+        "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat",
+        "self value",
+        "With dynamic=True, a float that is no argument is a constant until it changes.",
+    ),
     "call_logger": Patch(
         SPEED,
         "torch._dynamo.variables.misc:LoggingLoggerVariable.call_method",
@@ -363,6 +369,12 @@ PATCHES = {
         "self self_dep other_dep",
         "A step whose update is fused with a transposed gradient compiles.",
         "torch<2.13",
+    ),
+    "persistent_reduction": Patch(
+        SPEED,
+        "torch._inductor.codegen.triton:TritonKernel.should_use_persistent_reduction",
+        "self",
+        "A short sum whose length has a far bound is not built for that bound.",
     ),
     "match_call": Patch(
         RESULTS,

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import math
 import re
 import shutil
 import types
@@ -555,3 +556,25 @@ def test_eagers_kernels_are_captured_on_several_streams():
     warm(fast, x, calls=6)
     assert (fast.stats().replays, fast.stats().right_guesses, fast.stats().fallbacks) == (5, 3, ())
     assert devabs.explain(fast, x, backend="aot_eager").streams == 3
+
+
+def test_a_short_softmax_is_not_built_for_the_far_bound_of_its_length():
+    def fn(x, table):
+        return (x + table[: x.shape[1]]).softmax(1)
+
+    torch._dynamo.mark_dynamic(x := zeros(512, 20), 1, min=2, max=512)
+    source = devabs.explain(fn, x, zeros(512)).source
+    assert "triton_red_" in source and "triton_per_" not in source
+
+
+def test_a_models_floats_do_not_cut_its_backward_where_all_sizes_vary():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return (y := super().forward(x)) * (math.sqrt(2 / self.scale) * (y + y**3)).tanh()
+
+    model = Scaled(8, 8, device="cuda")
+    model.scale, fast = 0.3, devabs.compile(model, dynamic=True)
+    with torch.enable_grad():
+        for rows in (5, 7, 6):
+            fast(zeros(rows, 8)).sum().backward()
+    assert fast.stats().replays == 4 and "no replay" not in [each.kind for each in fast.stats().fallbacks]

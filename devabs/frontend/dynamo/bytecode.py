@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo import config, variables
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, LocalSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.parallel import DistributedDataParallel
 
@@ -67,6 +67,13 @@ def _wrap(original: Any, builder: Any, value: Any) -> Any:
     field = "_stream" if is_context else "stream"
     inner = VariableBuilder(tx, AttrSource(source, field))(getattr(value, field)).realize()
     return ContextVariable(inner if isinstance(inner, ObjectVariable) else None, None)
+
+
+def _wrap_float(original: Any, builder: Any, value: float) -> Any:
+    """A layer's rate or epsilon that varies would be computed with on the host, which cuts a backward's graph."""
+    is_setting = is_ours(builder.tx.output) and not isinstance(builder.source, LocalSource)
+    with config.patch(assume_static_by_default=config.assume_static_by_default or is_setting):
+        return original(builder, value)
 
 
 def _call_function(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -258,6 +265,7 @@ def install(entry: Callable[..., Any]) -> None:
         format_value=bookkeeping.format_value,
         store_attr=as_eager.store_attr,
         check_new_leaves=backward.check_new_leaves,
+        wrap_float=_wrap_float,
         call_logger=bookkeeping.call_logger,
         format_string=late_text.format_string,
         load_attr=bookkeeping.load_attr,

@@ -9,12 +9,14 @@ import sympy
 import torch
 from torch._inductor.pattern_matcher import FailedMatch
 from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.virtualized import V
 
 from devabs.compat import patches
 from devabs.frontend.fx.facts import tensors_of
 
 aten = torch.ops.aten
 _is_on = ContextVar("devabs_faults", default=False)
+_SHORT = 64  # A block that spans so many elements is cheap, however few of them are used.
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format"}  # These keywords change no value.
 
 
@@ -25,6 +27,7 @@ def avoided() -> contextlib.AbstractContextManager[None]:
         print_extremes=_print_extremes,
         fuse_foreach=_fuse_foreach,
         reorder_loops=_reorder_loops,
+        persistent_reduction=_is_persistent,
         match_call=_match_call,
         apply_patterns=_apply_patterns,
     )
@@ -42,6 +45,17 @@ def _fusable_weak_dep(original: Any, scheduler: Any, dependence: Any, reader: An
     first_names = scheduler.mutation_real_name
     renamed = (read for read in reader.read_writes.reads if first_names.get(read.name) == first_names[write.name])
     return all(type(read) is type(write) and (read.size, read.index) == (write.size, write.index) for read in renamed)
+
+
+def _is_persistent(original: Any, kernel: Any) -> bool:
+    """A block spans the most that a size can be, and has as many rows as suit the size at hand.
+
+    With a length of 20 that a table bounds by 512, such a kernel is mostly padding, and takes minutes to build.
+    """
+    if not (is_persistent := bool(original(kernel))) or not _is_on.get() or kernel.features.contains_op("sort"):
+        return is_persistent
+    size, sizes = kernel.features.reduction_numel, V.graph.sizevars
+    return sizes.statically_known_leq(size, max(_SHORT, 4 * sizes.optimization_hint(size)))
 
 
 def _fuse_foreach(original: Any, producer: Any, consumer: Any) -> bool:
