@@ -12,14 +12,13 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves
 
 from devabs.compat.patches import holding
 from devabs.execution.call import current_call
@@ -60,9 +59,8 @@ class Routes:
             with holding(_compiled_children, children):
                 return method(*args, **kwargs)
         before, result = self._calls(), method(*args, **kwargs)
-        if self._calls() == before and torch.Tensor in map(type, tree_leaves((args, kwargs, result))):
-            # A layer with no children is a kernel or two, which a replay would not launch any sooner.
-            self._children_for[name] = weakref.WeakSet(each for each in model.modules() if each._modules)
+        if self._calls() == before and any(map(_has_tensor, (*args, *kwargs.values(), result))):
+            self._children_for[name] = weakref.WeakSet(filter(_is_worth_compiling, model.modules()))
         return result
 
     def _calls(self) -> int:
@@ -109,6 +107,17 @@ class Routes:
 
 def has_hooks(module: Module) -> bool:
     return any(vars(module)[f"_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre"))
+
+
+def _is_worth_compiling(module: Module) -> bool:
+    """A layer with no children is a kernel or two, which a replay would launch no sooner. TorchScript is not traced."""
+    return bool(module._modules) and not isinstance(module, torch.jit._script.ScriptModule)
+
+
+def _has_tensor(value: Any) -> bool:
+    """A weight does not count, since a method that hands those out computes nothing."""
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+    return torch.Tensor in map(type, items)
 
 
 def _generates(module: object) -> bool:

@@ -20,7 +20,8 @@ def introduce(status: Status, fn: Any) -> None:
     status.clock.name = (
         status.name or (getattr(fn, "__name__", None) if inspect.isroutine(fn) else None) or type(fn).__name__
     )
-    if code := getattr(inspect.unwrap(type(fn).forward) if isinstance(fn, Module) else fn, "__code__", None):
+    function = inspect.unwrap(inspect.getattr_static(type(fn), "forward")) if isinstance(fn, Module) else fn
+    if code := inspect.isroutine(function) and getattr(function, "__code__", None):
         status.place = line_of([FrameSummary(code.co_filename, code.co_firstlineno, code.co_name, line="")])
 
 

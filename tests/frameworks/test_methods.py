@@ -131,3 +131,10 @@ def test_a_forward_that_a_library_puts_in_place_of_ours_replays(place, inference
     fast.forward = types.MethodType(lambda self, x: self.encoder(x) + 1, fast)
     torch.testing.assert_close([fast(x) for x in batches], [model.encoder(x) + 1 for x in batches])
     assert (fast.stats().calls, fast.stats().replays) == (4, 3) and fast.encoder is model.encoder
+
+
+def test_a_scripted_child_is_left_as_it_is(place, inference):
+    model, x = Autoencoder().to(place), torch.randn(3, 4, device=place)
+    model.decoder = torch.jit._script.script(model.decoder)
+    fast = devabs.compile(model)
+    torch.testing.assert_close([fast.decode(x) for _ in range(3)], [model.decode(x)] * 3)

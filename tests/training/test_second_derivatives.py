@@ -156,7 +156,8 @@ def test_a_model_that_returns_forces_trains_and_replays(place):
     def step(model, optimizer, x):
         with torch.no_grad():
             before = model.eval()(x)[1]
-        return before, descend(optimizer, sum(each.square().mean() for each in model.train()(x)))
+        model.loss = sum(each.square().mean() for each in model.train()(x))  # It holds its graph into the next call.
+        return before, descend(optimizer, model.loss)
 
     got, model, _ = trained(place, nn.SiLU, step, lambda layers: devabs.compile(Field(*layers)))
     torch.testing.assert_close(got, trained(place, nn.SiLU, step, lambda layers: Field(*layers))[0])

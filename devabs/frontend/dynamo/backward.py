@@ -14,6 +14,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from devabs.compat.tensors import saving_is_hooked
@@ -37,7 +38,7 @@ _SPARSE = {  # This says where the flag is among the arguments of each function 
 def trace(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], as_torch_does: Callable[[], Any]) -> Any:
     """torch's own tracing would skip the leaves' hooks, and do nothing for a loss that is the graph's input."""
     check_place(tx, _CALL, "backward")
-    if reason := "it creates a graph" if _creates_graph(args[2:3], kwargs) else _why_apart(tx):
+    if reason := "it creates a graph" if _creates_graph(args[2:3], kwargs) else _why_apart(tx, accumulates=True):
         refuse(_CALL, reason)
     result, added = _traced(tx, as_torch_does)
     for node in added:
@@ -51,7 +52,8 @@ def trace_grad(tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any], original
     named = {**dict(zip(_OF_GRAD[2:], args[2:])), **kwargs}  # torch looks for its flags among the keywords alone.
     as_torch_does, creates_graph = functools.partial(original, tx, args[:2], named), _creates_graph((), named)
     is_opaque = creates_graph and facts.has_opaque_backward(tx.output.graph)
-    if is_opaque or why_refused(tx, "grad") or not tx.output.is_root_tracer() or _why_apart(tx):
+    is_split = DistributedDataParallel._get_active_ddp_module() is not None or not tx.output.is_root_tracer()
+    if is_opaque or is_split or why_refused(tx, "grad") or _why_apart(tx, accumulates=False):
         return as_torch_does()
     result, added = _traced(tx, as_torch_does)
     for node in added:
@@ -78,7 +80,7 @@ def _leaves(tx: Any) -> dict[Any, Any]:
     return {source: each for source, each in given if isinstance(each, TensorVariable) and each.requires_grad}
 
 
-def _why_apart(tx: Any) -> str | None:
+def _why_apart(tx: Any, accumulates: bool) -> str | None:
     """Return why autograd would do more than a trace of it, or else guard that it does not."""
     is_watched, leaves = _is_watched(), _leaves(tx)
     guard(f"___devabs_watched() == {is_watched}", ___devabs_watched=_is_watched)
@@ -92,13 +94,14 @@ def _why_apart(tx: Any) -> str | None:
         if leaf.has_grad_fn:
             return "its forward began before this graph"
         value = leaf.get_real_value()
-        if _has_hooks(value, is_held=data_parallel.owns(tx, value)):
+        if _has_hooks(value, is_held=not accumulates or data_parallel.owns(tx, value)):
             return f"{source.name} has hooks"
         install_guard(AttrSource(source, "grad_dtype").make_guard(GuardBuilder.CONSTANT_MATCH))
         if value.grad_dtype != value.dtype:
             return f"{source.name} has a grad_dtype of its own"
         install_guard(*(AttrSource(source, name).make_guard(GuardBuilder.NONE_MATCH) for name in _UNSET))
-    if names := [source.name for source, leaf in leaves.items() if not data_parallel.owns(tx, leaf.get_real_value())]:
+    names = [source.name for source, leaf in leaves.items() if not data_parallel.owns(tx, leaf.get_real_value())]
+    if names and accumulates:
         condition = f"___devabs_unhooked.still({names[0]}) or ___devabs_unhooked.check({', '.join(names)})"
         guard(condition, ___devabs_unhooked=_Unhooked())
     return None
