@@ -129,7 +129,8 @@ class Segment:
         self.why_eager, self._check = reason, None
 
     def _check_of(self, compiled: Callable[..., Any], forwards: int, key: str | None = None) -> FirstCall:
-        key = key or key_for(self._module, [runner.lowered.source for runner in self.runners])
+        if not (key or (self._ops and "subgraphs" in self._ops.capabilities)):  # No source shows a vendor's kernels.
+            key = key_for(self._module, [runner.lowered.source for runner in self.runners])
         return FirstCall(self._module, compiled, self._names, self.written, key, forwards, _weakly(self._found_fault))
 
     def _why_no_inductor(self) -> str | None:

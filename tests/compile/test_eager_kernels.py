@@ -128,7 +128,9 @@ def test_a_recurrent_network_replays_forward_and_backward(name, backend, place):
 @pytest.mark.devabs(capability="capture")
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
 @pytest.mark.parametrize("name", ["lstm", "gru", "rnn"])
-def test_a_recurrent_network_replays_under_autocast(name, backend, place):
+def test_a_recurrent_network_replays_under_autocast(name, backend, place, monkeypatch):
+    # On some processors oneDNN has no LSTM in bfloat16, and eager raises.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", torch.ops.mkldnn._is_mkldnn_bf16_supported())
     model = RNNS[name]().to(place)
     fast = devabs.compile(model, backend=backend, fullgraph=True)
     for _ in range(4):
@@ -268,9 +270,9 @@ class ClaimsEverything(Vendor):
 @pytest.mark.parametrize(
     ("plugin", "rule", "status"),
     [
+        (Miscompiles, "subgraphs_agree_with_eager", "failed"),  # Its verdict must not count for the next.
         (HasACompiler, "subgraphs_agree_with_eager", "passed"),
         (HasACompiler, "the_operators_that_run_eagerly_are_settled", "passed"),
-        (Miscompiles, "subgraphs_agree_with_eager", "failed"),
         (ClaimsEverything, "the_operators_that_run_eagerly_are_settled", "failed"),
     ],
 )

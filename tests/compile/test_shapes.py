@@ -48,7 +48,7 @@ def test_a_float_is_replayed_with_the_rest_and_may_change(train, devabs_device, 
         if not number and can_replay(devabs_device):
             assert fast.stats().replays
             assert train or (fast.stats().captures == 1 and "no replay" not in str(fast.stats().fallbacks))
-    assert fast.stats().graphs == 1 + train
+    assert fast.stats().graphs == 2 * (1 + train)  # It was a constant until it first changed.
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ class FirstCall:
         compiled: Callable[..., Any],
         names: Sequence[str],
         written: frozenset[int],
-        key: str,
+        key: str | None,  # With none, no verdict is stored.
         forwards: int,
         on_fault: Callable[[str], None],
     ) -> None:
@@ -144,7 +144,7 @@ class FirstCall:
         return not fault
 
     def _path(self, what: str) -> Path | None:
-        return (folder := cache_folder()) and cache.path_for(folder, self.key, what)
+        return cache.path_for(folder, self.key, what) if self.key and (folder := cache_folder()) else None
 
     def _trial(self, args: Sequence[Any]) -> Trial | str:
         """Return a trial on these arguments, or why there can be none."""
