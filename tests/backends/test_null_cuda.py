@@ -41,8 +41,8 @@ DEVICES = {
 }
 
 
-@pytest.mark.parametrize(  # By default, these are the one that was tuned for and one with the least memory.
-    "name", [each if each in ("Hopper", "Ada") else pytest.param(each, marks=pytest.mark.long) for each in DEVICES]
+@pytest.mark.parametrize(  # By default, this is one with the least memory. The other tests build for Hopper.
+    "name", [each if each == "Ada" else pytest.param(each, marks=pytest.mark.long) for each in DEVICES]
 )
 def test_own_kernels_build_and_fit_the_shared_memory_of(name, tmp_path):
     device = dict(zip(("NULL_CUDA_CAPABILITY", "NULL_CUDA_SHARED_KIB"), map(str, DEVICES[name])))

@@ -20,7 +20,10 @@ def no_other_accelerator(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-@pytest.mark.parametrize("kind", [pytest.param("xpu", marks=needs_sycl), "npu", "npu without Inductor", "mps"])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param("xpu", marks=needs_sycl), pytest.param("npu", marks=pytest.mark.long), "npu without Inductor", "mps"],
+)
 def test_rules_and_programs_on(kind, monkeypatch):
     kind, _, lacks = kind.partition(" without ")
     monkeypatch.setenv("NATIVE_DEVICE_LACKS_INDUCTOR", lacks)
