@@ -71,10 +71,8 @@ def attention(
         weights = (scores if hidden is None else scores.masked_fill(hidden, -torch.inf)).softmax(3)
         mixed, weights = weights @ value, weights.mean(1) if averages else weights
     else:
-        mixed, weights = (
-            F.scaled_dot_product_attention(query, key, value, None if hidden is None else ~hidden),
-            x.new_empty(0),
-        )
+        mixed = F.scaled_dot_product_attention(query, key, value, None if hidden is None else ~hidden)
+        weights = x.new_empty(0)
     out = F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
     return out if hidden is None else out.masked_fill(hidden.all(3).any(1)[..., None], torch.nan), weights
 

@@ -24,7 +24,7 @@ RNNS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 _RANKS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}  # At any other, these reshape or warn.
 
 
-def _graph_break(what: str, explanation: str) -> NoReturn:
+def break_at(what: str, explanation: str) -> NoReturn:
     unimplemented(gb_type=f"devabs: {what}", context="", explanation=explanation, hints=[])
     raise AssertionError("unreachable")
 
@@ -73,7 +73,7 @@ def _round(number: int, digits: int | None) -> int:
 def recurrent(tx: Any, kind: str, args: Sequence[Any]) -> VariableTracker:
     """Trace a call of ``torch.lstm`` or its like as one operator."""
     if len(args) != 9 or not args[3].is_python_constant():
-        _graph_break("packed sequence", "A recurrent network's sizes then depend on data on the host.")
+        break_at("packed sequence", "A recurrent network's sizes then depend on data on the host.")
     x, states, weights, *settings = args
     has_biases, layers, dropout, trains, both_ways, batch_first = map(guard_if_dyn, settings)
     given = ([x], states.unpack_var_sequence(tx) if kind == "lstm" else [states], weights.unpack_var_sequence(tx))
@@ -106,7 +106,7 @@ def check_custom_function() -> None:
     """Under a transform that differentiates, Dynamo would follow the function's forward, and skip its own rules."""
     kinds = {interpreter.key() for interpreter in retrieve_all_functorch_interpreters()}
     if kinds & {_functorch.TransformType.Grad, _functorch.TransformType.Jvp}:
-        _graph_break("autograd.Function under torch.func", "Its own backward or jvp cannot be traced there.")
+        break_at("autograd.Function under torch.func", "Its own backward or jvp cannot be traced there.")
 
 
 def check_checkpoint(tracer: Any, node: Node) -> None:
@@ -116,11 +116,8 @@ def check_checkpoint(tracer: Any, node: Node) -> None:
     if tracer is None or not torch.is_grad_enabled():
         return
     outside = {facts.buffer_of(t) for each in tracer.graph.find_nodes(op="placeholder") for t in facts.tensors_of(each)}
-    written = (node.all_input_nodes[position] for position in node.meta.get(facts.WRITTEN, ()))
-    if any(facts.buffer_of(t) in outside for each in written for t in facts.tensors_of(each)):
-        _graph_break(
-            "checkpoint", "Its body updates a tensor, such as a batch norm's statistics, which eager does twice."
-        )
+    if any(facts.buffer_of(t) in outside for each in facts.targets_of(node) for t in facts.tensors_of(each)):
+        break_at("checkpoint", "Its body updates a tensor, such as a batch norm's statistics, which eager does twice.")
 
 
 def store_attr(original: Any, effects: Any, holder: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:

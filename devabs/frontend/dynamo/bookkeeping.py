@@ -71,8 +71,12 @@ def _is_lazy(variable: Any) -> bool:
     return issubclass(type(variable), LazyVariableTracker) and not variable.is_realized()
 
 
+def _may_call_later(tx: Any) -> bool:
+    return is_ours(tx.output) and not (tx.one_graph or tx.output.export)
+
+
 def _defers(tx: Any, value: object) -> bool:
-    if type(value) is not list or not is_ours(tx.output) or tx.one_graph or tx.output.export:
+    if type(value) is not list or not _may_call_later(tx):
         return False
     return value not in tx.output.side_effects and not training.why_refused(tx, _KIND)
 
@@ -87,7 +91,7 @@ def load_attr(original: Any, tx: Any, name: str) -> Any:
 
 def call_logger(original: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
     is_plain = _MESSAGES.fullmatch(name) and logger.source and not kwargs and all(map(_is_a_value, args))
-    if not (is_plain and is_ours(tx.output) and tx.output.is_root_tracer()) or tx.one_graph or tx.output.export:
+    if not (is_plain and _may_call_later(tx) and tx.output.is_root_tracer()):
         return original(logger, tx, name, args, kwargs)
     late_text.note(tx, args)
     tx.output.root_tx.debug_locals.append((_Later(source=AttrSource(logger.source, name)), list(args)))

@@ -71,8 +71,9 @@ def _wrap(original: Any, builder: Any, value: Any) -> Any:
 
 def _wrap_float(original: Any, builder: Any, value: float) -> Any:
     """A layer's rate or epsilon that varies would be computed with on the host, which cuts a backward's graph."""
-    is_setting = is_ours(builder.tx.output) and not isinstance(builder.source, LocalSource)
-    with config.patch(assume_static_by_default=config.assume_static_by_default or is_setting):
+    if not is_ours(builder.tx.output) or isinstance(builder.source, LocalSource):
+        return original(builder, value)
+    with config.patch(assume_static_by_default=True):
         return original(builder, value)
 
 

@@ -56,8 +56,7 @@ def _is_written(variable: Any, graph: Any, last: Any) -> bool:
         return False
     buffers = set(map(facts.buffer_of, facts.tensors_of(variable.as_proxy().node)))
     for node in (each for each in graph.nodes if last is None or each > last):
-        inputs = node.all_input_nodes
-        written = inputs if is_step(node) else (inputs[position] for position in node.meta.get(facts.WRITTEN, ()))
+        written = node.all_input_nodes if is_step(node) else facts.targets_of(node)
         if any(facts.buffer_of(tensor) in buffers for each in written for tensor in facts.tensors_of(each)):
             return True
     return False

@@ -33,15 +33,17 @@ def _initialize(original: Callable[..., Any], tx: Any, module: torch.nn.Module, 
     _restore()  # The trace may have started again since the last layer.
     original(tx, module, *args)
     for place in {torch.device("cpu"), *(each.device for each in module.parameters() if not each.is_meta)}:
-        is_host = place.type == "cpu"
-        _states.get({})[place] = (
-            torch.get_rng_state() if is_host else torch.get_device_module(place).get_rng_state(place)
-        )
+        _states.get({})[place] = _state_of(place)
     return None
+
+
+def _state_of(place: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if place.type == "cpu" else torch.get_device_module(place).get_rng_state(place)
 
 
 def _restore() -> None:
     for place, state in _states.get({}).items():
-        torch.set_rng_state(state) if place.type == "cpu" else torch.get_device_module(place).set_rng_state(
-            state, place
-        )
+        if place.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(place).set_rng_state(state, place)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
-from torch._dynamo.exc import unimplemented
+from devabs.frontend.dynamo.as_eager import break_at
 
 _REPORTERS = re.compile(r"(logging|tqdm|wandb|mlflow|tensorboardX?|torch\.utils\.tensorboard)[.:]")
 _LIGHTNINGS = re.compile(r"(lightning\.pytorch|pytorch_lightning)\.core\.module:log(_dict)?$")
@@ -19,4 +19,4 @@ def is_a_reporter(scope: Mapping[str, Any], code: CodeType) -> bool:
 def break_at_logging(function: Any) -> None:
     """Dynamo would trace most of Lightning's ``log`` before it found that it must break there."""
     if _LIGHTNINGS.match(f"{getattr(function, '__module__', '')}:{getattr(function, '__name__', '')}"):
-        unimplemented(gb_type="devabs: a logger's call", context="", explanation="It runs in eager.", hints=[])
+        break_at("a logger's call", "It runs in eager.")

@@ -25,6 +25,7 @@ from devabs.frontend.fx.facts import (
     is_inside_transform,
     name_of,
     source_line,
+    targets_of,
     tensors_of,
     value_of,
     written_buffers,
@@ -326,7 +327,7 @@ def forward_in_place_results(module: GraphModule) -> None:
     """Have the users of an in-place operator take its target, so that no segment returns an alias of its input."""
     for node in module.graph.nodes:
         if (target := through_writes(node)) is not node and node.target is not operator.setitem:
-            written = {user: [user.all_input_nodes[p] for p in user.meta.get(WRITTEN, ())] for user in node.users}
+            written = {user: targets_of(user) for user in node.users}
             node.replace_all_uses_with(target)
             for user, sources in written.items():
                 if sources:

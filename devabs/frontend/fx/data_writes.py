@@ -1,13 +1,21 @@
 """Writes through a tensor's ``.data``, and assignments to it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from devabs.frontend.fx.cutting import forward_in_place_results, through_writes
-from devabs.frontend.fx.facts import WRITTEN, buffer_of, name_of, source_line, tensors_of, value_of, written_buffers
+from devabs.frontend.fx.facts import (
+    WRITTEN,
+    buffer_of,
+    name_of,
+    source_line,
+    targets_of,
+    tensors_of,
+    value_of,
+    written_buffers,
+)
 
 _AFTER_SET = "_lower_version_count_by_1"
 
@@ -37,7 +45,7 @@ def write_inputs_directly(module: GraphModule, is_final: Callable[[Node], bool])
     graph = module.graph
     aliases = {node: node.args[0] for node in graph.nodes if name_of(node) == "_get_data_attr"}
     aliases = {node: of for node, of in aliases.items() if of.op == "placeholder" and not value_of(node).requires_grad}
-    writers = [node for node in graph.nodes if any(through_writes(each) in aliases for each in _targets(node))]
+    writers = [node for node in graph.nodes if any(through_writes(each) in aliases for each in targets_of(node))]
     results = (node for node in graph.output_node().all_input_nodes if not is_final(node))
     if not writers or any(tensor.requires_grad for node in results for tensor in tensors_of(node)):
         return []
@@ -45,14 +53,18 @@ def write_inputs_directly(module: GraphModule, is_final: Callable[[Node], bool])
         return []
     forward_in_place_results(module)
     counted = {
-        buffer_of(t) for node in graph.nodes for each in _targets(node) if each not in aliases for t in tensors_of(each)
+        buffer_of(t)
+        for node in graph.nodes
+        for each in targets_of(node)
+        if each not in aliases
+        for t in tensors_of(each)
     }
     set_mode, records = torch._C._set_grad_enabled, torch.is_grad_enabled()
     for node in list(graph.nodes):
         records = node.args[0] if node.target is set_mode else records
         if node in writers:
-            targets = [aliases.get(each, each) for each in _targets(node)]
-            for alias in aliases.keys() & _targets(node):
+            targets = [aliases.get(each, each) for each in targets_of(node)]
+            for alias in aliases.keys() & targets_of(node):
                 node.replace_input_with(alias, aliases[alias])
             node.meta[WRITTEN] = tuple(map(node.all_input_nodes.index, dict.fromkeys(targets)))
             for place, mode in ((node, False), (node.next, records)):
@@ -61,10 +73,6 @@ def write_inputs_directly(module: GraphModule, is_final: Callable[[Node], bool])
     module.recompile()
     uncounted, inputs = written_buffers(module) - counted, graph.find_nodes(op="placeholder")
     return [n for n, node in enumerate(inputs) if not uncounted.isdisjoint(map(buffer_of, tensors_of(node)))]
-
-
-def _targets(node: Node) -> list[Any]:
-    return [node.all_input_nodes[position] for position in node.meta.get(WRITTEN, ())]
 
 
 def _would_change_what_is_saved(module: GraphModule, writers: list[Node]) -> bool:
@@ -76,7 +84,7 @@ def _would_change_what_is_saved(module: GraphModule, writers: list[Node]) -> boo
                 return True
             saved.clear()
         elif node in writers:
-            is_changed |= any(buffer_of(tensor) in saved for each in _targets(node) for tensor in tensors_of(each))
+            is_changed |= any(buffer_of(tensor) in saved for each in targets_of(node) for tensor in tensors_of(each))
         elif any(tensor.requires_grad for tensor in tensors_of(node)):
             saved.update(buffer_of(tensor) for each in node.all_input_nodes for tensor in tensors_of(each))
     return False

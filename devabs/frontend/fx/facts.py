@@ -88,6 +88,11 @@ def _uncounted_writes(node: Node) -> list[Node]:
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
 
 
+def targets_of(node: Node) -> list[Any]:
+    """Return the inputs that tracing saw a node write."""
+    return [node.all_input_nodes[position] for position in node.meta.get(WRITTEN, ())]
+
+
 def written_buffers(module: torch.fx.GraphModule) -> set[str]:
     """Return the buffers that tracing saw a graph, or any graph inside it, write in place."""
     nodes = list(nodes_of(module))

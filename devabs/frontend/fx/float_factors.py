@@ -24,7 +24,7 @@ def as_multiplications(module: GraphModule) -> None:
         if not (isinstance(number, torch.SymFloat) and isinstance(tensor, torch.Tensor) and tensor.is_floating_point()):
             continue
         result: Any = facts.value_of(node)
-        written = [node.all_input_nodes[position] for position in node.meta.get(facts.WRITTEN, ())]
+        written = facts.targets_of(node)
         with node.graph.inserting_before(node), result.fake_mode:
             wide = node.graph.call_method("to", (operand, dtype := torch.promote_types(tensor.dtype, result.dtype)))
             scaled = node.graph.call_method("mul", (wide, factor))
