@@ -119,9 +119,12 @@ def _patches(failures: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _probes() -> Iterator[tuple[str, str]]:
+    from devabs.jit import steady
+
     native.native()
     settings.load_helper()
     snapshots.available()
+    steady.native_call()
     addresses.can_read_addresses()
     addresses.can_read_counts()
     yield from _states(health.PROBES)

@@ -64,6 +64,14 @@ def inference():
         yield
 
 
+@pytest.fixture(params=["native", pytest.param("python", marks=pytest.mark.long)])
+def steady_path(request, monkeypatch):
+    """Which code takes a steady call. Python's also takes each function's first guesses, and all of an export's."""
+    if request.param == "python":
+        monkeypatch.setattr("devabs.jit.steady.native_call", lambda: None)
+    return request.param
+
+
 @pytest.fixture
 def place(devabs_device):
     """The torch device for the backend under test."""

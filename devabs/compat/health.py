@@ -11,6 +11,7 @@ from contextvars import ContextVar
 # By name, what is slower without each.
 PROBES = {
     "native helper": "each call loads its weights and checks their guards in Python",
+    "native call": "a predicted graph is launched from Python",
     "dict versions": "all guards run on each call",
     "tensor layouts": "all guards run on each call",
     "tensor addresses": "each call asks torch for the address of each weight",

@@ -5,6 +5,7 @@ import functools
 import struct
 import sys
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +33,23 @@ def native() -> ctypes.PyDLL | None:
 
 @functools.cache
 def _library() -> ctypes.PyDLL | None:
+    if library := extension(Path(__file__).with_suffix(".cpp"), "native helper", _ARGUMENTS):
+        health.probed("dict versions", not _notices_changes(library) and "this Python does not report changes to dicts")
+    return library
+
+
+def extension(source: Path, title: str, arguments: Mapping[str, int]) -> ctypes.PyDLL | None:
+    """Build C++ whose functions each take so many of Python's objects. A failure is reported under the title."""
     flags = ["-O2", f"-I{sysconfig.get_path('include')}"]
     try:
-        library = ctypes.PyDLL(str(shared_library(Path(__file__).with_suffix(".cpp"), flags, sys.version)))
+        library = ctypes.PyDLL(str(shared_library(source, flags, sys.version)))
     except OSError as error:
-        health.probed("native helper", error)
+        health.probed(title, error)
         return None
-    health.probed("native helper", None)
-    for name, count in _ARGUMENTS.items():
+    health.probed(title, None)
+    for name, count in arguments.items():
         function = getattr(library, f"devabs_{name}")
         function.argtypes, function.restype = [ctypes.py_object] * count, ctypes.py_object
-    health.probed("dict versions", not _notices_changes(library) and "this Python does not report changes to dicts")
     return library
 
 

@@ -20,6 +20,7 @@ class Call:
     # This is a speculable graph that it has just replayed, with the arguments and the sizes.
     replayed: tuple[Any, list[Any], Any] | None = None
     launched: Any = None  # This is what the Speculator has launched for it.
+    confirm: Any = None  # The native call has this take a launch's results, given the call, an entry and its arguments.
     learnt: Callable[[], None] | None = None  # This is what the Speculator has left for its end.
     # Set inside a fork-join that is being warmed or recorded, where nothing may replay by itself.
     is_enclosed = False

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import sys
 import threading
+import traceback
 import warnings
 
 from devabs.compat import health
@@ -14,6 +17,7 @@ from devabs.report.progress import Clock
 
 log = logging.getLogger("devabs")
 
+_NOT_THE_USERS = "devabs", "torch", "contextlib"
 _PATIENCE = 32  # The calls that were not replayed must lead those that were by so many, before the user is warned.
 
 
@@ -59,13 +63,17 @@ class Status:
                 costliest(causes)[0],
             )
 
-    def warn(self, does: str, cause: Fallback, stacklevel: int = 6) -> None:
-        advice = cause.advice
+    def warn(self, does: str, cause: Fallback) -> None:
+        """The warning has the line of the nearest caller outside devabs and torch."""
+        packages = (
+            frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe())
+        )
+        advice, inside = cause.advice, list(itertools.takewhile(_NOT_THE_USERS.__contains__, packages))
         warnings.warn(
             f"devabs {does} {self.clock.name!r}: {advice.what}{f', at {advice.where}' * bool(advice.where)}. "
             f"{advice.remedy} print(devabs.stats(...)) says more.",
             PerformanceWarning,
-            stacklevel=stacklevel,
+            stacklevel=len(inside) + 1,
         )
 
     def note(self, kind: Kind, reason: str, advice: Advice = NO_ADVICE) -> None:

@@ -38,6 +38,8 @@ def confirming(compiled: Callable[..., Any]) -> Callable[[list[Any]], Any]:
     @never_a_frame
     def run(args: list[Any]) -> Any:
         call = current_call.get()
+        if call.confirm and (results := call.confirm(call, compiled, args)) is not None:
+            return results
         if not call.launched or call.graphs:
             return compiled(*args)
         if (results := Speculator.confirm_at_entry(call, compiled, args)) is not None:

@@ -19,6 +19,7 @@ from devabs.execution import finding
 from devabs.execution.call import Call, current_call
 from devabs.execution.state import FunctionState
 from devabs.frontend.dynamo import convert
+from devabs.jit import steady
 from devabs.jit.backend import backend_for
 from devabs.jit.blocks import module_called_by, new_state
 from devabs.jit.ranks import Settling
@@ -63,6 +64,9 @@ class CompiledFunction:
         if settings.options.capture_collectives:
             self._run = Settling(fn, self._run, state)
         self._route = Route(self._run)
+        self._enter: steady.Enter = CompiledFunction._call  # The native function takes over once calls have settled.
+        if settings.options.speculate:
+            steady.start_building()
         # Dynamo's wrappers can outlive this object, in cycles and in its caches.
         weakref.finalize(self, state.abandon).atexit = False
 
@@ -70,7 +74,7 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._fn(*args, **kwargs)
-        return self._call(args, kwargs)
+        return self._enter(self, args, kwargs)
 
     @never_a_frame
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -100,10 +104,11 @@ class CompiledFunction:
             call_token, runs, replays = current_call.set(call), status.runs, status.replays
             if speculates and not call.launched:
                 speculator.begin(call, args, kwargs, devices.chosen_backend.get(), True)
-            code = not modes and call.launched and call.launched.prediction.code
+            prediction: Any = not modes and call.launched and call.launched.prediction
             if modes:
                 push_function_modes(modes)
-            result = ((code and self._route.to(code, args, kwargs)) or self._run)(*args, **kwargs)
+            direct = prediction and prediction.code and self._route.to(prediction.code, args, kwargs)
+            result = (direct or self._run)(*args, **kwargs)
         finally:
             if modes:
                 push_function_modes(modes)
@@ -114,18 +119,25 @@ class CompiledFunction:
                 devices.chosen_backend.reset(backend_token)
                 if ops.current_device() != callers:
                     ops.set_device(callers)
+        if confirmed and direct and prediction.planned(device and device[1]):
+            self._enter = steady.native_call() or self._enter
+        self._count(confirmed, runs, replays)
+        return result
+
+    def _count(self, confirmed: bool, runs: int, replays: int) -> None:
+        """Count a call, at whose start the counters had these values."""
+        status = self._state.status
         if outer := current_call.get().state:  # That function's call did not run in eager, then.
             outer.status.runs += 1
         if confirmed:
             status.calls += 1
-            return result
+            return
         if status.runs == runs:
             if switch := convert.why_switched_off():
                 status.note("eager", switch, EXPECTED)
             else:
                 status.fall_back(ALL_IN_EAGER.kind, ALL_IN_EAGER.reason, ALL_IN_EAGER.advice)
         status.count_call(runs, replays)
-        return result
 
     def _check_devices(self, ops: Any, index: int, args: Any, kwargs: Any) -> None:
         """Functions may mix devices, but one with no tensor on its own was given the wrong ones."""

@@ -55,7 +55,7 @@ class CompiledModule(OptimizedModule):
             return self.forward(*args, **kwargs)
         if "forward" in self.__dict__:  # A library has put its own there, which may go round ours.
             return self._devabs_routes.run(self._devabs_model, "forward", self.forward, args, kwargs)
-        return self._devabs_function._call(args, kwargs)
+        return (function := self._devabs_function)._enter(function, args, kwargs)
 
     # torch.compile and torch.compiler.disable replace a wrapper whose id this is by the callable inside.
     @property

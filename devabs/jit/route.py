@@ -26,7 +26,16 @@ class _Way(NamedTuple):
     holds: snapshots.Snapshot
     function: types.FunctionType  # Its frame is the first that the call reaches.
     receiver: tuple[Any, ...]
+
+
+class _Direct(NamedTuple):
+    """The way to one of Dynamo's codes. ``steady.cpp`` reads it too."""
+
+    holds: snapshots.Snapshot
+    target: Any
+    original: types.CodeType
     locals_of: Callable[..., dict[str, Any]]
+    run: Callable[..., Any]
 
 
 class Route:
@@ -38,22 +47,23 @@ class Route:
         self._target = found["fn"].cell_contents if "fn" in found else None
         self._way: _Way | None = None
         self._wait = 0
+        self.known: dict[int, _Direct] = {}  # These go by the id of the code, which ``run`` keeps alive.
 
     def to(self, code: types.CodeType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
         """Return what runs this code of Dynamo's, if it is for the frame that the call reaches and its guards pass."""
         if not ((way := self._way) and way.holds(self._target)) and not (way := self._find()):
             return None
-        _, function, receiver, locals_of = way
-        for entry in entries_of(function.__code__):
+        if not (direct := self.known.get(id(code))):
+            locals_of, run = (_with_code(way, each) for each in (_returning_locals(way.function.__code__), code))
+            direct = self.known[id(code)] = _Direct(way.holds, self._target, way.function.__code__, locals_of, run)
+        for entry in entries_of(direct.original):
             if entry.code is code:
-                if not entry.guard_manager.root.check(locals_of(*receiver, *args, **kwargs)):
-                    return None
-                run = _with_code(function, code)
-                return types.MethodType(run, *receiver) if receiver else run
+                return direct.run if entry.guard_manager.root.check(direct.locals_of(*args, **kwargs)) else None
+        self.known = {}  # Dynamo has dropped that code.
         return None
 
     def _find(self) -> _Way | None:
-        self._way, self._wait = None, self._wait - 1
+        self._way, self._wait, self.known = None, self._wait - 1, {}
         if self._wait > 0 or self._target is None or not snapshots.available():
             return None
         self._wait, lookups = _PATIENCE, Lookups(self._target)
@@ -71,7 +81,7 @@ class Route:
         except Uncovered:
             return None
         if holds := lookups.snapshot():
-            self._way = _Way(holds, function, receiver, _with_code(function, _returning_locals(function.__code__)))
+            self._way = _Way(holds, function, receiver)
         return self._way
 
 
@@ -100,10 +110,11 @@ def _first_frame(lookups: Lookups, target: Any) -> tuple[types.FunctionType, tup
     return function, (receiver,)
 
 
-def _with_code(function: types.FunctionType, code: types.CodeType) -> types.FunctionType:
+def _with_code(way: _Way, code: types.CodeType) -> Callable[..., Any]:
+    function = way.function
     made = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     made.__kwdefaults__ = function.__kwdefaults__
-    return made
+    return types.MethodType(made, *way.receiver) if way.receiver else made
 
 
 def _returning_locals(code: types.CodeType) -> types.CodeType:

@@ -101,7 +101,8 @@ class Steps:
         wrote_nothing = getattr(compiled, "wrote_nothing", lambda error: False)
 
         def run(*given: Any) -> Any:
-            args, undo, is_launched = list(map(given.__getitem__, self._kept)), list[Callable[[], object]](), False
+            args, is_launched = list(map(given.__getitem__, self._kept)), False
+            undo: list[Callable[[], object]] = []
             try:
                 for position, step in self._steps:
                     if step:

@@ -67,4 +67,4 @@ class Watcher:
             self._status.note("recompile", reason := f"{change.subject} keeps changing", advice)
             if not self._has_warned:
                 self._has_warned = True
-                self._status.warn("keeps compiling", Fallback("recompile", reason, advice), stacklevel=6)
+                self._status.warn("keeps compiling", Fallback("recompile", reason, advice))

@@ -7,6 +7,7 @@ import types
 import uuid
 import weakref
 from collections import OrderedDict
+from typing import ClassVar
 
 import changes
 import pytest
@@ -143,6 +144,70 @@ def test_weights_that_stop_being_one(place, inference):
             same(fast(x), fn(x))
         layer.weight = nn.Parameter(layer.weight * 3)
         same(fast(x), fn(x))
+
+
+class Buffers(nn.Module):
+    def __init__(self, place):
+        super().__init__()
+        self.layer = nn.Linear(4, 4, device=place)
+        self.first, self.second = (nn.Buffer(ints(4, 4, device=place)) for _ in range(2))
+
+
+@pytest.mark.parametrize(
+    "change", ["given[0] = one.first", "one.first = given[0]", "one.second = one.first", "other.first = one.first"]
+)
+def test_a_buffer_that_comes_to_be_another_tensor_is_seen(change, place, inference):
+    def fn(one, other, x):
+        tensors = x, one.first, one.second, other.first
+        repeats = sum(a is b for a in tensors for b in tensors)
+        return sum(tensors) * repeats + (one.layer(x) + other.layer(x)).shape[0]
+
+    one, other, given = Buffers(place), Buffers(place), [ints(4, 4, device=place)]
+    fast = warm(devabs.compile(fn, fullgraph=True), one, other, *given, calls=5)
+    with skipping_guards():
+        same(fast(one, other, *given), fn(one, other, *given))
+    exec(change)
+    for _ in range(4):
+        same(fast(one, other, *given), fn(one, other, *given))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "settings.factor = 3",
+        "settings.shift = 1",
+        "settings.renamed['factor'] = 'other'",
+        "settings.renamed = {'shift': 'other'}",
+        "settings.forced = 5",
+        "type(settings).__getattribute__ = lambda self, n: 6 if n == 'shift' else object.__getattribute__(self, n)",
+    ],
+)
+def test_a_change_behind_a_getattribute_is_seen(change, place, inference):
+    asked = []
+
+    class Settings:
+        renamed: ClassVar = {}
+
+        def __getattribute__(self, name):
+            if not torch.compiler.is_compiling():
+                asked.append(name)
+            if name == "factor" and (forced := super().__getattribute__("__dict__").get("forced")):
+                return forced
+            return super().__getattribute__(super().__getattribute__("renamed").get(name, name))
+
+    def fn(model, x):
+        return x * model.settings.factor + getattr(model.settings, "shift", 0) + model.layer(x).shape[0]
+
+    model, x = Buffers(place), ints(4, 4, device=place) + 9
+    model.settings = settings = Settings()
+    settings.factor, settings.other = 2, 4
+    fast = warm(devabs.compile(fn, fullgraph=True), model, x, calls=5)
+    asked.clear()
+    before = fast(model, x)
+    assert not asked
+    exec(change)
+    assert not torch.equal(fn(model, x), before)
+    same(fast(model, x), fn(model, x))
 
 
 @pytest.mark.parametrize("is_inlined", [False, True, "and nested"])

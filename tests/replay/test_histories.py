@@ -34,7 +34,7 @@ def run(machine, count, number, steps):
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("first", range(0, COUNT, BATCH))
-def test_a_compiled_model_follows_its_twin(first, devabs_device):
+def test_a_compiled_model_follows_its_twin(first, devabs_device, steady_path):
     run(History, min(BATCH, COUNT - first), FIRST_SEED + first, steps=40)
     assert History.replays and History.guessed_steps
 

@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import devabs
 
-pytestmark = [pytest.mark.devabs(capability="capture"), pytest.mark.usefixtures("inference")]
+pytestmark = [pytest.mark.devabs(capability="capture"), pytest.mark.usefixtures("inference", "steady_path")]
 
 OFFSET = 1
 
@@ -439,14 +439,60 @@ def test_so_are_inputs_inside_objects(place):
 
 
 @contextlib.contextmanager
-def round_dynamos_wrapper():
+def frames():
     entered = []
     sys.setprofile(lambda frame, event, _: entered.append(frame.f_code.co_name))
     try:
-        yield
+        yield entered
     finally:
         sys.setprofile(None)
-    assert "_call" in entered and "compile_wrapper" not in entered
+
+
+@contextlib.contextmanager
+def round_dynamos_wrapper():
+    with frames() as entered:
+        yield
+    assert "finish" in entered and "compile_wrapper" not in entered
+
+
+@pytest.mark.parametrize("names_its_device", [False, True])
+@pytest.mark.parametrize("sizes", [[4], [3, 5, 9]])
+def test_which_code_takes_a_steady_call(sizes, names_its_device, model, devabs_device, steady_path):
+    fast = devabs.compile(model, device=devabs_device if names_its_device else None)
+    for rows in sizes * 6:
+        agrees(fast, model, rows=rows)
+    before = fast.stats()
+    with frames() as entered:
+        for rows in sizes:
+            agrees(fast, model, rows=rows)
+    assert ("_call" in entered) == (steady_path == "python")
+    assert fast.stats().right_guesses - before.right_guesses == fast.stats().calls - before.calls == len(sizes)
+
+
+def test_a_steady_call_keeps_nothing_alive(model, place):
+    model.forward = fast = devabs.compile(model.forward)
+    x, y = (ints(4, 8, device=place) for _ in range(2))
+    result = warm(fast, x, y, calls=8)(x, y)
+    assert fast.stats().right_guesses == 6
+    devabs.synchronize()
+    counts = list(map(sys.getrefcount, (x, y, fast, model)))
+    warm(fast, x, y, calls=20)
+    devabs.synchronize()
+    assert list(map(sys.getrefcount, (x, y, fast, model))) == counts
+    del model.forward
+    references = weakref.ref(fast), weakref.ref(result)
+    del fast, result
+    gc.collect()
+    assert [each() for each in references] == [None, None]
+
+
+def test_a_steady_call_that_is_misspelled_leaves_no_trace(fast, model, place):
+    x, device = ints(4, 8, device=place), devabs.current_device()
+    with pytest.raises(TypeError, match="unexpected keyword argument 'z'"):
+        fast(x, y=x + 1, z=1)
+    assert fast.stats().wrong_guesses == 1 and devabs.current_device() == device
+    agrees(fast, model, 8)
+    assert fast.stats().right_guesses > 2
 
 
 @pytest.mark.parametrize(

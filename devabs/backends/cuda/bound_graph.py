@@ -1,6 +1,6 @@
 """An NVIDIA graph's one executable, and all that is set in it before a launch."""
 
-import ctypes
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -43,13 +43,16 @@ class NvidiaBoundGraph(TorchBoundGraph):
             self._upload()
         # torch's replay gives kernels their seed and offset, also those of a custom operator.
         self._needs_torch = bindings.uses_rng or bindings.has_custom_operators
-        self._handle = ctypes.c_void_p()
-        self._stream = driver.api().CUstream(_ptr=ctypes.addressof(self._handle))
-        self._set_parameters, self._run = driver.api().cuGraphExecKernelNodeSetParams, driver.api().cuGraphLaunch
+        self._run = functools.partial(driver.direct("cuGraphLaunch", 2), int(self._executable))
+        self._set_parameters = functools.partial(
+            driver.direct("cuGraphExecKernelNodeSetParams", 3), int(self._executable)
+        )
 
-    def _put_first(self, launches: list[Any]) -> list[tuple[Any, Any]] | None:
+    def _put_first(self, launches: list[Any]) -> list[tuple[int, int]] | None:
+        """Return each new node, with the address of its launch."""
         try:
-            return list(zip(driver.put_first(self.graph.raw_cuda_graph(), launches), launches))
+            nodes = driver.put_first(self.graph.raw_cuda_graph(), launches)
+            return [(int(node), launch.getPtr()) for node, launch in zip(nodes, launches)]
         except RuntimeError as error:  # A driver for CUDA before 12.3 lacks the call.
             if self._resizer:
                 raise
@@ -74,13 +77,12 @@ class NvidiaBoundGraph(TorchBoundGraph):
         if self._resizer:
             self._resizer.set(values, stream)
         for node, launch in self._first_nodes:
-            if status := self._set_parameters(self._executable, node, launch)[0]:
+            if status := self._set_parameters(node, launch):
                 raise driver.error("cuGraphExecKernelNodeSetParams", status)
         if self._needs_torch or self.ops.replay_is_wrapped:
             self.replay(stream, values, speculative)
             return True
-        self._handle.value = raw or driver.LEGACY_STREAM
-        if status := self._run(self._executable, self._stream)[0]:
+        if status := self._run(raw or driver.LEGACY_STREAM):
             raise driver.error("cuGraphLaunch", status)
         return True
 

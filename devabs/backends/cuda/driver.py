@@ -1,8 +1,9 @@
 """The few calls into NVIDIA's driver that torch does not expose, through ``cuda-bindings``."""
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -67,8 +68,18 @@ def load_kernel(image: bytes, name: str, sizes: Sequence[int], shared: int) -> t
     if call("cuDriverGetVersion") >= _PARAMETER_INFO:
         if (taken := [size for _, size in parameter_layout(function)]) != list(sizes):
             raise OSError(f"{name} takes parameters of {taken} bytes, not {list(sizes)}")
+    return _address_of("cuLaunchKernel"), int(function)
+
+
+def _address_of(name: str) -> int:
     legacy = api().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
-    return int(call("cuGetProcAddress", b"cuLaunchKernel", 12000, int(legacy))[0]), int(function)
+    return int(call("cuGetProcAddress", name.encode(), 12000, int(legacy))[0])
+
+
+@functools.cache
+def direct(name: str, count: int) -> Callable[..., int]:
+    """Return a function of so many pointers, which gives its status. The bindings take longer to make that an enum."""
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * count)(_address_of(name))
 
 
 def parameter_layout(function: Any) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@ A plain replay is ``begin`` and then ``finish``. A speculative one is ``begin``,
 """
 
 import itertools
+import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -64,12 +65,13 @@ class Replay:
         self._work = work  # Its kernels and constants must outlive the graphs, which are also launched unasked.
         self._ops = ops = pool.device[0]
         self._observed = "observe" in ops.capabilities
-        self._places = addresses.reader(static)
-        self._captured_at = self._places(args)
+        self.places = addresses.reader(static)
+        self._captured_at = self.places(args)
         self._lists: list[list[Any]] = []
         self._lease: Lease | None = None
         self._outputs: tuple[Any, Outputs] | None = None
         self._has_fresh = False
+        self.plans = weakref.WeakKeyDictionary[Any, Any]()  # These are its predictions', and hold parts of it.
 
         self.arena, self.block, bounds = None, None, None
         if sizes:
@@ -126,7 +128,7 @@ class Replay:
         return set(self.relocation.positions) if self.relocation and not self.relocation.refusal else ()
 
     def fits(self, args: list[Any]) -> bool:
-        return self._places(args) == self._captured_at
+        return self.places(args) == self._captured_at
 
     def can_follow(self, args: list[Any]) -> bool:
         return self.relocation is not None and self.relocation.why_not_reached(args) is None
@@ -142,7 +144,7 @@ class Replay:
             self._captured_at = b""  # A move may fail midway.
             for stage in self._stages:
                 stage.follow(args, self.pool.stream)
-            self._captured_at = self._places(args)
+            self._captured_at = self.places(args)
         if self.fits(args):
             self.guard = guard
 

@@ -1,10 +1,11 @@
 """The graph that the next call is expected to replay: its launch, and the checks that it was the right one."""
 
 import copy
+import functools
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 
 from devabs.compat import settings
 from devabs.compat.addresses import still_there
-from devabs.compat.tensors import layout_check
+from devabs.compat.tensors import count_writes, layout_check
 from devabs.execution.call import Call
 from devabs.execution.replay.buckets import Sizes, key_of
 from devabs.execution.replay.graph import Replay
@@ -44,6 +45,10 @@ class Entrance:
     shortcut: Shortcut | None = None
 
 
+class Plan(list[Any]):
+    """All that ``jit/steady.cpp`` needs to do as ``launch`` and ``results`` do. It goes with its graph."""
+
+
 class Launched:
     """One speculative launch."""
 
@@ -59,7 +64,7 @@ class Launched:
 
 
 class Prediction:
-    """It holds no tensor and no graph alive. ``launch`` and ``results`` are on every call's critical path."""
+    """It holds no tensor and no graph alive. ``jit/steady.cpp`` has twins of ``launch`` and ``results``."""
 
     _has_layout: Callable[..., bool]
     _sizes: Sizes | None
@@ -67,6 +72,7 @@ class Prediction:
     _numbers: list[object]
     _shapes: list[object]
     _layouts: list[object]
+    plan: Callable[[], "Plan | None"] = type(None)  # This is a weak reference, once there is one.
 
     def __init__(
         self,
@@ -99,7 +105,7 @@ class Prediction:
         graph = self._graph()
         if not graph or (self.site, self._backend, self._guard) != (id(site), chosen_backend.get(), graph.guard):
             return False
-        found = arguments_at(call, self.keys)
+        found = arguments_at(call.args, call.kwargs, self.keys)
         is_spelled_alike = found is not None and all(args[p] is tensor for p, tensor in zip(self._copied, found))
         return is_spelled_alike and self._is_readable() and not self.joins
 
@@ -119,15 +125,10 @@ class Prediction:
 
     def launch(self, call: Call, backend: object) -> None:
         """Launch it if the call's arguments fit. ``backend`` is the one that the call has chosen, or is about to."""
-        inputs = []
-        for key in self.keys:  # This is ``arguments_at``, less two frames.
-            try:
-                inputs.append(
-                    call.args[key] if type(key) is int else call.kwargs[key] if type(key) is str else _at(call, key)
-                )
-            except LookupError:
-                return
-            if getattr(inputs[-1], "is_nested", True):
+        if (inputs := arguments_at(call.args, call.kwargs, self.keys)) is None:
+            return
+        for each in inputs:
+            if getattr(each, "is_nested", True):
                 return
         if backend is not self._backend or not self._has_layout(*inputs):
             return
@@ -167,13 +168,7 @@ class Prediction:
             for position, tensor in zip(self._copied, launched.inputs):
                 if args[position] is not tensor:
                     return None
-            if (settings.current(), self._ops.settings_key()) != self._settings:
-                return None
-            if self._numbers_at and [_number(args[position]) for position in self._numbers_at] != self._numbers:
-                return None
-            if self._shapes_at and [key_of(args[position]) for position in self._shapes_at] != self._shapes:
-                return None
-            if graph.first.uses_rng and not graph.first.bound.commit_rng():
+            if (settings.current(), self._ops.settings_key()) != self._settings or not self.commit(graph, args):
                 return None
             launched.confirmed, self._guard.wait_for_launch = True, None
             try:
@@ -184,6 +179,30 @@ class Prediction:
             if self.entrance.may_shorten:
                 launched.passed = list(args), list(results)
             return results
+
+    def commit(self, graph: Replay, args: list[Any]) -> bool:
+        """Say whether the launch had this call's numbers, sizes and random state. If so, move the generator on."""
+        if self._numbers_at and [_number(args[position]) for position in self._numbers_at] != self._numbers:
+            return False
+        if self._shapes_at and [key_of(args[position]) for position in self._shapes_at] != self._shapes:
+            return False
+        return not graph.first.uses_rng or graph.first.bound.commit_rng()
+
+    def planned(self, index: int | None) -> bool:
+        """Make its ``plan`` if it can have one, for a function that is compiled for this device or for any."""
+        graph, shortcut = self._graph(), self.entrance.shortcut
+        if not (graph and shortcut and self.code) or index not in (None, self._index):
+            return False
+        if self.plan() is None:
+            locks = ((each.acquire, each.release) for each in (self._lock, self._guard.lock))
+            plan = graph.plans[self] = Plan([self.keys, self._backend, self._has_layout, next(locks), self._guard])
+            plan += next(locks), self._graph, self._is_readable, graph.pool, graph.first.bound.launch
+            plan += self._values, self._wait, self.code, id(shortcut.entry), self._copied, graph.places
+            plan += self._settings[0], self._ops.settings_key, self._settings[1]
+            plan += bool(self._numbers_at or self._shapes_at or graph.first.uses_rng), self._sizes
+            plan += [functools.partial(count_writes_at, shortcut.written) if shortcut.written else None]
+            self.plan = weakref.ref(plan)
+        return True
 
     def abandon(self, call: Call) -> None:
         with self._lock:
@@ -200,10 +219,14 @@ def _number(value: Any) -> object:
     return key_of(value.item() if isinstance(value, torch.Tensor) else value)
 
 
-def arguments_at(call: Call, keys: Sequence[Any]) -> list[Any] | None:
+def count_writes_at(positions: list[int], args: list[Any]) -> None:
+    count_writes(list(map(args.__getitem__, positions)))
+
+
+def arguments_at(args: Sequence[Any], kwargs: Mapping[str, Any], keys: Sequence[Any]) -> list[Any] | None:
     """Return None if the call is spelled differently."""
     try:
-        return [call.args[k] if type(k) is int else call.kwargs[k] if type(k) is str else _at(call, k) for k in keys]
+        return [args[k] if type(k) is int else kwargs[k] if type(k) is str else _at(args, kwargs, k) for k in keys]
     except LookupError:
         return None
 
@@ -231,9 +254,9 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
     return [(_ATTRIBUTES, object.__getattribute__(value, "__dict__"))] if is_data else []
 
 
-def _at(call: Call, path: tuple[Any, ...]) -> Any:
+def _at(args: Sequence[Any], kwargs: Mapping[str, Any], path: tuple[Any, ...]) -> Any:
     """It runs none of the user's code."""
-    value = call.args[path[0]] if type(path[0]) is int else call.kwargs[path[0]]
+    value = args[path[0]] if type(path[0]) is int else kwargs[path[0]]
     try:
         for key in path[1:]:
             if key is _ATTRIBUTES:

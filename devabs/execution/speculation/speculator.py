@@ -16,13 +16,20 @@ from typing import Any
 
 import torch
 
-from devabs.compat.tensors import count_writes, device_tensors, versions_of
+from devabs.compat.tensors import device_tensors, versions_of
 from devabs.execution.call import Call
 from devabs.execution.replay.buckets import REMEMBERED
 from devabs.execution.replay.graph import Replay
 from devabs.execution.speculation.call_stack import CallStack
 from devabs.execution.speculation.joins import Joins
-from devabs.execution.speculation.prediction import Launched, Prediction, Shortcut, arguments_at, places_in
+from devabs.execution.speculation.prediction import (
+    Launched,
+    Prediction,
+    Shortcut,
+    arguments_at,
+    count_writes_at,
+    places_in,
+)
 
 _MAX_PATIENCE = 1024  # A prediction never waits for more equal calls than these.
 _NUMBERS = int, float, bool
@@ -61,13 +68,13 @@ class Speculator:
     ) -> None:
         """Launch the prediction. One that waits for the user's streams needs the call's device to be current."""
         call.args, call.kwargs, call.speculates = args, kwargs, True
-        if self._is_predicting and (prediction := self._predictions.get(self._key(call) if self._sizes_at else ())):
+        if self._is_predicting and (prediction := self._predictions.get(self._key(args, kwargs))):
             if is_set_up or not prediction.joins:
                 prediction.launch(call, backend)
 
-    def _key(self, call: Call) -> object:
+    def _key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         key = []
-        for value in arguments_at(call, self._sizes_at) or ():
+        for value in (self._sizes_at and arguments_at(args, kwargs, self._sizes_at)) or ():
             if type(value) in _TENSORS and not value.is_nested:
                 key.append(value.shape)
             elif type(value) in _NUMBERS:
@@ -103,7 +110,7 @@ class Speculator:
         if (results := prediction.results(call, args)) is not None:
             call.graphs = 1
             if shortcut.written:
-                count_writes(list(map(args.__getitem__, shortcut.written)))
+                count_writes_at(shortcut.written, args)
         return results
 
     @staticmethod
@@ -173,7 +180,8 @@ class Speculator:
                 numbers = (key for key, value in given if type(value) in _NUMBERS)
                 self._sizes_at, self._predictions = [*prediction.keys, *numbers] if varies else [], {}
             inputs, self.obstacle = [args[position] for position in copied], _WRONG if self.misses else None
-            call.learnt = functools.partial(self._predict, prediction.at(args, sizes), inputs, self._key(call))
+            key = self._key(call.args, call.kwargs)
+            call.learnt = functools.partial(self._predict, prediction.at(args, sizes), inputs, key)
 
     def _predict(self, prediction: Prediction, inputs: list[Any], key: object) -> None:
         """This runs at the call's end, where the dispatch modes are the caller's again, as they will be at a launch."""
@@ -185,7 +193,7 @@ class Speculator:
             self._predictions[key], self._is_predicting = prediction, True
 
     def end(self, call: Call) -> bool:
-        """Say whether a launch was confirmed. Each that is not doubles the run of equal calls that the next needs."""
+        """Say whether a launch was confirmed."""
         launched: Launched | None = call.launched
         learnt = call.learnt
         call.__dict__ = {"state": call.state}  # Queued launches may hold it on, in a copy of the context.
@@ -193,19 +201,23 @@ class Speculator:
             if learnt:
                 learnt()
             return False
-        if launched.confirmed:
+        self.settle(launched.prediction, call, launched.confirmed)
+        return launched.confirmed
+
+    def settle(self, prediction: Prediction, call: Call, is_confirmed: bool) -> None:
+        """Each launch that is not confirmed doubles the run of equal calls that the next needs."""
+        if is_confirmed:
             self.hits += 1
             if self._patience > 1:
                 self._patience -= 1
         else:
-            launched.prediction.abandon(call)
+            prediction.abandon(call)
             self.misses += 1
             with self._lock:  # The call has gone elsewhere, or through other frames.
                 self._is_predicting, self._streak, self._patience = False, 0, min(2 * self._patience, _MAX_PATIENCE)
-                site = launched.prediction.site
+                site = prediction.site
                 self._predictions = {key: each for key, each in self._predictions.items() if each.site != site}
                 self._of_graph.clear()
-        return launched.confirmed
 
 
 def _same(first: Any, second: list[Any]) -> bool:

@@ -1,6 +1,7 @@
 """Guards that are written as a condition in Python."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from torch._dynamo import guards
@@ -25,6 +26,8 @@ def guard(condition: str, **scope: object) -> None:
     guards.install_guard(GlobalStateSource().make_guard(install))
 
 
-def install_condition(builder: Any, _: Any, conditions: list[str], scope: dict[str, object]) -> None:
+def install_condition(
+    builder: Any, _: Any, conditions: list[str], scope: Mapping[str, object], reasons: list[str] | None = None
+) -> None:
     closure = {**guards._get_closure_vars(), **_GUARD_SCOPE, **scope}
-    builder.add_python_lambda_leaf_guard_to_root(conditions, conditions, closure_vars=closure)
+    builder.add_python_lambda_leaf_guard_to_root(conditions, reasons or conditions, closure_vars=closure)

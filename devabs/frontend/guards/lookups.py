@@ -6,6 +6,7 @@ import types
 from collections import OrderedDict, defaultdict
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
 from devabs.compat.snapshots import ABSENT, Claims, is_constant
@@ -20,6 +21,7 @@ _OF_TENSORS = {"grad_fn", "grad_dtype", "requires_grad", "is_leaf", "_backward_h
 # These classes look attributes up as ``object`` does.
 _GENERIC = {object, dict, OrderedDict, defaultdict, tuple, list, property, staticmethod, classmethod, functools.partial}
 _GENERIC |= {types.CellType, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, types.SimpleNamespace}
+_NOT_TRACED = type, types.ModuleType, Module, Tensor  # Dynamo may go round the ``__getattribute__`` of these.
 _NATIVE_METHODS = types.MethodDescriptorType, types.WrapperDescriptorType
 
 
@@ -53,6 +55,8 @@ class Lookups(Claims):
             self.alive(owner)
             return self.meet(found)
         finder = self._member(kind, "__getattribute__")
+        if type(finder) is types.FunctionType and not issubclass(kind, _NOT_TRACED):
+            return self._behind_a_method(owner, name)
         if finder is not type.__getattribute__ and getattr(finder, "__objclass__", None) not in _GENERIC:
             raise Uncovered
         found, fallback = self.generic(owner, name), self._member(kind, "__getattr__")
@@ -69,6 +73,14 @@ class Lookups(Claims):
         if found is ABSENT and issubclass(kind, types.ModuleType) and fallback is ABSENT:
             fallback = self.item(self.own(owner), "__getattr__")
         if found is ABSENT and fallback is not ABSENT:
+            raise Uncovered
+        return found
+
+    def _behind_a_method(self, owner: Any, name: str) -> Any:
+        """Dynamo has traced this ``__getattribute__`` and guards what it read, but for names that the object lacked."""
+        self.keys(self.own(owner))
+        found = self.generic(owner, name)
+        if self._member(type(owner), "__getattr__") is not ABSENT or found is not getattr(owner, name, ABSENT):
             raise Uncovered
         return found
 

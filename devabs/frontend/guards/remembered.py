@@ -19,6 +19,7 @@ from torch.nn import Module, Parameter
 
 from devabs.compat import snapshots
 from devabs.compat.native import native
+from devabs.frontend.guards.aliases import Aliases
 from devabs.frontend.guards.coverage import Reader, Step, reads_of, steps_to
 from devabs.frontend.guards.lookups import Uncovered
 
@@ -49,15 +50,15 @@ def build(guards: list[Any], output: Any, dynamos: Callable[[list[Any]], tuple[A
     with torch._C.DisableTorchFunction():
         for guard in guards:
             finder.offer(guard)
-    taken, trees = set[int](), []
+    taken, trees, aliases = set[int](), [], Aliases()
     for group in filter(lambda group: len(group.guards) >= _FEW, finder.groups.values()):
         builder, tree = dynamos(group.guards)
         guards_log.debug("While %s is unchanged, devabs skips %s", group.name, tree)
-        # These are compared with the frame's other tensors, so they stay there too.
-        compared = set(builder.no_tensor_aliasing_names)
-        taken |= {id(guard) for guard in group.guards if guard.name not in compared}
+        aliases.watch(builder)
+        taken.update(map(id, group.guards))
         trees.append((group, tree.root))
     builder, whole = dynamos([guard for guard in guards if id(guard) not in taken])
+    aliases.install(builder)
     for group, root in trees:
         memory = _Memory(root, group, output.global_scope)
         if group.roots[1:]:
