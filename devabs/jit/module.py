@@ -21,6 +21,7 @@ from torch.nn import Module
 from devabs.execution import finding
 from devabs.jit import checkpoints
 from devabs.jit.methods import Routes, has_hooks
+from devabs.jit.parameters import Parameters
 from devabs.runtime.opaque import never_a_frame
 
 _OURS = {"stats": finding.stats, "freeze": finding.freeze, "release": finding.release}
@@ -31,7 +32,6 @@ _KEPT = "_compile_kwargs", "_original_forward"
 _EXPECT_PREFIXED_KEYS = {"hotswap_adapter_from_state_dict"}
 # Transformers' is shown the model as a child, since it finds the blocks whose outputs it records by their class.
 _SEEK_CLASSES = {"recursively_install_hooks"}
-_WALKS = "parameters", "named_parameters", "_named_members", "named_modules"
 _PROTOCOLS = "__len__", "__iter__", "__reversed__", "__contains__", "__getitem__", "__setitem__", "__delitem__"
 
 
@@ -43,7 +43,7 @@ class CompiledModule(OptimizedModule):
     def __init__(self, model: Module, context: Any) -> None:
         hooks = {name: value for name, value in vars(Module()).items() if "hook" in name}
         self.__dict__.update(hooks, dynamo_ctx=context, _devabs_model=model, _devabs_function=context.function(model))
-        self.__dict__["_devabs_routes"] = Routes(context, self._devabs_function)
+        self.__dict__.update(_devabs_routes=Routes(context, self._devabs_function), _devabs_parameters=Parameters())
         self.__dict__["_compile_kwargs"] = {"backend": context}  # Lightning's Fabric passes them to torch.compile.
         self.register_load_state_dict_post_hook(_after_load)
 
@@ -126,14 +126,14 @@ class CompiledModule(OptimizedModule):
         yield from self._devabs_model.named_modules(memo, prefix, remove_duplicate)
 
     def parameters(self, *args: Any, **kwargs: Any) -> Iterator[torch.nn.Parameter]:
-        """A loop walks these several times for each step, and torch's walk builds each one's name."""
-        model = self._devabs_model
-        is_plain = not (args or kwargs or torch.compiler.is_dynamo_compiling()) and _inherits(model, *_WALKS)
-        return _parameters(model) if is_plain else model.parameters(*args, **kwargs)
+        if args or kwargs or torch.compiler.is_dynamo_compiling():
+            return self._devabs_model.parameters(*args, **kwargs)
+        return self._devabs_parameters.of(self._devabs_model)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
-        is_plain = _inherits(model := self._devabs_model, "zero_grad") and not torch.compiler.is_dynamo_compiling()
-        return (functools.partial(Module.zero_grad, self) if is_plain else model.zero_grad)(*args, **kwargs)
+        theirs = self._devabs_model.zero_grad
+        is_plain = not torch.compiler.is_dynamo_compiling() and getattr(theirs, "__func__", None) is Module.zero_grad
+        return (functools.partial(Module.zero_grad, self) if is_plain else theirs)(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         prefix = kwargs.get("prefix", "")
@@ -175,28 +175,6 @@ def is_bare(wrapper: OptimizedModule) -> bool:
     if has_hooks(wrapper):
         return False
     return "forward" not in own or getattr(own["forward"], "_torchdynamo_wrapper_id", None) == id(own["forward"])
-
-
-def _inherits(model: Module, *names: str) -> bool:
-    return all(getattr(getattr(model, name), "__func__", None) is getattr(Module, name) for name in names)
-
-
-def _parameters(model: Module) -> Iterator[torch.nn.Parameter]:
-    """Yield them once each, in torch's order. A child that has a walk of its own is asked for its modules."""
-    seen, pending, usual = set[int](), [model], Module.named_modules
-    while pending:
-        if (module := pending.pop()) is None or id(module) in seen:
-            continue
-        if type(module).named_modules is usual:
-            pending += reversed(module._modules.values())  # type: ignore[arg-type]
-            found: Any = (module,)
-        else:
-            found = [each for _, each in module.named_modules()]
-        seen.add(id(module))
-        for parameter in (parameter for each in found for parameter in each._parameters.values()):
-            if parameter is not None and id(parameter) not in seen:
-                seen.add(id(parameter))
-                yield parameter
 
 
 def _is_a_models_own(value: Any) -> bool:

@@ -111,7 +111,7 @@ def _first_frame(lookups: Lookups, target: Any) -> tuple[types.FunctionType, tup
 
 
 def _with_code(way: _Way, code: types.CodeType) -> Callable[..., Any]:
-    function = way.function
+    function: Any = way.function
     made = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     made.__kwdefaults__ = function.__kwdefaults__
     return types.MethodType(made, *way.receiver) if way.receiver else made

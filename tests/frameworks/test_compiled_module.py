@@ -161,6 +161,31 @@ def test_its_parameters_come_in_the_models_order():
     assert shared.bias.grad is None
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model[0][0].weight = nn.Parameter(torch.ones(2, 2))",
+        "model[0][0].weight = model[1].weight",
+        "model[0][0].bias = None",
+        "model[0].own = nn.Parameter(torch.ones(1))",
+        "model[0].append(nn.Linear(2, 2))",
+        "del model[0]",
+        "model._modules = dict(reversed(model._modules.items()))",
+        "model[1]._parameters['weight'] = model[1]._parameters.pop('weight')",
+        "model[0].named_modules = lambda *args: iter([])",
+        "model.parameters = lambda: iter([])",
+        "model.__class__ = type('Other', (nn.Sequential,), {'named_parameters': lambda self, recurse: []})",
+    ],
+)
+def test_its_parameters_follow_a_change_after_many_walks(change):
+    fast = devabs.compile(model := nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.ReLU()), nn.Linear(2, 2)))
+    before, _held = list(map(id, model.parameters())), list(model.parameters())
+    assert all(list(map(id, fast.parameters())) == before for _ in range(40))
+    exec(change)
+    for _ in range(40):
+        assert list(map(id, fast.parameters())) == list(map(id, model.parameters())) != before
+
+
 @pytest.mark.devabs(capability="resizing")
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_service_that_has_warmed_up_never_compiles(dynamic, place, inference):

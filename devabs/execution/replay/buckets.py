@@ -103,9 +103,8 @@ class Buckets:
         If the ``generation`` changes, the old graphs must go.
         """
         key = tuple(map(key_of, map(args.__getitem__, self._keyed)))
-        if key in self._known:
-            self._known.move_to_end(key)
-            return self._known[key]
+        if (known := self._known.get(key, False)) is not False:  # A backward's key is long, and is hashed once.
+            return known  # type: ignore[return-value]
         self._first_key = key if self._first_key is None else self._first_key
         if not (self._works or self._refusal):
             self._set_up(args)
