@@ -12,7 +12,7 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -24,6 +24,7 @@ from devabs.compat.patches import holding
 from devabs.execution.call import current_call
 from devabs.jit.function import CompiledFunction
 from devabs.jit.repeat import repeating
+from devabs.jit.walks import Walks
 from devabs.runtime.opaque import never_a_frame
 
 _serials = itertools.count()
@@ -37,6 +38,7 @@ class Routes:
         self._context, self._whole = context, whole
         self._functions: dict[Hashable, CompiledFunction] = {id(whole._fn): whole}
         self._children_for: dict[str, weakref.WeakSet[Module]] = {}  # These go by the names of methods.
+        self.walks = Walks()
 
     def method(self, model: Module, name: str) -> Any:
         """Return the model's method, bound to a stand-in. One that returns ``self`` still gives the model."""
@@ -81,6 +83,16 @@ class Routes:
         for name, value in {"__dict__": vars(module), "_devabs_real": module, "_devabs_routes": self}.items():
             object.__setattr__(stand_in, name, value)
         return stand_in
+
+    def members(self, module: Module, kind: str) -> Iterator[Any]:
+        """This is ``Module.parameters`` or ``Module.buffers``."""
+        found = self.walks.members(module, kind)
+        return getattr(Module, kind)(module) if found is None else (each for each in found)
+
+    def train(self, module: Module, mode: bool) -> Any:
+        """Call its ``train``, on a stand-in where that spares a walk over modules that have the mode already."""
+        is_settled = module._modules and self.walks.with_own_train(module, mode) is not None
+        return _real((self.stand_in(module) if is_settled else module).train(mode))
 
     def of(self, module: Module, skips_hooks: bool) -> CompiledFunction:
         skips_hooks &= has_hooks(module)
@@ -146,6 +158,36 @@ def _real(value: Any) -> Any:
     return value._devabs_real if isinstance(value, _StandIn) else value._original if type(value) is _Forward else value
 
 
+class _Remembering(Module):
+    """It comes last before ``Module`` among a stand-in's classes, so the model's own methods reach these."""
+
+    _devabs_real: Any
+    _devabs_routes: Routes
+
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        if not recurse or torch.compiler.is_dynamo_compiling():
+            return super().parameters(recurse)
+        return self._devabs_routes.members(self._devabs_real, "parameters")
+
+    def buffers(self, recurse: bool = True) -> Iterator[Any]:
+        if not recurse or torch.compiler.is_dynamo_compiling():
+            return super().buffers(recurse)
+        return self._devabs_routes.members(self._devabs_real, "buffers")
+
+    def train(self, mode: bool = True) -> Any:
+        routes = self._devabs_routes
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or (own := routes.walks.with_own_train(self._devabs_real, mode)) is None
+        ):
+            return super().train(mode)
+        self.training = mode
+        for module in own:
+            routes.train(module, mode)
+        # If one of those has changed another module's mode, only torch's own order gives torch's result.
+        return super().train(mode) if own and routes.walks.with_own_train(self._devabs_real, mode) is None else self
+
+
 class _StandIn:
     """It is the model in all but identity. Children are stand-ins too, on the way to one that can generate."""
 
@@ -157,7 +199,7 @@ class _StandIn:
         """The model's own would register this class in the model's place."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.__bases__[-1](*args, **kwargs)
+        return next(base for base in reversed(cls.__bases__) if base is not _Remembering)(*args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -207,7 +249,11 @@ def _class_for(kind: type[Module], overrides: type | None) -> type | None:
         if any(vars(base).get("__slots__") for base in kind.__mro__) or issubclass(kind, torch._dynamo.OptimizedModule):
             return None
         names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-        bases = *filter(None, [overrides]), _StandIn, kind
+        bases = (
+            *filter(None, [overrides]),
+            _StandIn,
+            *((_Remembering, kind) if kind is Module else (kind, _Remembering)),
+        )
         found = type(kind)(kind.__name__, bases, {**names, "__slots__": ("_devabs_real", "_devabs_routes")})  # type: ignore[misc]
         _classes[kind, overrides] = found
     return found

@@ -21,7 +21,6 @@ from torch.nn import Module
 from devabs.execution import finding
 from devabs.jit import checkpoints
 from devabs.jit.methods import Routes, has_hooks
-from devabs.jit.parameters import Parameters
 from devabs.runtime.opaque import never_a_frame
 
 _OURS = {"stats": finding.stats, "freeze": finding.freeze, "release": finding.release}
@@ -43,7 +42,7 @@ class CompiledModule(OptimizedModule):
     def __init__(self, model: Module, context: Any) -> None:
         hooks = {name: value for name, value in vars(Module()).items() if "hook" in name}
         self.__dict__.update(hooks, dynamo_ctx=context, _devabs_model=model, _devabs_function=context.function(model))
-        self.__dict__.update(_devabs_routes=Routes(context, self._devabs_function), _devabs_parameters=Parameters())
+        self.__dict__["_devabs_routes"] = Routes(context, self._devabs_function)
         self.__dict__["_compile_kwargs"] = {"backend": context}  # Lightning's Fabric passes them to torch.compile.
         self.register_load_state_dict_post_hook(_after_load)
 
@@ -126,14 +125,20 @@ class CompiledModule(OptimizedModule):
         yield from self._devabs_model.named_modules(memo, prefix, remove_duplicate)
 
     def parameters(self, *args: Any, **kwargs: Any) -> Iterator[torch.nn.Parameter]:
-        if args or kwargs or torch.compiler.is_dynamo_compiling():
-            return self._devabs_model.parameters(*args, **kwargs)
-        return self._devabs_parameters.of(self._devabs_model)
+        model = self._devabs_model
+        is_plain = not (args or kwargs or torch.compiler.is_dynamo_compiling()) and _inherits(model, "parameters")
+        return self._devabs_routes.members(model, "parameters") if is_plain else model.parameters(*args, **kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Transformers' Trainer calls this for each step."""
+        model = self._devabs_model
+        is_plain = not (args or kwargs or torch.compiler.is_dynamo_compiling())
+        result = self._devabs_routes.train(model, True) if is_plain else model.train(*args, **kwargs)
+        return self if result is model else result
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
-        theirs = self._devabs_model.zero_grad
-        is_plain = not torch.compiler.is_dynamo_compiling() and getattr(theirs, "__func__", None) is Module.zero_grad
-        return (functools.partial(Module.zero_grad, self) if is_plain else theirs)(*args, **kwargs)
+        is_plain = _inherits(model := self._devabs_model, "zero_grad") and not torch.compiler.is_dynamo_compiling()
+        return (functools.partial(Module.zero_grad, self) if is_plain else model.zero_grad)(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         prefix = kwargs.get("prefix", "")
@@ -175,6 +180,10 @@ def is_bare(wrapper: OptimizedModule) -> bool:
     if has_hooks(wrapper):
         return False
     return "forward" not in own or getattr(own["forward"], "_torchdynamo_wrapper_id", None) == id(own["forward"])
+
+
+def _inherits(model: Module, name: str) -> bool:
+    return getattr(getattr(model, name), "__func__", None) is getattr(Module, name)
 
 
 def _is_a_models_own(value: Any) -> bool:

@@ -186,6 +186,53 @@ def test_its_parameters_follow_a_change_after_many_walks(change):
         assert list(map(id, fast.parameters())) == list(map(id, model.parameters())) != before
 
 
+class Counting(nn.Sequential):
+    count, freezes = 0, False
+
+    def train(self, mode=True):
+        self.count += 1
+        super().train(mode)
+        return self[0].eval() and self if self.freezes else self
+
+    def get_ready(self):
+        self.train()
+        return [*map(id, self.parameters()), *map(id, self.buffers())]
+
+
+@pytest.mark.parametrize("way", ["train", "get_ready"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model[0][0].eval()",
+        "model[1][0][0].eval()",
+        "model.eval()",
+        "model[1].freezes = True",
+        "model[0].append(nn.BatchNorm1d(2).eval())",
+        "model[0][0].train = lambda mode: setattr(model[0][0], 'training', False)",
+    ],
+)
+def test_a_train_that_is_repeated_does_what_the_models_own_would(change, way):
+    def state(model):
+        return [(each.training, getattr(each, "count", None)) for each in model.modules()]
+
+    compiled, plain = (
+        Counting(nn.Sequential(nn.Dropout()), Counting(nn.Sequential(nn.BatchNorm1d(2)))) for _ in range(2)
+    )
+    fast = devabs.compile(compiled)
+    for number in range(120):
+        for model in (compiled, plain) * (number == 60):
+            exec(change, {"model": model, "nn": nn})
+        found, _ = getattr(fast, way)(), getattr(plain, way)()
+        assert state(compiled) == state(plain)
+        assert found is fast or found == [*map(id, compiled.parameters()), *map(id, compiled.buffers())]
+
+
+def test_a_train_that_freezes_a_later_module_is_overruled_as_in_eager():
+    fast = devabs.compile(model := nn.Sequential(nn.Identity(), nn.Dropout()))
+    model[0].train = lambda mode: model[1].eval()
+    assert all(fast.train()[1].training for _ in range(60))
+
+
 @pytest.mark.devabs(capability="resizing")
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_service_that_has_warmed_up_never_compiles(dynamic, place, inference):
