@@ -54,13 +54,18 @@ _TRANSFORMERS = [
     "gemma",
 ]
 _SMALL = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 8}
-_NAMES = _TIMM + _TRANSFORMERS
-JUDGED = sorted(random.Random(0).sample(_NAMES, 10))
-POOL = [name for name in _NAMES if name not in JUDGED]
+POOL = _TIMM + _TRANSFORMERS
+# None of these has been profiled. Once one has, all move to the pool, and others take their place.
+_FRESH_TIMM = """regnetx_016 mobilenetv2_100 hardcorenas_a tinynet_a edgenext_xx_small fastvit_t8 efficientformer_l1
+deit3_small_patch16_224 resmlp_12_224 coat_lite_tiny visformer_tiny selecsls42b gernet_s lcnet_100 inception_next_atto
+repvit_m0_9 twins_svt_small seresnet18""".split()  # noqa: SIM905
+_FRESH_TRANSFORMERS = "roberta convbert ernie modernbert olmo2 stablelm mistral starcoder2 squeezebert".split()  # noqa: SIM905
+# With random weights in bfloat16, RepViT's output hardly depends on its input, so no contender could be checked.
+JUDGED = sorted({*random.Random(0).sample(_FRESH_TIMM + _FRESH_TRANSFORMERS, 11)} - {"repvit_m0_9"})
 
 
 def _build(name: str) -> Workload:
-    if name in _TIMM:
+    if name in _TIMM + _FRESH_TIMM:
         import timm
 
         model = keep_signal(timm.create_model(name))
@@ -81,7 +86,7 @@ def _build(name: str) -> Workload:
 
 
 def __getattr__(name: str) -> Callable[[], Workload]:
-    if name not in _NAMES:
+    if name not in POOL + JUDGED:
         raise AttributeError(name)
     return functools.partial(_build, name)
 

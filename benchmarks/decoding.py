@@ -1,5 +1,6 @@
 """Times one step of a decoder on a static cache, beside the time that reading its weights takes."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -79,7 +80,15 @@ class Decoding(Measurement):
     def time(self) -> None:
         super().time()
         if self._inputs[0].is_cuda:
-            self.result["reading_us"] = sum(each.nbytes for each in self._model.parameters()) / _bytes_per_us()
+            weights = *self._model.parameters(), *self._model.buffers()
+            self.result["reading_us"] = sum(each.nbytes for each in weights) / _bytes_per_us()
+
+
+class Reading(Decoding):
+    """Times devabs alone, beside the eager step that it is checked against."""
+
+    def _contenders(self) -> Iterator[tuple[str, Any]]:
+        return itertools.islice(super()._contenders(), 2)
 
 
 def _bytes_per_us() -> float:

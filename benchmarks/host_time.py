@@ -5,21 +5,27 @@ Calls are timed a few at a time, and the device is waited for between those.
 
 import functools
 import itertools
+import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import models
 import services
 import torch
 import trainees
-from timing import Call, interleaved
+from timing import Call, end_to_end, interleaved
 
 import devabs
+from devabs.bench import run
+from devabs.bench.contenders import DEVABS, REDUCE_OVERHEAD, Config
+from devabs.jit import steady
 
 Compile = Callable[[Any], Any]
-COMPILERS = {"reduce-overhead": functools.partial(torch.compile, mode="reduce-overhead"), "devabs": devabs.compile}
+COMPILERS = {REDUCE_OVERHEAD: functools.partial(torch.compile, mode=REDUCE_OVERHEAD), DEVABS: devabs.compile}
+IN_PYTHON = "devabs in Python"
 PLACE, HALF, CALLS = torch.device("cuda"), torch.bfloat16, 32
 
 
@@ -69,10 +75,32 @@ def on_host(call: Call) -> float:
     return (time.perf_counter() - start) / CALLS * 1e6
 
 
+class Host:
+    """devabs runs twice: as it is, and with its native call off."""
+
+    def __init__(self, name: str, config: Config, scratch: Path) -> None:
+        self._case, self.result = CASES[name], {"workload": name, "contenders": {}}
+
+    def prepare(self, report: Callable[[str], None]) -> None:
+        torch.set_grad_enabled(False)
+        self._calls = {way: self._case(compile) for way, compile in COMPILERS.items()}
+        interleaved(self._calls, on_host, 4)
+        steady.native_call = lambda: None  # The first function has its own by now.
+        self._calls[IN_PYTHON] = self._case(devabs.compile)
+        interleaved(self._calls, on_host, 4)
+
+    def time(self) -> None:
+        host, whole = interleaved(self._calls, on_host, 20), interleaved(self._calls, _whole, 20)
+        self.result["contenders"] = {
+            way: {"host_us": host[way], "median_us": whole[way], "correct": None} for way in host
+        }
+
+
+def _whole(call: Call) -> float:
+    return statistics.median(end_to_end(lambda: (torch.compiler.cudagraph_mark_step_begin(), call())) for _ in range(8))
+
+
 if __name__ == "__main__":
-    torch.set_grad_enabled(False)
-    for name in sys.argv[1:] or CASES:
-        torch.compiler.reset()
-        calls = {way: CASES[name](compile) for way, compile in COMPILERS.items()}
-        interleaved(calls, on_host, 4)
-        print(name, {way: round(each, 1) for way, each in interleaved(calls, on_host, 200).items()}, flush=True)
+    config = Config(devabs.current_device(), HALF, 1, 0, 1, False)
+    for result in run.run(Host, sys.argv[1:] or list(CASES), config, len(CASES))["workloads"]:
+        print(result["workload"], result.get("failed") or result["contenders"])

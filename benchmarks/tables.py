@@ -18,8 +18,9 @@ import models
 import services
 import torch
 import trainees
-from decoding import NO_PRODUCERS, TUNED, Decoding
+from decoding import NO_PRODUCERS, TUNED, Decoding, Reading
 from generate import REQUESTS, Generation
+from host_time import CASES, IN_PYTHON, Host
 from loops import Looping
 from serving import BUCKETS, FIXED, Serving
 from suite import EAGER_BY_HAND, SECOND_TIER, Inference, Levers, SecondTier, Steps
@@ -52,6 +53,10 @@ def jobs() -> Iterator[tuple[str, run.Job]]:
         ("second_tier", SecondTier, models.WORKLOADS, config()),
         ("training", Steps, trainees.TRAINEES, config(8)),
         ("decoding", Decoding, decoders.DECODERS, config()),
+        ("reading", Reading, ["llama_1b", "llama_8b", "llama_8b_int8"], config(4)),
+        ("reading_4", Reading, ["llama_1b"], config(4, batch=4)),
+        ("reading_16", Reading, ["llama_1b"], config(4, batch=16)),
+        ("host", Host, CASES, config()),
         ("serving", Serving, services.SERVICES, config(36)),
         ("fitted", Levers, models.WORKLOADS, config()),
         ("judged", Inference, [f"{architectures.__file__}:{name}" for name in architectures.JUDGED], config()),
@@ -94,6 +99,10 @@ def median_and_mean(name: str) -> Cell:
     return lambda row: " / ".join(f"{row[name][key] / 1e3:.2f}" for key in ("median_us", "mean_us"))
 
 
+def on_the_host(name: str) -> Cell:
+    return lambda row: f"{row[name]['host_us']:.0f}"
+
+
 def to_the_first_token(row: dict[str, Any]) -> str:
     return " / ".join(f"{row[name]['first_us'] / 1e3:.0f}" for name in ("torch", DEVABS))
 
@@ -118,6 +127,10 @@ def tables(result: dict[str, Any]) -> dict[str, str]:
     def rows(group: str, title: str = "{}") -> dict[str, dict[str, Any]]:
         found = ((label.split(), job) for label, job in result["jobs"].items())
         return {title.format(name): job["contenders"] for (of, name), job in found if of == group}
+
+    def of_the_memorys_speed(row: dict[str, Any]) -> str:
+        job = next(job for job in result["jobs"].values() if job["contenders"] is row)
+        return f"{job['reading_us'] / median(row[DEVABS]):.0%}"
 
     inference = {name: time(name) for name in (REDUCE_OVERHEAD, BY_HAND, DEVABS)} | {
         "over reduce-overhead": over(REDUCE_OVERHEAD),
@@ -161,7 +174,12 @@ def tables(result: dict[str, Any]) -> dict[str, str]:
     looping = {f"{name}: median / mean": median_and_mean(name) for name in ("torch", DEVABS)}
     looping |= {"by the median": over("torch"), "by the mean": over("torch", lambda figures: figures["mean_us"])}
     looping["MiB: torch / devabs"] = memory("torch", DEVABS)
+    reading = rows("reading") | rows("reading_4", "{}, batch 4") | rows("reading_16", "{}, batch 16")
+    host = {name: on_the_host(name) for name in (REDUCE_OVERHEAD, IN_PYTHON, DEVABS)}
+    host |= {f"whole call: {name}": time(name) for name in (REDUCE_OVERHEAD, DEVABS)}
     made = {
+        "reading": table(reading, {DEVABS: time(DEVABS), "of the memory's speed": of_the_memorys_speed}, False),
+        "host": table(rows("host"), host, has_geomean=False),
         "loops": table(programs, looping, has_geomean=False),
         "generation": table(requests, generation, has_geomean=False),
         "second_tier": table(rows("second_tier"), second_tier),
