@@ -38,6 +38,7 @@ _states: weakref.WeakSet[FunctionState] = weakref.WeakSet()
 
 def reset() -> None:
     """Dynamo has dropped its code, so no call can reach a graph that was captured."""
+    convert.given_up.clear()
     for notes in list(_breaks.values()):
         notes.clear()
     for state in list(_states):

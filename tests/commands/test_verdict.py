@@ -104,6 +104,11 @@ def test_a_graph_break_has_its_line_and_its_remedy(fn, text, what, remedy, place
     assert pickle.loads(pickle.dumps(found := fast.stats().fallbacks[0])).advice == found.advice
 
 
+def test_a_frame_that_was_given_up_on_for_another_function_is_named_too(place):
+    for outer in (lambda x: reads_in_a_loop(x + 1) * 2, lambda x: reads_in_a_loop(x - 1) * 3):
+        assert "reads_in_a_loop runs in eager" in printed(called(outer, place, 3))
+
+
 def test_a_function_that_runs_in_eager_warns_once_with_the_cause(place, told):
     fast = called(reads_in_a_loop, place, 20)
     assert not told()

@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from traceback import FrameSummary
+from types import CodeType
 from typing import Any, Protocol
 
 import torch
@@ -58,6 +59,8 @@ _BY_DYNAMIC: dict[bool | None, dict[str, bool]] = {
 
 # Code that we hold can outlive Dynamo's globals, and its hooks would then print an error as Python exits.
 atexit.register(CleanupManager.instance.clear)
+
+given_up: dict[CodeType, tuple[str, Advice]] = {}  # These frames run in eager until Dynamo is reset.
 
 
 class Watcher(Protocol):
@@ -195,7 +198,7 @@ class _Gate:
             if type(error) not in _CRASHES or not self._watcher.may_give_up():
                 raise
             reason = f"Dynamo failed on {where} with {headline(str(error))}"
-            self._watcher.gave_up(reason, advice_on_frame(reason, *start))
+            self._give_up(code, reason, advice_on_frame(reason, *start))
             warnings.warn(f"devabs runs a frame in eager, because {reason}", RuntimeWarning, stacklevel=1)
             return _ALONE_IN_EAGER
         if failures := guard_failures.get(code, [])[failed:]:  # The first is of the code that ran last.
@@ -205,11 +208,20 @@ class _Gate:
         end = graph_break_reasons[-1] if graph_break_reasons[ends:] and result.guarded_code else None
         for reason in _new(breaks, "graph_break") or [headline(each.reason) for each in [end] if each]:
             self._watcher.broke(f"{reason}, in {where}", advice_on(reason, (end and end.user_stack) or start))
+        # A frame that Dynamo gave up on for another function is skipped without a word, when a break leads into it.
+        inner = {(each.filename, each.lineno) for each in end.user_stack[1:]} if end else set()
+        for other, note in list(given_up.items()) if inner else ():
+            if any((other.co_filename, line) in inner for _, _, line in other.co_lines()):
+                self._watcher.gave_up(*note)
         if result.guarded_code is None and _unfinished_frames() > unfinished and has_tensor_in_frame(frame):
             reasons = _new(refusals, "unimplemented") or _new(breaks, "graph_break")
             reason = reasons[0] if reasons else "see its warning"
-            self._watcher.gave_up(f"Dynamo gave up on {where}: {reason}", advice_on_frame(reason, *start))
+            self._give_up(code, f"Dynamo gave up on {where}: {reason}", advice_on_frame(reason, *start))
         return result
+
+    def _give_up(self, code: CodeType, reason: str, advice: Advice) -> None:
+        given_up[code] = reason, advice
+        self._watcher.gave_up(reason, advice)
 
 
 def _unfinished_frames() -> int:
