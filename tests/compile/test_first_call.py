@@ -172,6 +172,7 @@ class Routed(nn.Module):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.long("cpu")
 def test_ties_routing_and_cancellation_are_no_alarm(dtype, place):
     fast = devabs.compile(Routed().to(place, dtype))
     mixed, *_ = fast(torch.randn(2048, 32, device=place, dtype=dtype))
@@ -245,6 +246,7 @@ def test_a_function_of_the_users_that_is_allowed_in_the_graph_is_not_run_again(p
     assert torch.Tensor not in given and fast.stats().unchecked == ("noting may have effects",)
 
 
+@pytest.mark.long("cpu")
 def test_checkpoints_and_custom_functions_are_checked(place):
     class Twice(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.relu() * 2)

@@ -179,7 +179,7 @@ def test_a_buffer_that_comes_to_be_another_tensor_is_seen(change, place, inferen
         "settings.renamed['factor'] = 'other'",
         "settings.renamed = {'shift': 'other'}",
         "settings.forced = 5",
-        "type(settings).__getattribute__ = lambda self, n: 6 if n == 'shift' else object.__getattribute__(self, n)",
+        "type(settings).__getattribute__ = lambda o, n: 6 if n == 'shift' else super(type(o), o).__getattribute__(n)",
     ],
 )
 def test_a_change_behind_a_getattribute_is_seen(change, place, inference):
