@@ -3,16 +3,14 @@
 import ctypes
 import functools
 import struct
-import sys
-import sysconfig
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from devabs.building import in_background, shared_library
+from devabs.building import in_background
 from devabs.compat import health, settings
+from devabs.compat.extensions import extension
 
 _ARGUMENTS = {"probe": 2, "new_memory": 0}  # This has how many objects each function takes.
 _ARGUMENTS |= dict.fromkeys(("following", "snapshot", "remembering", "place_of_attributes"), 1)
@@ -35,21 +33,6 @@ def native() -> ctypes.PyDLL | None:
 def _library() -> ctypes.PyDLL | None:
     if library := extension(Path(__file__).with_suffix(".cpp"), "native helper", _ARGUMENTS):
         health.probed("dict versions", not _notices_changes(library) and "this Python does not report changes to dicts")
-    return library
-
-
-def extension(source: Path, title: str, arguments: Mapping[str, int]) -> ctypes.PyDLL | None:
-    """Build C++ whose functions each take so many of Python's objects. A failure is reported under the title."""
-    flags = ["-O2", f"-I{sysconfig.get_path('include')}"]
-    try:
-        library = ctypes.PyDLL(str(shared_library(source, flags, sys.version)))
-    except OSError as error:
-        health.probed(title, error)
-        return None
-    health.probed(title, None)
-    for name, count in arguments.items():
-        function = getattr(library, f"devabs_{name}")
-        function.argtypes, function.restype = [ctypes.py_object] * count, ctypes.py_object
     return library
 
 

@@ -1,19 +1,16 @@
 """torch's process-wide settings, which decide the kernels and the precision of library calls."""
 
-import ctypes
 import functools
 import operator
 import re
-import sys
-import sysconfig
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from devabs.building import shared_library, torch_flags
-from devabs.compat import health
+from devabs.building import torch_flags
+from devabs.compat.extensions import extension
 
 Reader = Callable[[], str]
 
@@ -101,16 +98,9 @@ def load_helper() -> None:
     """Build the native helper if need be. Until then, and in a process that compiles nothing, Python asks torch."""
     global _generation
     calls = ", ".join(f"context.{getter.cpp}" for getter in _ALL + _ATTENTION_ORDER)
-    flags = [*torch_flags("c10", "torch_cpu"), f"-I{sysconfig.get_path('include')}", f"-DGETTERS={calls}"]
-    try:
-        path = shared_library(Path(__file__).with_name("context.cpp"), flags, torch.__version__ + sys.version)
-        make = ctypes.PyDLL(str(path)).devabs_settings_generation
-    except OSError as error:
-        health.probed("settings helper", error)
-        return
-    make.restype = ctypes.py_object
-    _generation = make()
-    health.probed("settings helper", None)
+    source, flags = Path(__file__).with_name("context.cpp"), [*torch_flags("c10", "torch_cpu"), f"-DGETTERS={calls}"]
+    if library := extension(source, "settings helper", {"settings_generation": 0}, flags, torch.__version__):
+        _generation = library.devabs_settings_generation()
 
 
 def _reader(getters: Iterable[Getter]) -> Reader:

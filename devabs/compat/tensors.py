@@ -44,7 +44,7 @@ def copier(like: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor], Se
 def cloner(sources: list[torch.Tensor], numbers: bool) -> Callable[[], list[torch.Tensor]]:
     """Return a function that copies dense tensors to new memory. ``numbers`` says that a NaN's bits may change."""
     if len(sources) <= 1:
-        return (lambda clone=sources[0].clone: [clone()]) if sources else list  # type: ignore[misc]
+        return lambda: list(map(torch.Tensor.clone, sources))
     dtypes = {source.dtype for source in sources}
     if numbers and len(dtypes) == 1 and dtypes <= {torch.float64, torch.float32, torch.bfloat16, torch.float16}:
         return lambda: list(torch._foreach_mul(sources, 1))  # It allocates without a trip through Python for each.

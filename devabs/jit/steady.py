@@ -9,7 +9,7 @@ import torch
 
 from devabs.building import in_background
 from devabs.compat import settings
-from devabs.compat.native import extension
+from devabs.compat.extensions import extension
 from devabs.compat.tensors import count_function_modes
 from devabs.execution.call import Call, current_call
 from devabs.execution.speculation.prediction import arguments_at

@@ -48,9 +48,7 @@ class TorchCuda(TorchDeviceBackend):
 
     @hookimpl
     def record_event(self, event: Any, stream: torch.cuda.Stream) -> None:
-        if type(event) is torch.cuda.Event and type(stream) is torch.cuda.Stream:  # Each replay records one.
-            torch._C._CudaEventBase.record(event, stream)
-        elif type(event) is super:  # For a devabs.Event, going round torch's Python layer pays for ours.
+        if type(event) is super:  # For a devabs.Event, going round torch's Python layer pays for ours.
             torch._C._CudaEventBase.record(event.__self__, stream)  # type: ignore[attr-defined]
         else:
             event.record(stream)

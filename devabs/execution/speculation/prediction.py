@@ -194,13 +194,31 @@ class Prediction:
         if not (graph and shortcut and self.code) or index not in (None, self._index):
             return False
         if self.plan() is None:
-            locks = ((each.acquire, each.release) for each in (self._lock, self._guard.lock))
-            plan = graph.plans[self] = Plan([self.keys, self._backend, self._has_layout, next(locks), self._guard])
-            plan += next(locks), self._graph, self._is_readable, graph.pool, graph.first.bound.launch
-            plan += self._values, self._wait, self.code, id(shortcut.entry), self._copied, graph.places
-            plan += self._settings[0], self._ops.settings_key, self._settings[1]
-            plan += bool(self._numbers_at or self._shapes_at or graph.first.uses_rng), self._sizes
-            plan += [functools.partial(count_writes_at, shortcut.written) if shortcut.written else None]
+            fields = {  # These have the names and the order of the struct's.
+                "keys": self.keys,
+                "backend": self._backend,
+                "has_layout": self._has_layout,
+                "lock": (self._lock.acquire, self._lock.release),
+                "guard": self._guard,
+                "guard_lock": (self._guard.lock.acquire, self._guard.lock.release),
+                "graph": self._graph,
+                "is_readable": self._is_readable,
+                "pool": graph.pool,
+                "launch": graph.first.bound.launch,
+                "values": self._values,
+                "wait": self._wait,
+                "code": self.code,
+                "entry": id(shortcut.entry),
+                "copied": self._copied,
+                "places": graph.places,
+                "settings": self._settings[0],
+                "settings_key": self._ops.settings_key,
+                "key": self._settings[1],
+                "has_more": bool(self._numbers_at or self._shapes_at or graph.first.uses_rng),
+                "sizes": self._sizes,
+                "written": functools.partial(count_writes_at, shortcut.written) if shortcut.written else None,
+            }
+            plan = graph.plans[self] = Plan(fields.values())
             self.plan = weakref.ref(plan)
         return True
 

@@ -68,13 +68,14 @@ class Speculator:
     ) -> None:
         """Launch the prediction. One that waits for the user's streams needs the call's device to be current."""
         call.args, call.kwargs, call.speculates = args, kwargs, True
-        if self._is_predicting and (prediction := self._predictions.get(self._key(args, kwargs))):
-            if is_set_up or not prediction.joins:
+        if self._is_predicting:
+            prediction = self._predictions.get(self._key(args, kwargs) if self._sizes_at else ())
+            if prediction and (is_set_up or not prediction.joins):
                 prediction.launch(call, backend)
 
     def _key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         key = []
-        for value in (self._sizes_at and arguments_at(args, kwargs, self._sizes_at)) or ():
+        for value in arguments_at(args, kwargs, self._sizes_at) or ():
             if type(value) in _TENSORS and not value.is_nested:
                 key.append(value.shape)
             elif type(value) in _NUMBERS:
