@@ -13,7 +13,7 @@ from devabs.compat.versions import warn_of_trial, why_untested
 from devabs.execution.call import current_call
 from devabs.execution.options import Options
 from devabs.frontend.dynamo import backward, bytecode, consumed_loss, data_parallel, scaler, training
-from devabs.frontend.fx import cutting, data_writes, facts, float_factors, host_results, own_attention
+from devabs.frontend.fx import cutting, data_writes, facts, float_factors, host_results, host_scalars, own_attention
 from devabs.frontend.fx.segments import segment
 from devabs.frontend.guards import freezing, reads
 from devabs.frontend.guards.conditions import guard
@@ -59,6 +59,9 @@ class Backend:
         freezing.guard_folded_weights(module)
         data_writes.drop_idle_assignments(module)
         float_factors.as_multiplications(module)
+        if self.inductor is not None and not records_grad(inputs):  # Only then does a replay take the number.
+            for condition in host_scalars.pass_by_value(module, inputs):
+                guard(condition)
         uncounted = (
             [] if cutting.has_markers(module) else data_writes.write_inputs_directly(module, consumed_loss.is_consumed)
         )

@@ -412,3 +412,11 @@ def test_auto_tries_its_streams_and_leaves_written_inputs_to_the_call():
         same(fast(x := ints(4, device="cuda"), total), fn(x, want))
     report = devabs.explain(fn, x, total)
     assert report.streams == 2 and not report.fallbacks
+
+
+def test_a_pinned_scalar_is_read_after_the_copy_that_fills_it():
+    fast, x = devabs.compile(lambda x, scalar: x + scalar.to(x.device)), ints(8, device="cuda")
+    warm(fast, x, torch.tensor(0.0))
+    for value in range(1, 6):
+        scalar = late(torch.full((), float(value), device="cuda")).to("cpu", non_blocking=True)
+        same(fast(x, scalar), x + value)

@@ -147,6 +147,21 @@ def test_a_number_that_changes_on_each_call_is_replayed(values, place):
     assert not stats.fallbacks and not stats.wrong_guesses
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float64])
+def test_a_scalar_that_is_copied_from_the_host_stays_in_one_graph(dtype, place):
+    weight = nn.Parameter(ints(16, 16, device=place))
+
+    def fn(x, time):
+        times = time[None].to(x.device).expand(len(x))
+        return (x @ weight + times.sign()[:, None].float()) @ weight, times.clone()
+
+    fast, times = devabs.compile(fn), torch.tensor([999, 0, 1, -7, 2**40 + 1, 0.1, 16], dtype=torch.float64).to(dtype)
+    for time in times.repeat(4):
+        same(fast(x := ints(4, 16, device=place), time), fn(x, time))
+    stats = fast.stats()
+    assert (stats.captures, stats.fallbacks, stats.wrong_guesses) == (1, (), 0) and stats.right_guesses > len(times)
+
+
 def test_a_position_that_moves_along_each_new_cache(place):
     def step(x, cache, position):
         cache[position] = x

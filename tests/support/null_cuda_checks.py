@@ -317,6 +317,14 @@ def test_a_replay_passes_the_hosts_numbers_of_this_call():
     assert replayed.stats().captures == 1 and not replayed.stats().fallbacks
 
 
+def test_a_scalar_that_is_copied_from_the_host_is_passed_to_a_kernel():
+    fast, x = devabs.compile(lambda x, time: (x @ x) * time[None].to(x.device)), zeros(8, 8)
+    found = {tuple(launches(functools.partial(fast, x, time))) for time in torch.arange(5).repeat(4)}
+    stats = fast.stats()
+    assert len(found) >= 5 and stats.right_guesses >= 10
+    assert (stats.captures, stats.fallbacks, stats.wrong_guesses) == (1, (), 0)
+
+
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_graph_at_a_new_size_launches_what_a_call_without_replay_does(exported, tmp_path):
     def numbers(fn, rows):

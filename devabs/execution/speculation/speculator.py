@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from devabs.compat.tensors import device_tensors, versions_of
+from devabs.compat.tensors import device_tensors, is_plain, versions_of
 from devabs.execution.call import Call
 from devabs.execution.replay.buckets import REMEMBERED
 from devabs.execution.replay.graph import Replay
@@ -58,7 +58,7 @@ class Speculator:
         self._predictions: dict[object, Prediction] = {}
         self._of_graph = weakref.WeakKeyDictionary[Replay, Prediction]()
         self._sizes_at: list[Any] = []  # Once sizes vary, these arguments of a call say which prediction is its own.
-        self._is_predicting = self._has_observed = False
+        self._is_predicting = self._has_observed = self._is_on_accelerator = False
         self._last: weakref.ref[Replay] | None = None
         self._streak = 0
         self._patience = 1
@@ -77,10 +77,15 @@ class Speculator:
         key = []
         for value in arguments_at(args, kwargs, self._sizes_at) or ():
             if type(value) in _TENSORS and not value.is_nested:
-                key.append(value.shape)
+                key.append(value.shape or (value.item() if self._is_passed_by_value(value) else ()))
             elif type(value) in _NUMBERS:
                 key.append(value)
         return tuple(key)
+
+    def _is_passed_by_value(self, value: Any) -> bool:
+        """A kernel on an accelerator takes the host's scalar tensor as it takes a number."""
+        is_a_scalar = self._is_on_accelerator and is_plain(value) and value.is_cpu and not value.dim()
+        return is_a_scalar and torch._C._has_storage(value)  # Inside vmap it has none.
 
     @staticmethod
     def confirm(call: Call, site: object, args: Any) -> Any:
@@ -178,7 +183,8 @@ class Speculator:
                 self._of_graph[graph] = prediction
             if not (varies and self._sizes_at and set(prediction.keys) <= set(self._sizes_at)):
                 given = (*enumerate(call.args), *call.kwargs.items())
-                numbers = (key for key, value in given if type(value) in _NUMBERS)
+                self._is_on_accelerator = graph.pool.device[0].info.torch_device != "cpu"
+                numbers = (key for key, value in given if type(value) in _NUMBERS or self._is_passed_by_value(value))
                 self._sizes_at, self._predictions = [*prediction.keys, *numbers] if varies else [], {}
             inputs, self.obstacle = [args[position] for position in copied], _WRONG if self.misses else None
             key = self._key(call.args, call.kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._C import _functorch
 from torch._ops import HigherOrderOperator
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from devabs.compat.tensors import span, unwrapped
@@ -42,6 +42,12 @@ _WAITS_FOR_DEVICE = {"item", "tolist", "nonzero", "masked_select", "unique", "eq
 
 def value_of(node: Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
+
+
+def add_call(graph: Graph, function: Any, *args: Any, **kwargs: Any) -> Node:
+    node = graph.call_function(function, args, kwargs)
+    node.meta["example_value"] = function(*map_arg(args, value_of), **kwargs)
+    return node
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:

@@ -8,9 +8,9 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Node, map_arg
 
-from devabs.frontend.fx.facts import buffer_of, tensors_of, value_of
+from devabs.frontend.fx.facts import add_call, buffer_of, tensors_of, value_of
 from devabs.frontend.fx.markers import is_marker
 
 
@@ -50,7 +50,7 @@ def _read(node: Any, at: int, dim: int) -> bool:
     items = _items(node)
     if isinstance(items[at], slice):
         return False
-    node.args = _call(node.graph, torch.select, node.args[0], dim, items[at]), (*items[:at], *items[at + 1 :])
+    node.args = add_call(node.graph, torch.select, node.args[0], dim, items[at]), (*items[:at], *items[at + 1 :])
     return True
 
 
@@ -70,23 +70,17 @@ def _write(node: Any, at: int, dim: int) -> bool:
     (target, _, value), items, graph = node.args, _items(node), node.graph
     like = value_of(target)
     size = like.shape[dim]
-    size = size if isinstance(size, int) else _call(graph, torch.ops.aten.sym_size.int, target, dim)
-    every = _call(graph, torch.arange, size, device=like.device)
+    size = size if isinstance(size, int) else add_call(graph, torch.ops.aten.sym_size.int, target, dim)
+    every = add_call(graph, torch.arange, size, device=like.device)
     if isinstance(value, Node):
-        value = _call(graph, torch.ops.aten._to_copy.default, value, dtype=like.dtype)
+        value = add_call(graph, torch.ops.aten._to_copy.default, value, dtype=like.dtype)
     if isinstance(item := items[at], slice):
-        index = _call(graph, torch.ops.aten.slice.Tensor, every, 0, item.start, item.stop, item.step or 1)
+        index = add_call(graph, torch.ops.aten.slice.Tensor, every, 0, item.start, item.stop, item.step or 1)
     else:
-        index = _call(graph, torch.unsqueeze, _call(graph, torch.select, every, 0, item), 0)
+        index = add_call(graph, torch.unsqueeze, add_call(graph, torch.select, every, 0, item), 0)
         later = like.dim() - dim - 1 - sum(type(each) is int for each in items[at + 1 :])
         if isinstance(value, Node) and value_of(value).dim() > later:
-            value = _call(graph, torch.unsqueeze, value, -later - 1)
-    index = _call(graph, torch.abs, index)  # It is then no longer a view, whose offset would vary.
+            value = add_call(graph, torch.unsqueeze, value, -later - 1)
+    index = add_call(graph, torch.abs, index)  # It is then no longer a view, whose offset would vary.
     node.args = target, (*items[:at], index, *items[at + 1 :]), value
     return True
-
-
-def _call(graph: Graph, function: Any, *args: Any, **kwargs: Any) -> Node:
-    node = graph.call_function(function, args, kwargs)
-    node.meta["example_value"] = function(*map_arg(args, value_of), **kwargs)
-    return node
