@@ -125,7 +125,7 @@ PATCHES = {
     "run_node": Patch(
         RESULTS,
         "torch._dynamo.utils:run_node",
-        "tracer node args",
+        "tracer node args kwargs",
         "Each node notes its writes, and what it calls is guarded.",
     ),
     "format_value": Patch(

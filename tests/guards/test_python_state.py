@@ -187,6 +187,42 @@ def test_a_float_that_is_both_a_factor_and_a_setting(use, dynamic, place):
         same(fast(x, s), use(x, s))
 
 
+def test_a_float_that_fills_tensors_is_not_compiled_for_each_value(place, inference):
+    def fn(x, time):
+        filled = (
+            torch.full((len(x),), time, device=x.device),
+            x.new_full((2,), fill_value=time),
+            torch.full_like(x, time),
+        )
+        listed = (
+            torch.tensor([[time]] * 2, dtype=torch.float64, device=x.device),
+            torch.as_tensor(time, device=x.device),
+        )
+        chosen = x.masked_fill(x > 0, time), torch.where(x > 0, time, x), x.clone().fill_(time)
+        return *filled, *listed, x.new_tensor(time), *chosen, x.lerp(x + 1, time)
+
+    def power(x, time):
+        return x**time
+
+    fast, other, x = devabs.compile(fn), devabs.compile(power), torch.tensor([-2.0, 1, 4], device=place)
+    for time in (2.0, 3.0):  # This function's float is a constant, which must not hold for others of that name.
+        other(x, time)
+    for time in (0.1, 0.2, 0.0, -999.3, 1e30, 0.7, 0.1):
+        got, want = fast(x, time), fn(x, time)
+        same(got[:-1], want[:-1])
+        torch.testing.assert_close(got[-1], want[-1])
+    assert fast.stats().graphs == 2
+
+
+def test_a_float_that_fills_integers_or_half_precision_is_rounded(place):
+    def fn(x, time):
+        return [x.new_full((2,), time, dtype=dtype).float() + x[:2] for dtype in (torch.int64, torch.bfloat16)]
+
+    fast, x = devabs.compile(fn), ints(4, device=place)
+    for time in (999.3, 501.7, 333.3):
+        same(fast(x, time), fn(x, time))
+
+
 @pytest.mark.sim  # Triton drops the sign of a constant
 def test_the_sign_of_a_zero(place):
     fast, x = devabs.compile(lambda x, s: 1 / (x * s)), torch.ones(3, device=place)

@@ -30,7 +30,7 @@ from devabs.frontend.dynamo import (
     weights,
 )
 from devabs.frontend.dynamo.variables import ContextVariable, ObjectVariable, Tracing, constant, function_of
-from devabs.frontend.fx import facts, positions
+from devabs.frontend.fx import facts, float_values, positions
 from devabs.frontend.guards import hooks, name_guards, reads, state_guards
 from devabs.frontend.guards.conditions import guard
 from devabs.frontend.guards.hooks import is_ours
@@ -207,13 +207,13 @@ def _is_tensor(variable: Any) -> bool:
     return isinstance(variable.realize(), variables.TensorVariable)
 
 
-def _run_node(original: Any, tracer: Any, node: Any, args: Any, *rest: Any) -> Any:
+def _run_node(original: Any, tracer: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
     if not is_ours(tracer):
-        return original(tracer, node, args, *rest)
+        return original(tracer, node, args, kwargs, *rest)
     name_guards.guard_call(tracer, node)
-    if positions.keep_symbolic(node):
-        args = torch.fx.map_arg(node.args, facts.value_of)
-    result = facts.watching(node, lambda: original(tracer, node, args, *rest))
+    if positions.keep_symbolic(node) or float_values.keep_symbolic(node):
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), facts.value_of)
+    result = facts.watching(node, lambda: original(tracer, node, args, kwargs, *rest))
     as_eager.check_checkpoint(tracer.current_tracer, node)
     return result
 

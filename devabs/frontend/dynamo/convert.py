@@ -1,9 +1,11 @@
 """Starts Dynamo, and watches what it compiles and what it gives up on."""
 
 import atexit
+import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from traceback import FrameSummary
 from types import CodeType
 from typing import Any, Protocol
@@ -19,7 +21,7 @@ from torch._dynamo.exc import (
     exceptions_allowed_to_be_fallback,
 )
 from torch._dynamo.external_utils import wrap_inline
-from torch._dynamo.symbolic_convert import SpeculationLogDivergence
+from torch._dynamo.symbolic_convert import SpeculationLogDivergence, TensorifyState
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import CleanupManager, counters, graph_break_reasons, guard_failures
 from torch._inductor.exc import InvalidCxxCompiler
@@ -61,6 +63,7 @@ _BY_DYNAMIC: dict[bool | None, dict[str, bool]] = {
 atexit.register(CleanupManager.instance.clear)
 
 given_up: dict[CodeType, tuple[str, Advice]] = {}  # These frames run in eager until Dynamo is reset.
+_specialized_floats = weakref.WeakKeyDictionary[CodeType, set[str]]()
 
 
 class Watcher(Protocol):
@@ -186,6 +189,7 @@ class _Gate:
                 progress.stage("tracing", self._watcher.clock),
                 torch._dynamo.config.patch(_SETTINGS | _BY_DYNAMIC[self._dynamic]),
                 bookkeeping.for_one_frame(),
+                _specializing_floats_of(code),
                 patches.holding(set_up.may_wait, self._watcher.may_wait()),
             ):
                 result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
@@ -222,6 +226,17 @@ class _Gate:
     def _give_up(self, code: CodeType, reason: str, advice: Advice) -> None:
         given_up[code] = reason, advice
         self._watcher.gave_up(reason, advice)
+
+
+@contextlib.contextmanager
+def _specializing_floats_of(code: CodeType) -> Iterator[None]:
+    """torch has one set for the process, of names that it hashes, so other frames' floats would be constants too."""
+    theirs = TensorifyState.force_specializations
+    TensorifyState.force_specializations = _specialized_floats.setdefault(code, set())
+    try:
+        yield
+    finally:
+        TensorifyState.force_specializations = theirs
 
 
 def _unfinished_frames() -> int:

@@ -17,7 +17,7 @@ _VIEWS = "getitem", "unsqueeze", "view", "reshape", "flatten", "detach"
 
 
 def pass_by_value(module: GraphModule, inputs: list[Any]) -> list[str]:
-    """Return the conditions to guard. A pinned scalar is still copied, since it may be waiting for the device's copy."""
+    """Return the conditions to guard. A pinned scalar is still copied, since the device may be about to fill it."""
     graph, conditions = module.graph, []
     for scalar, given in zip(graph.find_nodes(op="placeholder"), inputs):
         if not (_is_a_scalar(scalar) and (copies := _only_copies(scalar))):
