@@ -254,8 +254,14 @@ def graphs(compile: Compile) -> Loop:
 
 
 # Each has the steps of one run. reduce-overhead records a graph for each size, and refuses to accumulate gradients.
-PROGRAMS = {trainer: 60, own_step: 60, lightning: 60, graphs: 60, actor_critic: 60, small_gpt: 30}
-PROGRAMS |= {pretraining: 8, vit: 8, lora: 8}
+PROGRAMS = {
+    trainer: 60,
+    own_step: 60,
+    lightning: 60,
+    graphs: 60,
+    actor_critic: 60,
+}
+PROGRAMS |= {small_gpt: 30, pretraining: 30, vit: 30, lora: 30}
 JOBS = [f"actor_critic:{REDUCE_OVERHEAD}"]  # The large ones come last, since they do not all fit the GPU together.
 JOBS += [f"{each.__name__}:{way}" for each in PROGRAMS for way in (DEFAULT, DEVABS)]
 
