@@ -162,10 +162,9 @@ class GraphRunner:
         )
 
     def _read_by_value(self, executable: Executable, args: list[Any]) -> tuple[list[int], Executable] | None:
-        """This is not for training at fixed sizes: Dynamo then passes a float only once it has varied."""
-        if executable.device.type == "cpu" or not (
-            executable.program.scalars or (executable.vary and not executable.trains)
-        ):
+        """This is not for a forward or a backward at fixed sizes, where the forward converts the float on the host."""
+        is_whole = self.lowered.is_step or not executable.trains
+        if executable.device.type == "cpu" or not (executable.program.scalars or (executable.vary and is_whole)):
             return None
         if not (positions := host_numbers.find(self.lowered.source, self.lowered.function, args)):
             return None

@@ -214,6 +214,20 @@ def test_a_float_that_fills_tensors_is_not_compiled_for_each_value(place, infere
     assert fast.stats().graphs == 2
 
 
+def test_a_moving_average_follows_its_decay(place, inference):
+    def update(averages, weights, decay):
+        torch._foreach_lerp_(averages, weights, 1 - decay)
+        torch._foreach_mul_(averages, decay)
+        torch._foreach_add_(averages, weights, alpha=1 - decay)
+        return torch._foreach_div(torch._foreach_sub(averages, weights, alpha=decay), decay)
+
+    fast, weights = devabs.compile(update), [ints(*shape, device=place) for shape in ((4, 3), (5,), ())]
+    ours, theirs = ([each + 1 for each in weights] for _ in range(2))
+    for decay in (0.1, 0.3, 0.5, 0.9, 0.99):
+        torch.testing.assert_close((fast(ours, weights, decay), ours), (update(theirs, weights, decay), theirs))
+    assert fast.stats().graphs == 2 or torch.__version__ < "2.16"  # Earlier ones compile for each `1 - decay`.
+
+
 def test_a_float_that_fills_integers_or_half_precision_is_rounded(place):
     def fn(x, time):
         return [x.new_full((2,), time, dtype=dtype).float() + x[:2] for dtype in (torch.int64, torch.bfloat16)]

@@ -243,3 +243,28 @@ def test_a_gradient_that_another_stream_reads_is_not_overwritten(place):
     assert not side.query()
     side.synchronize()
     assert late.equal(want)
+
+
+def test_a_step_with_a_float_that_changes_is_one_graph(place):
+    def stepping(model):
+        optimizer = optim.SGD(model.parameters(), 0.05, momentum=0.9)
+
+        def step(x, y, share):
+            optimizer.zero_grad()
+            scores = model(share * x + x.flip(0))
+            (loss := F.cross_entropy(scores, y) + share * scores.square().mean()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4)).to(place)
+    fast, step = devabs.compile(stepping(model)), stepping(twin := copy.deepcopy(model))
+    for share in [0.1 * count for count in range(8)] * 3:
+        batch = torch.randn(16, 8, device=place), torch.randint(4, (16,), device=place), share
+        torch.testing.assert_close(fast(*batch), step(*batch), rtol=1e-4, atol=1e-4)
+    for ours, theirs in zip(model.parameters(), twin.parameters()):
+        torch.testing.assert_close((ours, ours.grad), (theirs, theirs.grad), rtol=1e-4, atol=1e-4)
+    stats = fast.stats()
+    assert (stats.captures, stats.wrong_guesses) == (1, 0) and stats.replays >= 20
+    assert "no replay" not in str(stats.fallbacks)

@@ -32,10 +32,16 @@ def table() -> dict[Any, Decomposition]:
         found[op] = functools.partial(_in_new_memory, op, found[op])
     for op in found.keys() & {aten.max_unpool2d.default, aten.max_unpool3d.default}:
         found[op] = functools.partial(_unpooling_in_range, found[op])
+    found[aten._foreach_sub.List] = _keeping_alpha
     found[aten._weight_int8pack_mm.default] = _as_a_matmul
     found[aten._transformer_encoder_layer_fwd.default] = transformer.encoder_layer
     found[aten._native_multi_head_attention.default] = transformer.attention
     return found
+
+
+def _keeping_alpha(first: list[Any], second: list[Any], alpha: Any = 1) -> Any:
+    """torch 2.11 drops the factor of this subtraction."""
+    return NotImplemented if alpha == 1 else aten._foreach_add.List(first, second, alpha=-alpha)
 
 
 def _as_a_matmul(x: Any, weight: Any, scales: Any) -> Any:
