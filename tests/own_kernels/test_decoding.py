@@ -96,7 +96,7 @@ def test_attention_in_parts_errs_no_more_than_twice_eager(sizes, dtype, ampere_o
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("fill", [None, -torch.inf, torch.finfo(torch.bfloat16).min], ids=str)
-@pytest.mark.parametrize("sizes", [(16, 32, 8, 1000, 64), (8, 4, 2, 4104, 128)], ids=str)
+@pytest.mark.parametrize("sizes", [(16, 16, 4, 1000, 64), (8, 4, 2, 4104, 128)], ids=str)
 def test_each_row_of_a_batch_has_its_own_stretch_of_the_cache(sizes, fill, ampere_or_later):
     fast = devabs.compile(attend, replay="require")
     for _ in range(4):
