@@ -41,6 +41,14 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection, of which compiling makes many, goes through all of torch
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """What earlier files have imported and cached is left out of later collections too."""
+    torch._dynamo.reset()
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     """Tests share code objects, so each starts with an empty Dynamo cache. None expects a race or a failed compile."""
