@@ -61,6 +61,12 @@ def fresh_compiler():
 
 
 @pytest.fixture(autouse=True)
+def untimed_guards(monkeypatch):
+    """After each compile, Dynamo would flush the processor's caches to time the guards for its log."""
+    monkeypatch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, raising=False)
+
+
+@pytest.fixture(autouse=True)
 def own_traces(request, monkeypatch):
     """No test loads another's traces. A second run with the same ``TORCHINDUCTOR_CACHE_DIR`` has each load its own."""
     monkeypatch.setattr("devabs.jit.traces.folder._NAME", f"traces-{zlib.crc32(request.node.nodeid.encode())}")
