@@ -37,13 +37,9 @@ def pytest_unconfigure():
     gc.unfreeze()  # Triton reports each of its objects that is left at exit as a leak.
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection, of which compiling makes many, goes through all of torch
-
-
 @pytest.fixture(autouse=True, scope="module")
 def short_collections():
-    """What earlier files have imported and cached is left out of later collections too."""
+    """Compiling makes many collections. Each would go through all of torch, and what earlier files have cached."""
     torch._dynamo.reset()
     gc.collect()
     gc.freeze()
